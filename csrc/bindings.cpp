@@ -1,0 +1,59 @@
+// NumPy arrays in and out. Nothing here links against torch, so one build serves every version of it.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "packing.h"
+#include "tree.h"
+
+namespace py = pybind11;
+using namespace frictive;
+
+namespace {
+
+template <typename T>
+using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
+
+Sequences view(const Array<int32_t>& tokens, const Array<int64_t>& offsets) {
+  const int64_t *first = offsets.data(), *last = first + offsets.size();
+  if (first == last || *first != 0 || last[-1] != tokens.size() || !std::is_sorted(first, last))
+    throw py::value_error("offsets must rise from 0 to the number of tokens");
+  return {tokens.data(), first, offsets.size() - 1};
+}
+
+template <Indices Tree::*field>
+Array<int64_t> array_of(const Tree& tree) {
+  return Array<int64_t>((tree.*field).size(), (tree.*field).data());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::class_<Tree>(module, "Tree")
+      .def_property_readonly("tokens", array_of<&Tree::tokens>)
+      .def_property_readonly("depths", array_of<&Tree::depths>)
+      .def_property_readonly("nodes", array_of<&Tree::nodes>)
+      .def_property_readonly("run_offsets", array_of<&Tree::run_offsets>)
+      .def_property_readonly("paths", array_of<&Tree::paths>)
+      .def_property_readonly("path_offsets", array_of<&Tree::path_offsets>);
+
+  module.def("build_tree", [](const Array<int32_t>& tokens, const Array<int64_t>& offsets) {
+    const Sequences sequences = view(tokens, offsets);
+    py::gil_scoped_release unlocked;
+    return build_tree(sequences);
+  });
+
+  module.def("pack", [](const Array<int32_t>& tokens, const Array<int64_t>& offsets, const Indices& groups,
+                        int64_t ranks, int64_t budget, bool shared) {
+    const Sequences sequences = view(tokens, offsets);
+    if (groups.empty() || groups.front() != 0 || groups.back() != sequences.count ||
+        std::adjacent_find(groups.begin(), groups.end(), std::greater_equal<>()) != groups.end())
+      throw py::value_error("groups must rise strictly from 0 to the number of sequences");
+    if (ranks < 1) throw py::value_error("there must be at least one rank");
+    py::gil_scoped_release unlocked;
+    return pack(sequences, groups, ranks, budget, shared);
+  });
+}

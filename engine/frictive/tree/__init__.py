@@ -1,0 +1,1 @@
+"""Scoring sequences on a token tree, which holds each distinct prefix once."""

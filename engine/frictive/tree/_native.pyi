@@ -1,0 +1,14 @@
+import numpy as np
+
+class Tree:
+    tokens: np.ndarray
+    depths: np.ndarray
+    nodes: np.ndarray
+    run_offsets: np.ndarray
+    paths: np.ndarray
+    path_offsets: np.ndarray
+
+def build_tree(tokens: np.ndarray, offsets: np.ndarray) -> Tree: ...
+def pack(
+    tokens: np.ndarray, offsets: np.ndarray, groups: list[int], ranks: int, budget: int, shared: bool
+) -> list[list[int]]: ...

@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from pybind11.setup_helpers import Pybind11Extension
+from setuptools import find_packages, setup
+
+setup(
+    packages=find_packages("engine") + find_packages("kernels"),
+    package_dir={"frictive": "engine/frictive", "frictive_kernels": "kernels/frictive_kernels"},
+    package_data={"": ["py.typed", "*.pyi", "*.json", "samples/*"]},
+    ext_modules=[
+        Pybind11Extension(
+            "frictive.tree._native",
+            sorted(map(str, Path("csrc").glob("*.cpp"))),
+            depends=sorted(map(str, Path("csrc").glob("*.h"))),
+            cxx_std=17,
+        )
+    ],
+)
