@@ -1,0 +1,176 @@
+"""The file formats: JSON Lines, JSON, CSV, TSV and Parquet."""
+
+import gzip
+import json
+import re
+import reprlib
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from frictive.data.tables import MAX_ROW_SIZE, TOO_LARGE, column_names, read_table
+from frictive.errors import UserError
+
+Record = tuple[str, dict[str, Any]]  # a row's place, and its columns as the file spells them
+
+MAX_ARRAY_SIZE = 500_000_000  # characters of a JSON array, which is parsed whole
+EXTENSION = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(\.gz)?|parquet)$", re.IGNORECASE)
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+
+
+def read_file(path: Path, columns: Collection[str]) -> Iterator[Record]:
+    file, extension = str(path), EXTENSION.search(path.name.lower())
+    if not extension:
+        raise UserError(f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, or .parquet.")
+    if extension[0] == ".parquet":
+        yield from _read_parquet(file)
+        return
+    # surrogateescape puts off a decoding error until _check_text, which knows the line.
+    opener: Any = gzip.open if extension[2] else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+            if extension[1] in ("csv", "tsv"):
+                for where, cells in read_table(
+                    file, _lines(file, stream), columns, "," if extension[1] == "csv" else "\t"
+                ):
+                    yield where, {name: _cell(f"{where}, column {name!r}", cell) for name, cell in cells.items()}
+            else:
+                is_array = stream.read(4096).lstrip().startswith("[")
+                stream.seek(0)
+                yield from _read_array(file, stream) if is_array else _read_json_lines(file, stream)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{file}: the gzip file is damaged or cut short ({error}).") from error
+    except OSError as error:
+        raise UserError(f"{file}: cannot be read ({error.strerror or error}).") from error
+
+
+def _lines(file: str, stream: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_SIZE + 1), ""), 1):
+        _check_text(file, number, line)
+        if len(line) > MAX_ROW_SIZE:
+            raise UserError(f"{file}, line {number}: {TOO_LARGE}.")
+        yield line
+
+
+def _check_text(file: str, line: int, text: str) -> None:
+    bad, cause = text.find("\0"), "there is a NUL character, as in UTF-16. Remove it, or save the file as UTF-8."
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        bad, cause = error.start, "this is not UTF-8 text. Save the file as UTF-8."
+    if bad >= 0:
+        line += text.count("\n", 0, bad)
+        raise UserError(f"{file}, line {line}: {cause}")
+
+
+def _read_json_lines(file: str, stream: TextIO) -> Iterator[Record]:
+    for number, line in enumerate(_lines(file, stream), 1):
+        if line.isspace():
+            continue
+        where = f"{file}, line {number}"
+        try:
+            value = _DECODER.decode(line)
+        except (ValueError, RecursionError) as error:
+            raise UserError(
+                f"{where}: {_json_fault(error)}. Write one object a line, or one array of objects."
+            ) from error
+        if _SURROGATE_ESCAPE.search(line):
+            _check_value(where, value)
+        yield _record(where, value)
+
+
+def _read_array(file: str, stream: TextIO) -> Iterator[Record]:
+    text = stream.read(MAX_ARRAY_SIZE + 1)
+    if len(text) > MAX_ARRAY_SIZE:
+        raise UserError(f"{file}: a JSON array may hold {MAX_ARRAY_SIZE:,} characters. Save it as JSON Lines.")
+    _check_text(file, 1, text)
+    try:
+        values = _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        where = f"{file}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else file
+        raise UserError(f"{where}: {_json_fault(error)}. Write one object a line, or one array of objects.") from error
+    for number, value in enumerate(values, 1):
+        where = f"{file}, row {number}"
+        _check_value(where, value)
+        yield _record(where, value)
+
+
+def _cell(where: str, text: str) -> Any:
+    """The text, or the JSON array of objects that it holds."""
+    if not text.lstrip().startswith("["):
+        return text
+    try:
+        value = _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        if _MESSAGES.match(text):  # pandas writes Python's repr, and a model must not be trained on that
+            raise UserError(f"{where}: the messages are {_json_fault(error)}. Write them with json.dumps.") from error
+        return text
+    if not value or not all(isinstance(item, dict) for item in value):
+        return text
+    _check_value(where, value)
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def _json_fault(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return (
+            f"not valid JSON ({error.msg.removesuffix(' at')} at {error.doc[error.pos :][:30].strip() or 'the end'!r})"
+        )
+    return f"not valid JSON ({'nested too deeply' if isinstance(error, RecursionError) else error})"
+
+
+def _check_value(where: str, value: Any) -> None:
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+        text.encode()
+    except UnicodeEncodeError as error:
+        escape = ascii(error.object[error.start]).strip("'")
+        raise UserError(f"{where}: {escape} is half of a surrogate pair, as in a cut emoji. Remove it.") from error
+    except RecursionError as error:
+        raise UserError(f"{where}: {_json_fault(error)}.") from error
+    if len(text) > MAX_ROW_SIZE:
+        raise UserError(f"{where}: {TOO_LARGE}.")
+
+
+def _record(where: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: a row must be a JSON object, and this is {reprlib.repr(value)}.")
+    return where, value
+
+
+def _read_parquet(file: str) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # Without these two options pyarrow reads a whole row group, which may be the whole file.
+        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            schema, number, decode = parquet.schema_arrow, 0, dict
+            column_names(file, schema.names)
+            if "arrow.json" in str(schema):  # how `datasets` stores messages whose keys vary
+                from datasets import Features
+
+                decode = Features.from_arrow_schema(schema).decode_example
+            for batch in parquet.iter_batches(batch_size=128, use_threads=False):
+                is_large = batch.nbytes > MAX_ROW_SIZE
+                for value in batch.to_pylist():
+                    number += 1
+                    if is_large and len(str(value)) > MAX_ROW_SIZE:
+                        raise UserError(f"{file}, row {number}: {TOO_LARGE}.")
+                    yield f"{file}, row {number}", decode(value)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UserError(f"{file}: cannot be read as Parquet ({' '.join(str(error).split())}).") from error
