@@ -1,0 +1,55 @@
+"""Which implementation a tensor gets, and matrix products that accumulate in fp32 on either."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+from torch.library import CustomOpDef
+
+# MKL leaves AVX-512 unused on AMD processors, where oneDNN's fp32 product is twice as fast.
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def operator(name: str) -> Callable[[Callable], CustomOpDef]:
+    """Registers a function as a torch operator, which `torch.compile` calls without tracing into it.
+
+    It runs on its first argument's device and picks its own precision, whatever autocast says.
+    """
+
+    def register(function: Callable) -> CustomOpDef:
+        @functools.wraps(function)
+        def guarded(first: Tensor, *rest: object) -> object:
+            with torch.cuda.device_of(first), torch.autocast(first.device.type, enabled=False):
+                return function(first, *rest)
+
+        return torch.library.custom_op(f"frictive::{name}", guarded, mutates_args=())
+
+    return register
+
+
+def uses_triton(tensor: Tensor) -> bool:
+    """True on CUDA, and on any device under TRITON_INTERPRET=1."""
+    return tensor.is_cuda or triton.knobs.runtime.interpret
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in fp32, with no rounding to the operands' type. [M, K], [K, N] -> [M, N]"""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    a, b = a.float(), b.float()
+    if ONEDNN and a.is_cpu and a.numel() and b.numel():
+        # oneDNN drops to a scalar loop on a matrix that is dense in neither order.
+        return torch.ops.mkldnn._linear_pointwise(
+            a, b.T if b.is_contiguous() else b.T.contiguous(), None, "none", [], ""
+        )
+    return a @ b
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, where total is fp32."""
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total += product(a, b)

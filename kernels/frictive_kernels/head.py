@@ -1,0 +1,227 @@
+"""The fused head: log-probabilities of chosen words, and their gradients, one tile of the vocabulary at a time.
+
+Tiling the vocabulary lets each slice of the weight's gradient come from a single product, so it accumulates in fp32
+with no fp32 copy of the weight. What the forward pass saves sets the number of products in all:
+
+    2   frozen head: the direction d logprob / d hidden, which the backward pass only scales
+    3   the logits, when they fit in `max_memory`
+    4   nothing; the backward pass computes the logits again
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frictive_kernels import tiles, tiles_triton
+from frictive_kernels.backend import add_product, operator, product, uses_triton
+from frictive_kernels.gather import sum_rows
+from frictive_kernels.segments import segment_sums
+from frictive_kernels.tiles import Softmax, Targets, Transform, Upstream
+
+MAX_MEMORY = 512 * 2**20
+TILE_BYTES = {"cpu": 8 * 2**20, "cuda": 128 * 2**20}  # fits the last cache; fills the device
+
+
+def head_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    words: Tensor,
+    rows: Tensor,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    max_memory: int = MAX_MEMORY,
+) -> tuple[Tensor, Tensor]:
+    """log p(words[m] | hidden[rows[m]]) [M], and each row's entropy [R] (zeros unless asked for), in fp32.
+
+    logits = cap(scale · (hidden @ weight.T + bias)) / temperature. `rows` ascends and may repeat.
+    The arguments are trusted, and the host never waits for the device.
+    """
+    outer, inner = (softcap / temperature, scale / softcap) if softcap else (scale / temperature, None)
+    if not torch.is_grad_enabled():
+        save = "nothing"
+    elif weight.requires_grad or (bias is not None and bias.requires_grad):
+        save = "logits"
+    else:
+        save = "direction" if hidden.requires_grad else "nothing"
+    logprobs, entropies, *_ = _forward(hidden, weight, bias, words, rows, outer, inner, entropy, save, max_memory)
+    return logprobs, entropies
+
+
+class _Sweep:
+    """One walk over the vocabulary."""
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, rows: Tensor, transform: Transform
+    ) -> None:
+        self.kernels = tiles_triton if uses_triton(hidden) else tiles
+        # A CPU has no product from 16 bits into 32, so it works in fp32 throughout.
+        self.hidden = hidden.contiguous() if uses_triton(hidden) else hidden.float().contiguous()
+        self.dtype, self.weight, self.transform = hidden.dtype, weight, transform
+        self.bias = None if bias is None else bias.float().contiguous()
+        offsets = torch.searchsorted(rows, torch.arange(len(hidden) + 1, device=rows.device))
+        self.targets = Targets(words.contiguous(), rows, offsets)
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each tile's words, and their weights."""
+        rows, size = self.hidden.shape
+        budget = TILE_BYTES["cuda" if self.hidden.is_cuda else "cpu"] // 4
+        width = max(1024, budget // max(rows, size) // 256 * 256)
+        for start in range(0, len(self.weight) if rows else 0, width):
+            span = slice(start, min(start + width, len(self.weight)))
+            yield span, self.weight[span].to(self.dtype).to(self.hidden.dtype)
+
+    def stored(self, saved: Tensor, span: slice) -> Tensor:
+        """A tile's place among the saved logits."""
+        rows = len(self.hidden)
+        return saved[rows * span.start : rows * span.stop].view(rows, -1)
+
+    def absorb(self, tile: Tensor, span: slice, state: Softmax) -> None:
+        self.kernels.absorb(tile, span.start, self._bias(span), self.transform, self.targets, state)
+
+    def gradient(self, tile: Tensor, span: slice, peak: Tensor, upstream: Upstream, *, in_place: bool) -> Tensor:
+        """The tile's gradient, in the type that the next product takes."""
+        out = tile if in_place and tile.dtype == self.hidden.dtype else torch.empty_like(tile, dtype=self.hidden.dtype)
+        self.kernels.differentiate(
+            tile, span.start, self._bias(span), self.transform, self.targets, peak, upstream, out
+        )
+        return out
+
+    def _bias(self, span: slice) -> Tensor | None:
+        return None if self.bias is None else self.bias[span]
+
+
+@operator("head")
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    words: Tensor,
+    rows: Tensor,
+    outer: float,
+    inner: float | None,
+    entropy: bool,
+    save: str,
+    max_memory: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Log-probabilities, entropies, the softmax's peak and total, and what is saved (flat)."""
+    sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
+    zeros = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
+    state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(words)))
+    logits = len(hidden) * len(weight)
+    saved = zeros.new_empty(logits if save == "logits" and 4 * logits <= max_memory else 0)
+    expected = zeros.new_zeros(hidden.shape) if save == "direction" else None  # Σ exp(s) · slope · weight
+
+    for span, weights in sweep:
+        tile = product(sweep.hidden, weights.T)
+        before = state.peak.clone()
+        sweep.absorb(tile, span, state)
+        if len(saved):
+            sweep.stored(saved, span).copy_(tile)
+        if expected is not None:
+            expected *= (before - state.peak).exp_()[:, None]
+            add_product(expected, sweep.gradient(tile, span, state.peak, Upstream(zeros + 1), in_place=True), weights)
+
+    if expected is not None:
+        slope = sweep.transform.slope(state.picked[:, None])
+        expected = expected.div_(state.total[:, None])[rows]
+        saved = weight[words].to(hidden.dtype).float().mul_(slope).sub_(expected).flatten()
+    logprobs = (state.picked - state.peak[rows]) - state.total.log()[rows]
+    entropies = zeros if state.moment is None else state.total.log() - state.moment / state.total
+    return logprobs, entropies, state.peak, state.total, saved
+
+
+@operator("head_backward")
+def _backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    words: Tensor,
+    rows: Tensor,
+    outer: float,
+    inner: float | None,
+    entropies: Tensor,
+    peak: Tensor,
+    total: Tensor,
+    logits: Tensor | None,
+    grad_logprobs: Tensor,
+    grad_entropies: Tensor | None,
+    needs: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients of hidden, weight and bias; empty where `needs` says no."""
+    sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
+    grad_logprobs = grad_logprobs.contiguous()
+    base, tilt = -segment_sums(grad_logprobs, sweep.targets.offsets) / total, None
+    if grad_entropies is not None:  # d entropy / d logit = -p · (log p + entropy)
+        tilt = -grad_entropies / total
+        base += tilt * (entropies - total.log())
+    upstream = Upstream(base, tilt, grad_logprobs)
+
+    grad_hidden = peak.new_zeros(hidden.shape if needs[0] else 0)
+    # Every tile of it is written below, unless there is no row.
+    grad_weight = (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape if needs[1] else 0)
+    grad_bias = peak.new_zeros(len(weight) if needs[2] else 0)
+    for span, weights in sweep:
+        if logits is not None and len(logits):  # left intact, for a second backward pass
+            gradient = sweep.gradient(sweep.stored(logits, span), span, peak, upstream, in_place=False)
+        else:
+            gradient = sweep.gradient(product(sweep.hidden, weights.T), span, peak, upstream, in_place=True)
+        if needs[0]:
+            add_product(grad_hidden, gradient, weights)
+        if needs[1]:
+            grad_weight[span] = product(gradient.T, sweep.hidden)
+        if needs[2]:
+            grad_bias[span] = gradient.sum(0, dtype=torch.float32)
+    return grad_hidden.to(hidden.dtype), grad_weight, grad_bias
+
+
+@_forward.register_fake
+def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    rows, saved = hidden.shape[0], torch.library.get_ctx().new_dynamic_size()
+    return tuple(hidden.new_empty(size, dtype=torch.float32) for size in (words.shape[0], rows, rows, rows, saved))
+
+
+@_backward.register_fake
+def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    needs = rest[-1]
+    return (
+        hidden.new_empty(hidden.shape if needs[0] else 0),
+        weight.new_empty(weight.shape if needs[1] else 0),
+        weight.new_empty(weight.shape[0] if needs[2] else 0, dtype=torch.float32),
+    )
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    *tensors, ctx.outer, ctx.inner, ctx.entropy, ctx.save, _ = inputs
+    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.mark_non_differentiable(*output[2 if ctx.entropy else 1 :])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | None, *_: None) -> tuple:
+    hidden, weight, bias, words, rows, entropies, peak, total, saved = ctx.saved_tensors
+    grad_entropies = grad_entropies if ctx.entropy else None
+    if grad_logprobs is None:
+        grad_logprobs = peak.new_zeros(words.shape)
+    if ctx.save == "direction" and grad_entropies is None:
+        return _scale_directions(hidden, rows, saved, grad_logprobs), *[None] * 9
+    needs = list(ctx.needs_input_grad[:3])
+    problem = (hidden, weight, bias, words, rows, ctx.outer, ctx.inner)
+    logits = saved if ctx.save == "logits" else None
+    grads = _backward(*problem, entropies, peak, total, logits, grad_logprobs, grad_entropies, needs)
+    return *(grad if needed else None for grad, needed in zip(grads, needs, strict=True)), *[None] * 7
+
+
+@operator("head_scale_directions")
+def _scale_directions(hidden: Tensor, rows: Tensor, directions: Tensor, grad_logprobs: Tensor) -> Tensor:
+    scaled = directions.view(-1, hidden.shape[1]) * grad_logprobs[:, None]
+    return sum_rows(scaled, rows, len(hidden)).to(hidden.dtype)
+
+
+_scale_directions.register_fake(lambda hidden, *rest: hidden.new_empty(hidden.shape))
+_forward.register_autograd(_gradients, setup_context=_remember)

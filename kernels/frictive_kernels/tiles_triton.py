@@ -1,0 +1,135 @@
+"""`tiles` as Triton kernels. Each reads its tile once."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from frictive_kernels import tiles
+from frictive_kernels.tiles import Softmax, Targets, Transform, Upstream
+
+BLOCK = 1024
+FLOOR = tl.constexpr(tiles.FLOOR)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near zero, where a Padé approximant is exact to fp32.
+    square = x * x
+    near = x * (945 + square * (105 + square)) / (945 + square * (420 + 15 * square))
+    decay = tl.exp(-2 * tl.abs(x))
+    far = (1 - decay) / (1 + decay)
+    return tl.where(square < 0.36, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _logits(
+    row: tl.tensor, bias: tl.tensor, columns: tl.tensor, valid: tl.tensor, outer: float, inner: float | None
+) -> tl.tensor:
+    x = tl.load(row + columns, mask=valid, other=0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, mask=valid, other=0.0)
+    if inner is not None:
+        x = _tanh(x * inner)
+    return x * outer
+
+
+@triton.jit
+def absorb_kernel(
+    tile: tl.tensor,
+    bias: tl.tensor,
+    words: tl.tensor,
+    offsets: tl.tensor,
+    peaks: tl.tensor,
+    totals: tl.tensor,
+    moments: tl.tensor,
+    picked: tl.tensor,
+    start: int,
+    width: int,
+    outer: float,
+    inner: float | None,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a row."""
+    r = tl.program_id(0).to(tl.int64)
+    row = tile + r * width
+    peak, total = tl.load(peaks + r), tl.load(totals + r)
+    if moments is not None:
+        moment = tl.load(moments + r)
+    for first in range(0, width, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        logits = tl.where(columns < width, _logits(row, bias, columns, columns < width, outer, inner), float("-inf"))
+        higher = tl.maximum(peak, tl.max(logits))
+        drop = peak - higher
+        weights = tl.exp(logits - higher)
+        if moments is not None:
+            moment = (moment + drop * total) * tl.exp(drop) + tl.sum(weights * tl.maximum(logits - higher, FLOOR))
+        total = total * tl.exp(drop) + tl.sum(weights)
+        peak = higher
+    tl.store(peaks + r, peak)
+    tl.store(totals + r, total)
+    if moments is not None:
+        tl.store(moments + r, moment)
+    for target in range(tl.load(offsets + r), tl.load(offsets + r + 1)):
+        column = tl.load(words + target) - start
+        inside = (column >= 0) & (column < width)
+        tl.store(picked + target, _logits(row, bias, column, inside, outer, inner), mask=inside)
+
+
+@triton.jit
+def differentiate_kernel(
+    tile: tl.tensor,
+    bias: tl.tensor,
+    words: tl.tensor,
+    offsets: tl.tensor,
+    peaks: tl.tensor,
+    bases: tl.tensor,
+    tilts: tl.tensor,
+    picked: tl.tensor,
+    out: tl.tensor,
+    start: int,
+    width: int,
+    outer: float,
+    inner: float | None,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for each block of a row."""
+    r = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    logits = _logits(tile + r * width, bias, columns, columns < width, outer, inner)
+    shifted = tl.where(columns < width, logits - tl.load(peaks + r), FLOOR)
+    factor = tl.load(bases + r)
+    if tilts is not None:
+        factor += tl.load(tilts + r) * tl.maximum(shifted, FLOOR)
+    gradient = tl.exp(shifted) * factor
+    if picked is not None:
+        for target in range(tl.load(offsets + r), tl.load(offsets + r + 1)):
+            gradient += tl.where(columns == tl.load(words + target) - start, tl.load(picked + target), 0.0)
+    if inner is not None:
+        squashed = logits / outer
+        gradient *= (1 - squashed * squashed) * inner
+    tl.store(out + r * width + columns, (gradient * outer).to(out.dtype.element_ty), mask=columns < width)
+
+
+def absorb(
+    tile: Tensor, start: int, bias: Tensor | None, transform: Transform, targets: Targets, state: Softmax
+) -> None:
+    rows, width = tile.shape
+    pointers = (tile, bias, targets.words, targets.offsets, state.peak, state.total, state.moment, state.picked)
+    absorb_kernel[(rows,)](*pointers, start, width, transform.outer, transform.inner, BLOCK)
+
+
+def differentiate(
+    tile: Tensor,
+    start: int,
+    bias: Tensor | None,
+    transform: Transform,
+    targets: Targets,
+    peak: Tensor,
+    upstream: Upstream,
+    out: Tensor,
+) -> None:
+    rows, width = tile.shape
+    pointers = (tile, bias, targets.words, targets.offsets, peak, upstream.base, upstream.tilt, upstream.picked, out)
+    differentiate_kernel[(rows, triton.cdiv(width, BLOCK))](
+        *pointers, start, width, transform.outer, transform.inner, BLOCK
+    )
