@@ -1,0 +1,40 @@
+"""The `frictive` command. A subcommand's module, and with it torch, is imported only once it is called."""
+
+import importlib
+import os
+import sys
+import time
+
+from frictive.errors import UserError
+
+COMMANDS = {
+    "train": "train with a method, or with a file that defines one",
+    "inspect": "show rows as the model will see them",
+    "intervene": "write the frictive state and an intervention for each dialogue",
+}
+USAGE = "usage: frictive COMMAND [--help]\n\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]  # launchers'
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(USAGE)
+        return
+    try:
+        if not arguments or arguments[0] not in COMMANDS:
+            raise UserError(f"Name a command.\n{USAGE}")
+        importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
+    except UserError as mistake:
+        # Every rank finds the same mistake, and the launcher ends them all once the first has said it.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(30)
+        print(f"error: {mistake}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def recipe(method: str) -> None:
+    """`frictive train METHOD`, for a script that a launcher starts."""
+    main(["train", method, *sys.argv[1:]])

@@ -7,4 +7,4 @@ from typing import Any
 @dataclass(frozen=True)
 class Row:
     where: str  # for messages: "train.jsonl, line 12", "a.parquet, row 3"
-    fields: dict[str, Any]  # names stripped, lower-cased, spaces and hyphens as underscores; None values left out
+    fields: dict[str, Any]  # names stripped, lower-cased, spaces and hyphens as underscores

@@ -39,7 +39,7 @@ def read_rows(
         if renames:
             others = {name: value for name, value in fields.items() if name not in renames.values()}
             fields = others | {ours: fields.get(theirs) for ours, theirs in renames.items()}
-        yield Row(where, {name: value for name, value in fields.items() if value is not None})
+        yield Row(where, fields)
 
 
 def _read_source(source: str, columns: Collection[str], default: str) -> Iterator[Record]:

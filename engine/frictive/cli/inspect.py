@@ -1,0 +1,93 @@
+"""`frictive inspect METHOD`"""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from frictive.cli.flags import method_named, parse
+from frictive.data import samples
+from frictive.data.dataset import Account, examples
+from frictive.data.example import Example, Sequence
+from frictive.data.sources import read_rows
+from frictive.training.console import console
+from frictive.training.settings import Inputs, Settings
+from frictive.tree.batch import tree_size
+from frictive.tree.scores import sequences_of
+
+
+@dataclass(frozen=True)
+class Options(Inputs):
+    limit: int = 2
+    """How many rows to show. The figures cover all rows."""
+    batch_size: int = Settings.batch_size
+    """How many consecutive rows share a tree, for the sharing ratio."""
+    json: bool = False
+    """Print every kept row's tokens and 0/1 masks, one JSON line each."""
+
+
+def main(arguments: list[str]) -> None:
+    kind = method_named("frictive inspect", arguments)
+    (method, options), _ = parse(f"frictive inspect {arguments[0]}", arguments[1:], kind, Options)
+
+    from frictive.training.source import Source
+
+    encoder, account = Source.find(options.model).encoder(options.max_length), Account()
+    rows = read_rows(options.data or samples.TRAIN, method.columns, options.renames)
+    kept = examples(rows, partial(method.sequences, encoder=encoder), account)
+    if options.json:
+        for example in kept:
+            print(_as_json(example))
+        print(account, file=sys.stderr)
+        return
+
+    lengths, scored, nodes, shown = [], 0, 0, 0
+    while batch := list(islice(kept, options.batch_size)):
+        for example in batch[: max(0, options.limit - shown)]:
+            _show(example, encoder.tokenizer)
+        sequences = sequences_of(batch)
+        shown += len(batch)
+        lengths += [len(sequence.tokens) for sequence in sequences]
+        scored += sum(sequence.scored_count for sequence in sequences)
+        nodes += tree_size(sequences)
+    console.print(account)
+    console.print(
+        f"Sequences: median {np.median(lengths):.0f} tokens, longest {max(lengths)}; "
+        f"{scored / sum(lengths):.0%} of tokens scored"
+    )
+    console.print(
+        f"Sharing ratio {sum(lengths) / nodes:.2f}: {sum(lengths):,} tokens make {nodes:,} tree nodes, "
+        f"in batches of {options.batch_size} in the file's order"
+    )
+
+
+def _as_json(example: Example) -> str:
+    sequences = {
+        name: {"tokens": sequence.tokens.tolist(), "scored": sequence.scored.astype(int).tolist()}
+        for name, sequence in example.sequences.items()
+    }
+    return json.dumps({"row": example.row, "sequences": sequences})
+
+
+def _show(example: Example, tokenizer: Any) -> None:
+    for name, sequence in example.sequences.items():
+        note = ", shortened" if sequence.shortened else ""
+        console.print(
+            f"{example.where}: {name}, {len(sequence.tokens)} tokens, {sequence.scored_count} scored{note}",
+            style="bold",
+        )
+        console.print(_highlighted(sequence, tokenizer), end="\n\n")
+
+
+def _highlighted(sequence: Sequence, tokenizer: Any) -> Text:
+    """Scored tokens stand in ⟦brackets⟧, which survive a pipe where colour does not."""
+    text = Text()
+    for scored, span in groupby(zip(sequence.tokens.tolist(), sequence.scored, strict=True), key=lambda pair: pair[1]):
+        words = tokenizer.decode([token for token, _ in span])
+        text.append(f"⟦{words}⟧" if scored else words, style="green" if scored else "dim")
+    return text

@@ -1,0 +1,46 @@
+"""`frictive train METHOD`"""
+
+import shlex
+from dataclasses import replace
+
+from frictive.cli.flags import method_named, parse
+from frictive.data import samples
+from frictive.methods import FAAF
+from frictive.training import ranks
+from frictive.training.console import console
+from frictive.training.settings import Settings
+
+DEMO_STEPS = 12
+
+
+def main(arguments: list[str]) -> None:
+    kind = method_named("frictive train", arguments)
+    (method, settings), given = parse(f"frictive train {arguments[0]}", arguments[1:], kind, Settings)
+    if demonstration := settings.data is None:
+        console.print(f"No --data, so this is a demonstration: {settings.model} on a small model-written sample.")
+        steps = settings.max_steps if given & {"max_steps", "epochs"} else DEMO_STEPS
+        settings = replace(
+            settings, data=samples.TRAIN, eval_data=settings.eval_data or samples.HELD_OUT, max_steps=steps
+        )
+    elif "model" not in given:
+        console.print(f"No --model, so this trains {settings.model}.")
+
+    from frictive.training.job import prepare
+
+    job = prepare(method, settings, given)
+
+    from frictive.training.run import train
+
+    model = train(job)
+    if not isinstance(method, FAAF):
+        return
+    if demonstration and "model" not in given and ranks.rank() == 0:
+        from frictive.cli import intervene
+
+        console.print("\nThe trained model on a dialogue that it has not seen:\n")
+        intervene.show(intervene.Options(str(model), samples.HELD_OUT, limit=1, max_new_tokens=48))
+    console.print(f"\nTry next:\n  frictive intervene --model {shlex.quote(str(model))}", end="")
+    if demonstration:
+        console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
+    else:
+        console.print(f" --data {shlex.quote(settings.eval_data or settings.data)} --limit 4")

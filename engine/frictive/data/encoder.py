@@ -1,0 +1,126 @@
+"""A prompt and its replies as token sequences."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from frictive.data.example import Sequence
+from frictive.data.messages import Chat, Message
+from frictive.data.template import Template
+from frictive.data.tokens import Tokens, common_prefix
+from frictive.errors import UnusableRow
+
+
+class Encoder:
+    """Tokenises a prompt together with each reply, and scores from where the tokens part from the prompt's own.
+
+    Where a sequence would pass `max_length`, the oldest dialogue goes, the same for every reply. The system prompt
+    and the replies stay whole.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self.template = Template(tokenizer)
+        self.tokens = Tokens(tokenizer, self.template.frame)
+
+    def chat(
+        self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}
+    ) -> dict[str, Sequence]:
+        """`leads` gives, for any reply, the text of a preamble that it starts with."""
+        prompt = Chat(self.tokens.escape(prompt.messages), self.tokens.escape(prompt.options))
+        replies = self.tokens.escape(dict(replies))
+        leads = self.tokens.escape(dict(leads))
+        sequences = self._whole(prompt, replies, leads)
+        if self._excess(sequences) <= 0:
+            return sequences
+        prompt = self._fewer_turns(prompt, max(replies.items(), key=lambda item: len(sequences[item[0]].tokens))[1])
+        return self._cut(self._whole(prompt, replies, leads), *self._oldest_turn(prompt))
+
+    def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
+        """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
+        prompt = Chat(self.tokens.escape(prompt.messages), self.tokens.escape(prompt.options))
+        start = self.tokens.escape(start)
+
+        def tokens_of(chat: Chat) -> np.ndarray:
+            return self.tokens.rendered(self.template.render(chat, open_turn=True) + start)
+
+        prompt = _latest(prompt, lambda chat: len(tokens_of(chat)) + room <= self.max_length)
+        tokens = tokens_of(prompt)
+        if (excess := len(tokens) + room - self.max_length) <= 0:
+            return tokens
+        return np.delete(tokens, self._span(excess, *self._oldest_turn(prompt)))
+
+    def _whole(
+        self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str]
+    ) -> dict[str, Sequence]:
+        asked = self.tokens.rendered(self.template.render(prompt, open_turn=True))
+        texts = {name: self.template.render(prompt, reply) for name, reply in replies.items()}
+        sequences = _scored_after(asked, {name: self.tokens.rendered(text) for name, text in texts.items()})
+        for name, lead in leads.items():
+            before, found, _ = texts[name].rpartition(lead)
+            if not found:
+                raise UnusableRow("the chat template rewrites the start of the reply")
+            end = common_prefix(self.tokens.rendered(before + lead), sequences[name].tokens)
+            sequences[name] = replace(sequences[name], lead=int(sequences[name].scored[:end].sum()))
+        return sequences
+
+    def _fewer_turns(self, prompt: Chat, reply: list[Message]) -> Chat:
+        return _latest(
+            prompt, lambda chat: len(self.tokens.rendered(self.template.render(chat, reply))) <= self.max_length
+        )
+
+    def _oldest_turn(self, prompt: Chat) -> tuple[int, int]:
+        """Where the text of the first user's turn starts and ends among the prompt's tokens."""
+        turn = next((i for i, message in enumerate(prompt.messages) if message["role"] == "user"), None)
+        if turn is None:
+            return 0, 0
+
+        def with_text(content: str) -> np.ndarray:
+            turns = [
+                *prompt.messages[:turn],
+                prompt.messages[turn] | {"content": content},
+                *prompt.messages[turn + 1 :],
+            ]
+            return self.tokens.rendered(self.template.render(replace(prompt, messages=turns), open_turn=True))
+
+        real, one, other = (with_text(content) for content in (prompt.messages[turn]["content"], "a", "b"))
+        return common_prefix(one, other), len(real) - common_prefix(one[::-1], other[::-1])
+
+    def _excess(self, sequences: dict[str, Sequence]) -> int:
+        return max(len(sequence.tokens) for sequence in sequences.values()) - self.max_length
+
+    def _span(self, excess: int, start: int, end: int) -> slice:
+        if excess > 0 and start + excess >= end:
+            raise UnusableRow(f"the reply and the system prompt leave no room in --max-length {self.max_length}")
+        return slice(start, start + max(excess, 0))
+
+    def _cut(self, sequences: dict[str, Sequence], start: int, end: int) -> dict[str, Sequence]:
+        """Drops from `start` on what is too much, and never as far as `end`."""
+        span = self._span(self._excess(sequences), start, end)
+        return {
+            name: replace(one, tokens=np.delete(one.tokens, span), scored=np.delete(one.scored, span), shortened=True)
+            for name, one in sequences.items()
+        }
+
+
+def _scored_after(prompt: np.ndarray, wholes: dict[str, np.ndarray]) -> dict[str, Sequence]:
+    start = max(1, min(common_prefix(prompt, tokens) for tokens in wholes.values()))
+    if any(len(tokens) <= start for tokens in wholes.values()):
+        raise UnusableRow("a reply has no token to score")
+    return {name: Sequence(tokens, np.arange(len(tokens)) >= start) for name, tokens in wholes.items()}
+
+
+def _latest(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:
+    """The system prompt with as many of the latest exchanges as fit, and at least the last."""
+    starts = [i for i, message in enumerate(chat.messages) if message["role"] == "user"]
+    system = [message for message in chat.messages[:1] if message["role"] == "system"]
+    if not starts or fits(chat):
+        return chat
+
+    def since(start: int) -> Chat:
+        return replace(chat, messages=system + chat.messages[start:])
+
+    return since(starts[bisect_left(starts[:-1], True, key=lambda start: fits(since(start)))])

@@ -1,0 +1,68 @@
+"""FAAF's rows, in our column layout and the authors' three, and the form of a reply."""
+
+from dataclasses import dataclass
+
+from frictive.data.messages import Chat, chat, column, is_blank, is_chat, messages, text
+from frictive.data.row import Row
+from frictive.errors import UnusableRow, UserError
+
+STATE = ("<frictive_state>", "</frictive_state>")
+RATIONALE = ("<rationale>", "</rationale>")
+
+DIALOGUE = ("prompt", "context", "chosen_context")
+STATE_PARTS = ("task_state", "belief_state", "contradiction_reason")
+_SIDED = ("frictive_state", *STATE_PARTS, "friction", "friction_statement", "rationale")
+COLUMNS = frozenset({*DIALOGUE, "frictive_state", *STATE_PARTS, "chosen", "rejected"}) | {
+    f"{side}_{name}" for side in ("chosen", "rejected") for name in _SIDED
+}
+
+
+@dataclass(frozen=True)
+class Intervention:
+    state: str  # φ in its tags, which the conditioned reply starts with
+    reply: str  # the rationale in its tags, if there is one, then the intervention
+
+    @property
+    def conditioned(self) -> str:
+        return f"{self.state}\n{self.reply}"
+
+
+def dialogue(row: Row) -> Chat:
+    prompt = chat(row, messages(row, column(row, *DIALOGUE), "user"))
+    if is_blank(prompt.messages):
+        raise UnusableRow("the dialogue is empty")
+    return prompt
+
+
+def intervention(row: Row, side: str) -> Intervention:
+    """`side` is "chosen" or "rejected"."""
+    name = column(row, side, f"{side}_friction", f"{side}_friction_statement")
+    reply, state = _reply(row, name), _state(row, side)
+    if not reply:
+        raise UnusableRow("a reply is empty")
+    if not state:
+        raise UnusableRow("the frictive state is empty")
+    rationales = [
+        key for key in (f"{name}_rationale", f"{side}_friction_rationale", f"{side}_rationale") if key in row.fields
+    ]
+    if rationales and (rationale := text(row, *rationales).strip()):
+        reply = f"{rationale.join(RATIONALE)}\n{reply}"
+    return Intervention(state.join(STATE), reply)
+
+
+def _reply(row: Row, name: str) -> str:
+    if not is_chat(row, name):
+        return text(row, name).strip()
+    turns = messages(row, name, "assistant")
+    if [turn["role"] for turn in turns] != ["assistant"]:
+        raise UserError(f"{row.where}: {name!r} must be text, or one message from the assistant.")
+    return turns[0]["content"].strip()
+
+
+def _state(row: Row, side: str) -> str:
+    """A side's own columns come before shared ones, and a whole state before its parts."""
+    for parts in (("frictive_state",), STATE_PARTS):
+        names = [f"{side}_{part}" if f"{side}_{part}" in row.fields else part for part in parts]
+        if present := [name for name in names if name in row.fields]:
+            return "\n".join(filter(None, (text(row, name).strip() for name in present)))
+    return text(row, "frictive_state", "belief_state")  # names what is missing

@@ -1,0 +1,103 @@
+"""Reading a row's fields, and checking them once."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from frictive.data.row import Row
+from frictive.errors import UserError
+
+Message = dict[str, Any]
+ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages, and what else the chat template is to be given, such as `tools`."""
+
+    messages: list[Message]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def column(row: Row, *names: str) -> str:
+    """The first of these columns that the row has."""
+    for name in names:
+        if name in row.fields:
+            return name
+    raise UserError(
+        f"{row.where}: no column {' or '.join(map(repr, names))}. The row has {', '.join(row.fields) or 'none'}; "
+        f"if it goes by another name, add --columns {names[0]}=NAME."
+    )
+
+
+def text(row: Row, *names: str) -> str:
+    name = column(row, *names)
+    value = row.fields[name]
+    if isinstance(value, list | dict | bool):
+        raise UserError(f"{row.where}: {name!r} must be text, not a {type(value).__name__}.")
+    return "" if value is None else str(value)
+
+
+def is_chat(row: Row, name: str) -> bool:
+    return isinstance(row.fields.get(name), list | dict)
+
+
+def messages(row: Row, name: str, role: str) -> list[Message]:
+    """The column as messages. Text becomes one message from `role`."""
+    if not is_chat(row, name):
+        return [{"role": role, "content": text(row, name)}]
+    value = row.fields[name]
+    return [_message(item, f"{row.where}: {name!r}") for item in (value if isinstance(value, list) else [value])]
+
+
+def chat(row: Row, turns: list[Message]) -> Chat:
+    """These turns with the row's `system`, `tools` and `chat_template_kwargs`."""
+    if "system" in row.fields and text(row, "system") and not (turns and turns[0]["role"] == "system"):
+        turns = messages(row, "system", "system") + turns
+    options = _structure(row, "chat_template_kwargs", dict)
+    tools = _structure(row, "tools", list)
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise UserError(f"{row.where}: each of 'tools' must be a JSON schema.")
+    return Chat(turns, {"tools": tools, **options} if tools else options)
+
+
+def is_blank(turns: list[Message]) -> bool:
+    return not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns if turn["role"] != "system")
+
+
+def _message(item: Any, where: str) -> Message:
+    """One of TRL's or ShareGPT's messages, as chat templates take it."""
+    if not isinstance(item, dict):
+        raise UserError(f"{where} must hold messages such as {{'role': 'user', 'content': '…'}}, not {item!r:.60}.")
+    message = {key: value for key, value in item.items() if value is not None}
+    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if content is None and ("tool_calls" in message or "content" in item):
+        content = ""
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise UserError(f"{where} has a message without a role and a text content: {item!r:.80}.")
+    role = role.strip().lower()
+    if role == "function_call":
+        calls = _json(content, where)
+        calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
+    return message | {"role": ROLES.get(role, role), "content": content}
+
+
+def _structure(row: Row, name: str, kind: type) -> Any:
+    value = row.fields.get(name) or kind()
+    if isinstance(value, str):
+        value = _json(value, f"{row.where}: {name!r}")
+    if not isinstance(value, kind):
+        raise UserError(f"{row.where}: {name!r} must be a JSON {'array' if kind is list else 'object'}.")
+    return value
+
+
+def _json(source: str, where: str) -> Any:
+    try:
+        return json.loads(source)
+    except ValueError as error:
+        raise UserError(f"{where} holds broken JSON: {error}.") from None

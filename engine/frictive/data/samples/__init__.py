@@ -1,0 +1,6 @@
+"""Small model-written samples, for the demonstrations."""
+
+from pathlib import Path
+
+TRAIN = str(Path(__file__).with_name("friction.jsonl"))
+HELD_OUT = str(Path(__file__).with_name("friction_eval.jsonl"))

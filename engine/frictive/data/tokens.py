@@ -1,0 +1,71 @@
+"""Text to tokens, with the tokenizer's own result, and with no way for a message to spell a control token."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, normalizers
+
+from frictive.errors import UnusableRow
+
+# A Unicode noncharacter. Inside a control token's spelling it defeats the match, which comes before normalising,
+# and the normaliser then deletes it: what is left is tokenised as the plain text that it is.
+BREAK = "\ufdd0"
+
+
+class Tokens:
+    def __init__(self, tokenizer: Any, frame: str) -> None:
+        """`frame` is a rendered conversation: the added tokens in it are control tokens, marked special or not."""
+        self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        rest = [backend.normalizer] if backend.normalizer else []
+        self._lenient = Tokenizer.from_str(backend.to_str())
+        self._lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *rest])
+
+        added = backend.get_added_tokens_decoder()
+        control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in frame)}
+        self._control_ids = [i for i in control if i != tokenizer.unk_token_id]
+        self._control = _any_of([token.content for token in control.values()])
+        self._is_counted = {added[i].content for i in self._control_ids}.__contains__
+        # No merge crosses these, so the text from one to the next is tokenised once for all branches and rows.
+        self._seams = _any_of([t.content for t in control.values() if not (t.lstrip or t.normalized or t.single_word)])
+        self._piece = lru_cache(maxsize=256)(self._encode)
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a message, or of any nest of lists and dictionaries, in which every string is only text."""
+        if isinstance(value, str):
+            return self._control.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+    def rendered(self, text: str) -> np.ndarray:
+        """The tokens of a rendered chat template, which adds its own special tokens."""
+        starts = [0, *(match.start() for match in self._seams.finditer(text, 1))]
+        return np.concatenate([self._piece(text[a:b]) for a, b in zip(starts, [*starts[1:], len(text)], strict=True)])
+
+    def plain(self, text: str) -> np.ndarray:
+        """The tokens of text that no template wraps, with the tokenizer's BOS unless the text spells it already."""
+        encoding = self._backend.encode_batch_fast([text])[0]
+        ids, added = encoding.ids, encoding.special_tokens_mask
+        return np.array(ids[1:] if len(ids) > 1 and added[0] and ids[0] == ids[1] else ids, np.int32)
+
+    def _encode(self, text: str) -> np.ndarray:
+        if BREAK not in text:
+            return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
+        ids = np.array(self._lenient.encode(text, add_special_tokens=False).ids, np.int32)
+        if np.isin(ids, self._control_ids).sum() > sum(map(self._is_counted, self._control.findall(text))):
+            raise UnusableRow("a message spells a control token, and this tokenizer cannot read that as text")
+        return ids
+
+
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differ = np.flatnonzero(a[:length] != b[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

@@ -1,0 +1,67 @@
+"""The Frictional Agent Alignment Framework (Nath et al., ACL 2025)."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from frictive.data import friction
+from frictive.data.encoder import Encoder
+from frictive.data.example import Sequence
+from frictive.data.row import Row
+from frictive.errors import UnusableRow, UserError
+from frictive.methods.method import Method
+from frictive.tree.scores import Scores
+from frictive_kernels import objectives
+from frictive_kernels.objectives import Loss, Reduction
+
+
+@dataclass(frozen=True)
+class FAAF(Method):
+    """Trains a model to write a dialogue's frictive state φ and to prefer the better intervention."""
+
+    beta: float = 1.0
+    """The two margins are drawn to a sum of 1/β."""
+    terms: Literal["both", "conditioned", "unconditioned"] = "both"
+    """The ablations keep one margin: ΔR, with φ, or ΔR′, without."""
+    reduction: Reduction = "mean"
+    """Over a sequence's scored tokens: the mean, as the authors train, or the sum, as the paper prints."""
+    score_state: bool = True
+    """Score φ with the intervention. Otherwise it is context."""
+
+    columns = friction.COLUMNS
+
+    def __post_init__(self) -> None:
+        if not self.beta > 0:
+            raise UserError(f"--beta must be above 0, not {self.beta}.")
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        prompt = friction.dialogue(row)
+        sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
+        replies: dict[str, str] = {}
+        states: dict[str, str] = {}
+        if self.terms != "unconditioned":
+            replies |= {f"{side}_conditioned": one.conditioned for side, one in sides.items()}
+            states |= {f"{side}_conditioned": one.state for side, one in sides.items()}
+        if self.terms != "conditioned":
+            replies |= {side: one.reply for side, one in sides.items()}
+        if 2 * len(set(replies.values())) == len(replies):
+            raise UnusableRow("the two replies are identical")
+        turns = {name: [{"role": "assistant", "content": reply}] for name, reply in replies.items()}
+        sequences = encoder.chat(prompt, turns, leads=states)
+        return sequences if self.score_state else {name: _without_lead(one) for name, one in sequences.items()}
+
+    def loss(self, scores: Scores) -> Loss:
+        conditioned = (
+            scores.pair("chosen_conditioned", "rejected_conditioned") if self.terms != "unconditioned" else None
+        )
+        unconditioned = scores.pair() if self.terms != "conditioned" else None
+        losses, metrics = objectives.faaf(conditioned, unconditioned, beta=self.beta, reduction=self.reduction)
+        if conditioned and self.score_state:
+            metrics["state_logratio"] = scores.lead_logratio("chosen_conditioned")
+        if pair := unconditioned or conditioned:  # what always picking by length would score; a tie is half right
+            metrics["accuracy_longer"] = ((pair.chosen_length - pair.rejected_length).sign() + 1) / 2
+            metrics["accuracy_shorter"] = 1 - metrics["accuracy_longer"]
+        return Loss(losses, metrics)
+
+
+def _without_lead(sequence: Sequence) -> Sequence:
+    return replace(sequence, scored=sequence.scored & (sequence.scored.cumsum() > sequence.lead), lead=0)

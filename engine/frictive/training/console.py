@@ -1,0 +1,36 @@
+"""What the person at the terminal sees. Only the first rank speaks."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from frictive.training import ranks
+
+LOG_INTERVAL = 5.0  # seconds between lines, where the output is a file and cannot hold a bar
+
+# Markup is off, since paths and rows are the user's text.
+console = Console(quiet=ranks.rank() > 0, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Gives `advance(amount, note)`."""
+    columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left  {task.description}"))
+    with Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        began = spoke = time.monotonic()
+
+        def advance(amount: int, note: str) -> None:
+            nonlocal spoke
+            bar.update(task, advance=amount, description=note)
+            now, reached = time.monotonic(), int(bar.tasks[0].completed)
+            if not console.is_terminal and reached > done and (now - spoke >= LOG_INTERVAL or reached == total):
+                left = timedelta(seconds=round((now - began) / (reached - done) * (total - reached)))
+                console.print(f"{title} {reached}/{total}  {left} left  {note}".rstrip())
+                spoke = now
+
+        yield advance

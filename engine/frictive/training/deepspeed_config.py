@@ -1,0 +1,125 @@
+"""Reconciles a DeepSpeed JSON file with the flags. An explicit value in the file applies; "auto" is ours to fill."""
+
+import json
+from collections.abc import Collection
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from frictive.errors import UserError
+from frictive.training.settings import Settings, flag
+
+Config = dict[str, Any]
+
+SAME_AS_FLAG = {
+    "train_batch_size": "batch_size",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+}
+SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+NO_CLIPPING = 1e30  # rather than 0, with which ZeRO stage 0 reports no gradient norm
+
+
+def read(path: Path | None) -> Config:
+    try:
+        config = json.loads((path or files("frictive.training") / "zero3.json").read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"--ds {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"--ds {path} is not JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UserError(f"--ds {path} must hold a JSON object.")
+    if (kind := explicit(config, "optimizer.type")) and not (
+        str(kind).lower() in ("adam", "adamw") and explicit(config, "optimizer.params.adam_w_mode") is not False
+    ):
+        raise UserError(f"--ds {path} names the optimizer {kind}. Only AdamW is supported.")
+    if (kind := explicit(config, "scheduler.type")) and kind not in SCHEDULES:
+        raise UserError(f"--ds {path} names the scheduler {kind}. Use one of {', '.join(SCHEDULES)}, or none.")
+    return config
+
+
+def explicit(config: Config, path: str) -> Any:
+    """The value at a dotted path; None if it is absent or "auto"."""
+    value: Any = config
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return None if value == "auto" else value
+
+
+def reconcile(settings: Settings, given: Collection[str], config: Config, ranks: int) -> Settings:
+    """The settings in force. `given` names those that the user set."""
+    claims = [(path, name, explicit(config, path)) for path, name in SAME_AS_FLAG.items()]
+    claims.append(("scheduler.type", "lr_schedule", SCHEDULES.get(explicit(config, "scheduler.type"))))
+    micro, accumulation = (
+        explicit(config, k) for k in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    )
+    if not all(isinstance(value, int | None) for value in (micro, accumulation)):
+        raise UserError(f'--ds {settings.ds}: batch sizes must be whole numbers or "auto".')
+    if micro and (accumulation or not ("batch_size" in given or explicit(config, "train_batch_size"))):
+        rows = micro * (accumulation or 1) * ranks
+        claims.append(("train_micro_batch_size_per_gpu × gradient_accumulation_steps × ranks", "batch_size", rows))
+    half = {kind: explicit(config, f"{kind}.enabled") for kind in ("bf16", "fp16")}
+    claims += [(f"{kind}.enabled", "precision", kind) for kind, enabled in half.items() if enabled]
+    if half.get(settings.precision or "bf16") is False and not any(half.values()):
+        claims.append((f"{settings.precision or 'bf16'}.enabled", "precision", "fp32"))
+
+    origins = {name: f"{flag(name)} is" for name in given}
+    for path, name, value in claims:
+        if value is None:
+            continue
+        if path in SAME_AS_FLAG and not isinstance(value, int | float):
+            raise UserError(f'--ds {settings.ds}: {path} must be a number or "auto", not {value!r}.')
+        if name in origins and getattr(settings, name) != value:
+            raise UserError(
+                f"{origins[name]} {getattr(settings, name)}, but {path} in {settings.ds} makes it {value}. "
+                'Set that to "auto", or make the two agree.'
+            )
+        settings, origins[name] = replace(settings, **{name: value}), f"{path} is"
+    return settings
+
+
+def adam_options(config: Config) -> dict[str, Any]:
+    betas, eps = (explicit(config, f"optimizer.params.{key}") for key in ("betas", "eps"))
+    return {"betas": tuple(betas or (0.9, 0.999)), "eps": eps or 1e-8}
+
+
+def complete(config: Config, settings: Settings, *, steps: int, ranks: int, hidden: int, keep_gathered: bool) -> Config:
+    """What DeepSpeed is given. `keep_gathered` says that the whole model's weights fit on every rank."""
+    autos = {
+        "reduce_bucket_size": max(hidden**2, 2**22),
+        "stage3_prefetch_bucket_size": max(int(0.9 * hidden**2), 2**22),
+        "stage3_param_persistence_threshold": 2**40 if keep_gathered else 10 * hidden,
+        "stage3_max_reuse_distance": 0 if keep_gathered else 10**9,
+        "warmup_min_lr": 0,
+        "warmup_max_lr": settings.learning_rate,
+        "warmup_num_steps": settings.warmup_steps,
+        "total_num_steps": steps,
+    }
+    config = _filled(config, autos)
+    config.pop("optimizer", None)  # DeepSpeed would compile its own at start-up
+    for kind in ("bf16", "fp16"):
+        config[kind] = config.get(kind, {}) | {"enabled": settings.precision == kind}
+    if explicit(config, "zero_optimization.stage") in (2, 3):
+        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    return config | {
+        # Micro-batches are cut by tokens and vary in number, so we call the step ourselves.
+        "managed_gradient_accumulation": False,
+        "train_batch_size": ranks,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": settings.max_grad_norm or NO_CLIPPING,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _filled(config: Config, autos: Config) -> Config:
+    """An "auto" that we have no value for gets DeepSpeed's default."""
+    return {
+        key: _filled(value, autos) if isinstance(value, dict) else autos[key] if value == "auto" else value
+        for key, value in config.items()
+        if value != "auto" or key in autos
+    }

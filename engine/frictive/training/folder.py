@@ -1,0 +1,76 @@
+"""A run's output folder. Only the first rank touches it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from frictive.errors import UserError
+
+FORMAT = 1
+_held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
+
+
+def default_folder(method: str, model: str, identity: dict[str, Any]) -> Path:
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
+    return Path("runs") / f"{method}-{Path(model).name}-{digest[:8]}"
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def claim(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Takes the folder for the run that `identity` describes. Returns its `run.json` so far, if any."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _held[self.path] = lock = FileLock(self.path / ".lock")
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or pass another --output-dir.") from None
+        except OSError as error:
+            raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
+        advice = "Pass another --output-dir, or delete that one."
+        if not (self.path / "run.json").exists():
+            if taken := [name for name in ("model", "metrics.jsonl", "curves.png") if (self.path / name).exists()]:
+                raise UserError(f"{self.path} already holds {taken[0]}, from something else. {advice}")
+            return {}
+        try:
+            record = json.loads((self.path / "run.json").read_text())
+            before = dict(record["identity"])
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {advice}") from None
+        if changed := [
+            f"{key} was {before[key]}, now {identity.get(key)}" for key in before if before[key] != identity.get(key)
+        ]:
+            raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {advice}")
+        return record
+
+    def release(self) -> None:
+        if lock := _held.pop(self.path, None):
+            lock.release()
+
+    def describe(self, record: dict[str, Any]) -> None:
+        self._replace("run.json", json.dumps({"format": FORMAT} | record, indent=2, default=str) + "\n")
+
+    def log(self, line: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def lines(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+
+    def clear_metrics(self) -> None:
+        self._replace("metrics.jsonl", "")
+
+    def _replace(self, name: str, content: str) -> None:
+        draft = self.path / f".{name}"
+        draft.write_text(content)
+        draft.replace(self.path / name)

@@ -1,0 +1,68 @@
+"""Scoring examples with the engine's model, a step's worth at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from frictive.data.example import Example, Sequence
+from frictive.training import ranks
+from frictive.training.engine import Engine
+from frictive.tree.batch import Pass, lay_out, on_device, pack
+from frictive.tree.scores import Scores, segment_offsets, sequences_of
+from frictive.tree.scoring import Scorer
+
+Reference = Callable[[Sequence], np.ndarray]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    examples: list[Example]
+    counts: bool  # False for a stand-in, which a rank with no rows left runs because ZeRO-3 waits for every rank
+    passes: list[Pass]
+    offsets: Tensor
+    weights: Tensor  # [B]
+    reference: Tensor | None
+    mean_lengths: dict[str, float]
+
+    @property
+    def tokens_computed(self) -> int:
+        return self.counts * sum(one.input_ids.numel() for one in self.passes)
+
+
+@dataclass(frozen=True)
+class Policy:
+    engine: Engine
+    scorer: Scorer
+    max_tokens: int
+
+    def split(self, examples: list[Example], reference: Reference | None = None) -> list[MicroBatch]:
+        """This rank's share of the examples. Every rank gets the same number of micro-batches."""
+        groups = [list(example.sequences.values()) for example in examples]
+        shares = pack(groups, self.scorer.layout, ranks.count(), self.max_tokens)[ranks.rank() :: ranks.count()]
+        mean_lengths = {
+            name: float(np.mean([example.sequences[name].scored_count for example in examples]))
+            for name in examples[0].sequences
+        }
+        stand_in = min(examples, key=lambda example: sum(len(one.tokens) for one in example.sequences.values()))
+        device, batches = ranks.device(), []
+        for share in shares:
+            members = [examples[index] for index in share] or [stand_in]
+            sequences = sequences_of(members)
+            batch = MicroBatch(
+                members,
+                bool(share),
+                lay_out(sequences, self.scorer.layout, device),
+                segment_offsets(sequences, device),
+                on_device(np.array([example.weight * bool(share) for example in members], np.float32), device),
+                on_device(np.concatenate([reference(one) for one in sequences]), device) if reference else None,
+                mean_lengths,
+            )
+            batches.append(batch)
+        return batches
+
+    def score(self, batch: MicroBatch) -> Scores:
+        logprobs = self.engine.run(partial(self.scorer, passes=batch.passes))
+        return Scores(list(batch.mean_lengths), logprobs, batch.reference, batch.offsets, batch.mean_lengths)

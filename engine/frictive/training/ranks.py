@@ -1,0 +1,78 @@
+"""The processes of a run, under `deepspeed`, `torchrun` or plain `python`."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from frictive.errors import UserError
+
+T = TypeVar("T")
+# Ranks wait this long while the first one hashes or writes a large model.
+PATIENCE = timedelta(hours=1)
+
+
+def start() -> None:
+    if distributed.is_initialized():
+        return
+    for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, alone)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device())
+    elif "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // on_this_machine()))
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if os.environ["WORLD_SIZE"] == "1":  # needs no port, so runs side by side cannot clash
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    else:
+        distributed.init_process_group(backend, timeout=PATIENCE)
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or "1")
+
+
+def device() -> torch.device:
+    return (
+        torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def total(tensor: Tensor) -> Tensor:
+    distributed.all_reduce(tensor)
+    return tensor
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [None] * count()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """The first rank does the work. Every rank gets its result, or the user's mistake that it found."""
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except UserError as mistake:
+            outcome[0] = mistake
+    if count() > 1:
+        distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]

@@ -1,0 +1,92 @@
+"""The settings that every method shares. Each field is a flag, and a key of `--config`."""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from frictive.errors import UserError
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_AT_LEAST_ONE = ("max_steps", "batch_size", "max_tokens", "max_length", "eval_every", "max_new_tokens")
+_ABOVE_ZERO = ("epochs", "lora_alpha")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: str = DEMO_MODEL
+    """A Hub id or a folder. A PEFT adapter works."""
+    data: str | None = None
+    """A file, a folder or a Hub id, as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
+    columns: tuple[str, ...] = ()
+    """Other names for columns, as OURS=YOURS."""
+    max_length: int | None = None
+    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), int | float):
+                least = 1 if field.name in _AT_LEAST_ONE else 0
+                if not least <= value < math.inf or (field.name in _ABOVE_ZERO and value == 0):
+                    bound = "above 0" if field.name in _ABOVE_ZERO else f"{least} or more"
+                    raise UserError(f"{flag(field.name)} must be {bound}, not {value}.")
+        if wrong := [pair for pair in self.columns if not all(pair.partition("="))]:
+            raise UserError(f"--columns takes OURS=YOURS, such as prompt=question, not {wrong[0]!r}.")
+
+    @property
+    def renames(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self.columns)
+
+
+@dataclass(frozen=True)
+class Settings(Inputs):
+    eval_data: str | None = None
+    """Held-out rows, evaluated at the end."""
+    eval_every: int | None = None
+    """Also evaluate after every this many steps."""
+    ds: Path | None = None
+    """A DeepSpeed JSON file. By default, the packaged ZeRO-3 one."""
+    output_dir: Path | None = None
+    """By default, a folder under runs/ that is named after the settings."""
+    cache_dir: Path | None = None
+    """Where the reference's log-probabilities are kept. By default, ~/.cache/frictive."""
+
+    max_steps: int | None = None
+    """The length of the run in optimiser steps. It wins over --epochs."""
+    epochs: float = 1.0
+    """The length of the run in passes over the data."""
+    batch_size: int = 8
+    """Rows in an optimiser step, over all ranks."""
+    shuffle: bool = True
+    """Shuffle the rows anew for each epoch."""
+    seed: int = 0
+    """Sets the order of the rows and any new weights."""
+
+    learning_rate: float | None = None
+    """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
+    """After the warm-up."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: float = 0.0
+    """On matrices only."""
+    max_grad_norm: float = 1.0
+    """0 turns clipping off."""
+
+    lora_r: int = 0
+    """LoRA's rank. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """By default, twice the rank."""
+    lora_targets: tuple[str, ...] = ()
+    """Names of the modules to adapt, such as q_proj. By default, every linear layer but the head."""
+
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    """By default, bf16 on a GPU and fp32 on a CPU."""
+    max_tokens: int | None = None
+    """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,76 @@
+"""What `--model` names: its config, its tokenizer and its identity, all without loading a weight."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from frictive.data.encoder import Encoder
+from frictive.errors import UserError
+
+DEFAULT_MAX_LENGTH = 2048
+CONTENT = ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    base: str  # a Hub id, or an absolute path
+    adapter: str | None
+    config: Any
+
+    @classmethod
+    def find(cls, name: str) -> "Source":
+        name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()):
+            raise UserError(f"{name}: no such model folder.")
+        try:
+            if adapter := _file(name, "adapter_config.json"):
+                base = cls.find(json.loads(adapter.read_text())["base_model_name_or_path"])
+                return cls(base.base, name, base.config)
+            return cls(name, None, AutoConfig.from_pretrained(name))
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"{name} is not a model folder or a Hub id that can be read: {_gist(error)}") from None
+
+    def encoder(self, max_length: int | None) -> Encoder:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        if max_length and max_length > limit:
+            raise UserError(f"--max-length {max_length} is more than the {limit} positions of {self.base}.")
+        name = self.adapter if self.adapter and _file(self.adapter, "tokenizer_config.json") else self.base
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name)
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"{name} has no tokenizer that can be read: {_gist(error)}") from None
+        if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
+            raise UserError(f"{name} needs a tokenizer.json. Save the model's tokenizer into it.")
+        if len(tokenizer) > (words := self.config.get_text_config().vocab_size) and tokenizer.eos_token_id >= words:
+            raise UserError(f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {words}.")
+        return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH))
+
+    def fingerprint(self) -> str:
+        """Changes when the weights or the config do, and not when they move."""
+        digest = xxhash.xxh3_128()
+        for name in filter(None, (self.base, self.adapter)):
+            if not Path(name).is_dir():  # a Hub snapshot's folder is named after its commit
+                config = _file(name, "config.json" if name == self.base else "adapter_config.json")
+                digest.update(f"{name}@{config and config.parent.name}".encode())
+                continue
+            for path in sorted(path for pattern in CONTENT for path in Path(name).glob(pattern)):
+                with path.open("rb") as file:
+                    while block := file.read(2**24):
+                        digest.update(block)
+        return digest.hexdigest()
+
+
+def _file(model: str, name: str) -> Path | None:
+    found = cached_file(
+        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return Path(found) if found else None
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

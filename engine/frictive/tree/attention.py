@@ -1,0 +1,124 @@
+"""Attention on the token tree: each run of nodes attends to its own path from the root."""
+
+import importlib.util
+import inspect
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from frictive_kernels.gather import gather_rows
+
+FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
+QUERY_BLOCK = 256
+# Gathered keys and values are kept for the backward pass up to this many times the queries' size, a fraction of
+# what a layer keeps anyway. Past it attention runs twice, so memory does not grow with branches × prefix length.
+KEPT_GATHER = 6
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The tree as attention sees it. A run's nodes are the end of its path."""
+
+    paths: Tensor  # the nodes of every path, end to end
+    run_offsets: Tensor  # int32 [runs + 1]
+    path_offsets: Tensor  # int32 [runs + 1]
+    run_lengths: list[int]
+    path_lengths: list[int]
+    masks: dict[tuple, Tensor] = field(default_factory=dict)  # made by one layer, used by all
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What one layer asks of its attention."""
+
+    scale: float
+    window: int | None = None  # a query sees this many keys, its own included
+    softcap: float | None = None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+    """[nodes, heads, D], [nodes, kv heads, D], [nodes, kv heads, Dv] -> [nodes, heads, Dv]"""
+    if torch.is_autocast_enabled(query.device.type):  # norms and RoPE leave queries and keys in fp32
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    backend = flash if _suits_flash(query, value, attention) else by_run
+
+    def along_paths(query: Tensor, *pair: Tensor) -> Tensor:
+        key, value = (gather_rows(x.flatten(1), runs.paths).unflatten(1, x.shape[1:]) for x in pair)
+        return backend(query, key, value, runs, attention)
+
+    gathered = len(runs.paths) * (key[0].numel() + value[0].numel())
+    if torch.is_grad_enabled() and gathered > KEPT_GATHER * query.numel():
+        return checkpoint(along_paths, query, key, value, use_reentrant=False, preserve_rng_state=False)
+    return along_paths(query, key, value)
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+    """One variable-length call. Flash attention aligns its causal mask to the bottom right, as runs need."""
+    problem = (query, key, value, runs.run_offsets, runs.path_offsets, max(runs.run_lengths), max(runs.path_lengths))
+    window = (-1 if attention.window is None else attention.window - 1, 0)
+    if FLASH_ATTN:
+        from flash_attn import flash_attn_varlen_func
+
+        return flash_attn_varlen_func(
+            *problem, softmax_scale=attention.scale, causal=True, window_size=window, softcap=attention.softcap or 0.0
+        )
+    return _varlen(*problem, scale=attention.scale, window_size=window)  # type: ignore[return-value]
+
+
+# torch 2.11 takes grouped heads without being told.
+_varlen = (
+    partial(varlen_attn, enable_gqa=True) if "enable_gqa" in inspect.signature(varlen_attn).parameters else varlen_attn
+)
+
+
+def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
+    size = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+        and size == value.shape[-1] <= 256
+        and size % 8 == 0
+        and (FLASH_ATTN or not attention.softcap)
+    )
+
+
+def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+    """Dense attention, one run at a time: for a CPU, and for whatever flash attention does not take."""
+    pieces = zip(
+        query.split(runs.run_lengths), key.split(runs.path_lengths), value.split(runs.path_lengths), strict=True
+    )
+    outputs = []
+    for queries, keys, values in pieces:
+        queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, keys, values))  # [1, heads, n, D]
+        end = keys.shape[2] - queries.shape[2]
+        for block in queries.split(QUERY_BLOCK, dim=2):
+            end += block.shape[2]
+            seen_keys, seen_values = (x if end == x.shape[2] else x[:, :, :end] for x in (keys, values))
+            outputs.append(_dense(block, seen_keys, seen_values, runs, attention)[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+    """The queries stand at the last of the keys."""
+    (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
+    shape = (queries, keys, attention.window, query.dtype)
+    if shape not in runs.masks:
+        distance = torch.arange(keys - queries, keys, device=key.device)[:, None] - torch.arange(
+            keys, device=key.device
+        )
+        hidden = (distance < 0) | (distance >= (attention.window or keys))
+        runs.masks[shape] = query.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
+    mask = runs.masks[shape]
+    if not attention.softcap:
+        return scaled_dot_product_attention(
+            query, key, value, mask, scale=attention.scale, enable_gqa=heads != kv_heads
+        )
+    scores = query.unflatten(1, (kv_heads, -1)) @ key[:, :, None].mT * attention.scale
+    scores = torch.tanh(scores / attention.softcap) * attention.softcap + mask
+    return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value[:, :, None]).flatten(1, 2)

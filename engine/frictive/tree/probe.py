@@ -1,0 +1,109 @@
+"""Finds the fastest way to score a model that gives the model's own answer.
+
+The config rules out what a short input cannot show. Then a probe compares each way with the plain one.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from frictive.data.example import Sequence
+from frictive.errors import UserError
+from frictive.tree.batch import Layout, lay_out
+from frictive.tree.interface import CannotShare, replaced
+from frictive.tree.scoring import Head, Scorer, language_model
+
+# The mean difference in log-probability that rounding can explain.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+
+
+@torch.no_grad()
+def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
+    """The scorer for sequences of up to `longest` tokens. Dropout must be off."""
+    inner = language_model(model)
+    head = _read_head(inner, device)
+    config = inner.config.get_text_config()
+    sequences = _forking_sequences(config.vocab_size)
+    plain = torch.cat([_plain_logprobs(inner, sequence, device) for sequence in sequences])
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else inner.dtype
+
+    def objection(layout: Layout) -> str:
+        try:
+            error = (Scorer(layout, head)(inner, lay_out(sequences, layout, device)) - plain).abs().mean()
+        except CannotShare as reason:
+            return str(reason)
+        except (TypeError, AttributeError, ValueError, IndexError) as failure:  # it took our stand-in for a tensor
+            return f"it does not run on the tree ({type(failure).__name__}: {failure})"
+        return "" if error <= TOLERANCE.get(dtype, 1e-4) else f"a probe's log-probabilities moved by {error:.2g}"
+
+    if _rope_depends_on_length(config, longest):
+        why = "its RoPE changes with the longest position in a batch"
+    elif not (why := _mixes_outside_attention(inner) or objection("tree")):
+        return Scorer("tree", head)
+    elif not objection("padded"):
+        return Scorer("padded", head, why)
+    if refusal := objection("alone"):
+        raise UserError(f"{type(inner).__name__} is not a causal language model: without a last token, {refusal}.")
+    return Scorer("alone", head, why)
+
+
+def _plain_logprobs(model: Any, sequence: Sequence, device: torch.device) -> Tensor:
+    tokens = torch.from_numpy(sequence.tokens).long().to(device)
+    logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[1:, None])[:, 0]
+
+
+def _mixes_outside_attention(model: Any) -> str:
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
+        return "it has convolutions along the sequence"
+    if not model._can_set_attn_implementation():
+        return "its attention does not go through transformers' AttentionInterface"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch"
+    return ""
+
+
+def _rope_depends_on_length(config: Any, longest: int) -> bool:
+    """LongRoPE and dynamic RoPE switch frequencies for the whole batch once one position passes a limit."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        if rope.get("rope_type") == "dynamic" and longest > config.max_position_embeddings:
+            return True
+        if rope.get("rope_type") != "dynamic" and (rope.get("rope_type") == "longrope" or "long_mscale" in rope):
+            return longest > rope.get("original_max_position_embeddings", config.max_position_embeddings)
+    return False
+
+
+def _forking_sequences(vocabulary: int) -> list[Sequence]:
+    """Unequal lengths, two roots and a fork within a fork."""
+    trunk, left, right, twig, other = np.random.default_rng(0).integers(vocabulary // 2, size=(5, 6), dtype=np.int32)
+    paths = [(trunk, left), (trunk, right, other), (trunk, right[:3], twig), (other,)]
+    return [Sequence(tokens, np.arange(len(tokens)) > 0) for tokens in map(np.concatenate, paths)]
+
+
+def _read_head(model: Any, device: torch.device) -> Head | None:
+    """Has the head emit known logits, and reads the scale and the cap from what the model makes of them."""
+    linear = model.get_output_embeddings()
+    if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+        return None
+    known = torch.linspace(-100, 100, linear.out_features, device=device)
+    known[:2] = torch.tensor([2.0**-12, 2.0**30])
+
+    def emit(hidden: Tensor) -> Tensor:
+        return known.repeat(*hidden.shape[:-1], 1)
+
+    with replaced(linear, "forward", emit):
+        seen = model(input_ids=torch.ones(1, 2, dtype=torch.long, device=device), use_cache=False).logits[0, -1].float()
+    scale, ceiling = seen[0].item() * 2.0**12, seen[1].item()
+    if seen.shape != known.shape or not 0 < scale < math.inf:
+        return None
+    softcap = ceiling if ceiling < scale * 2.0**29 else None
+    expected = torch.tanh(known * scale / softcap) * softcap if softcap else known * scale
+    return Head(scale, softcap) if torch.allclose(seen, expected, rtol=1e-5, atol=1e-5) else None

@@ -1,0 +1,56 @@
+"""A micro-batch's log-probabilities, as a method reads them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frictive.data.example import Example, Sequence
+from frictive.tree.batch import on_device
+from frictive_kernels.objectives import Pair
+from frictive_kernels.segments import segment_sums
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Sums over scored tokens for B examples, by the names of their sequences. Each result is [B]."""
+
+    names: list[str]
+    token_logprobs: Tensor  # [M], example after example, and name after name within one
+    token_reference: Tensor | None  # [M]
+    offsets: Tensor  # two segments a sequence: its lead, and the rest
+    mean_lengths: dict[str, float]  # over the whole step, for losses that weigh every token of a step alike
+
+    def length(self, name: str) -> Tensor:
+        return self._of(name, self.offsets.diff()).sum(1)
+
+    def logprob(self, name: str) -> Tensor:
+        return self._of(name, segment_sums(self.token_logprobs, self.offsets)).sum(1)
+
+    def logratio(self, name: str) -> Tensor:
+        """log π - log π_ref."""
+        return self._of(name, self._logratios).sum(1)
+
+    def lead_logratio(self, name: str) -> Tensor:
+        return self._of(name, self._logratios)[:, 0]
+
+    def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
+        return Pair(self.logratio(chosen), self.logratio(rejected), self.length(chosen), self.length(rejected))
+
+    @cached_property
+    def _logratios(self) -> Tensor:
+        return segment_sums(self.token_logprobs, self.offsets, self.token_reference)
+
+    def _of(self, name: str, segments: Tensor) -> Tensor:
+        return segments.view(-1, len(self.names), 2)[:, self.names.index(name)]
+
+
+def sequences_of(examples: list[Example]) -> list[Sequence]:
+    return [sequence for example in examples for sequence in example.sequences.values()]
+
+
+def segment_offsets(sequences: list[Sequence], device: torch.device) -> Tensor:
+    lengths = [length for sequence in sequences for length in (sequence.lead, sequence.scored_count - sequence.lead)]
+    return on_device(np.cumsum([0, *lengths]), device)
