@@ -156,7 +156,7 @@ def test_renames_find_the_header_and_replace_our_columns():
 def test_renames_may_swap_columns_or_name_one_that_starts_null():
     Path("a.jsonl").write_text('{"chosen": "a", "rejected": "b", "q": null, "prompt": "no"}')
     [row] = read_rows("a.jsonl", COLUMNS, {"chosen": "rejected", "rejected": "chosen", "prompt": "q"})
-    assert row.fields == {"chosen": "b", "rejected": "a"}
+    assert row.fields == {"chosen": "b", "rejected": "a", "prompt": None}
 
 
 def test_renaming_a_missing_column_lists_those_there_are():
