@@ -87,9 +87,9 @@ def test_a_row_knows_where_it_starts(tmp_path, name, places):
     assert [row.where for row in read(tmp_path, name, SAME_ROWS[name])] == [f"{tmp_path / name}, {p}" for p in places]
 
 
-def test_names_are_normalised_and_nulls_left_out(tmp_path):
+def test_names_are_normalised(tmp_path):
     [row] = read(tmp_path, "a.jsonl", '{" Frictive State": "s", "Chosen-Score": 0, "context": null}')
-    assert row.fields == {"frictive_state": "s", "chosen_score": 0}
+    assert row.fields == {"frictive_state": "s", "chosen_score": 0, "context": None}
 
 
 def test_a_cell_is_decoded_only_if_it_holds_an_array_of_objects(tmp_path):

@@ -31,7 +31,7 @@ class Pass:
 
 def lay_out(sequences: list[Sequence], layout: Layout, device: torch.device) -> list[Pass]:
     if layout == "alone":
-        return [_pass([sequence], False, device) for sequence in sequences]
+        return [_pass([_read_whole(sequence)], False, device) for sequence in sequences]
     return [_pass(sequences, layout == "tree", device)]
 
 
@@ -56,6 +56,11 @@ def _inputs(sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that the model reads, end to end, and their offsets. A last token is predicted but never read."""
     offsets = np.array([0, *accumulate(len(sequence.tokens) - 1 for sequence in sequences)])
     return np.concatenate([sequence.tokens[:-1] for sequence in sequences]), offsets
+
+
+def _read_whole(sequence: Sequence) -> Sequence:
+    """Has the model read the last token too, since the length may choose its RoPE."""
+    return Sequence(np.append(sequence.tokens, np.int32(0)), np.append(sequence.scored, False))
 
 
 def _pass(sequences: list[Sequence], shared: bool, device: torch.device) -> Pass:

@@ -27,8 +27,9 @@ def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     head = _read_head(inner, device)
     config = inner.config.get_text_config()
     sequences = _forking_sequences(config.vocab_size)
-    plain = torch.cat([_plain_logprobs(inner, sequence, device) for sequence in sequences])
+    plain = torch.cat([_plain_logprobs(inner, sequence.tokens, device) for sequence in sequences])
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else inner.dtype
+    tolerance = TOLERANCE.get(dtype, 1e-4)
 
     def objection(layout: Layout) -> str:
         try:
@@ -37,21 +38,21 @@ def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
             return str(reason)
         except (TypeError, AttributeError, ValueError, IndexError) as failure:  # it took our stand-in for a tensor
             return f"it does not run on the tree ({type(failure).__name__}: {failure})"
-        return "" if error <= TOLERANCE.get(dtype, 1e-4) else f"a probe's log-probabilities moved by {error:.2g}"
+        return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
 
     if _rope_depends_on_length(config, longest):
-        why = "its RoPE changes with the longest position in a batch"
-    elif not (why := _mixes_outside_attention(inner) or objection("tree")):
+        return Scorer("alone", head, "its RoPE changes with the longest position in a batch")
+    if not (why := _mixes_outside_attention(inner) or objection("tree")):
         return Scorer("tree", head)
-    elif not objection("padded"):
+    if not objection("padded"):
         return Scorer("padded", head, why)
-    if refusal := objection("alone"):
-        raise UserError(f"{type(inner).__name__} is not a causal language model: without a last token, {refusal}.")
-    return Scorer("alone", head, why)
+    if (_plain_logprobs(inner, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
+        raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
+    return Scorer("alone", None if objection("alone") else head, why)
 
 
-def _plain_logprobs(model: Any, sequence: Sequence, device: torch.device) -> Tensor:
-    tokens = torch.from_numpy(sequence.tokens).long().to(device)
+def _plain_logprobs(model: Any, ids: np.ndarray, device: torch.device) -> Tensor:
+    tokens = torch.from_numpy(ids).long().to(device)
     logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[1:, None])[:, 0]
 
@@ -71,11 +72,14 @@ def _mixes_outside_attention(model: Any) -> str:
 
 
 def _rope_depends_on_length(config: Any, longest: int) -> bool:
-    """LongRoPE and dynamic RoPE switch frequencies for the whole batch once one position passes a limit."""
+    """LongRoPE switches frequencies for the whole batch once one position passes a limit."""
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
         if rope.get("rope_type") == "dynamic" and longest > config.max_position_embeddings:
-            return True
+            raise UserError(
+                f"Sequences may be up to {config.max_position_embeddings} tokens long, not {longest}: past that, "
+                "this model's dynamic RoPE makes each answer depend on the inputs before it."
+            )
         if rope.get("rope_type") != "dynamic" and (rope.get("rope_type") == "longrope" or "long_mscale" in rope):
             return longest > rope.get("original_max_position_embeddings", config.max_position_embeddings)
     return False

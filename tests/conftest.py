@@ -1,0 +1,21 @@
+import pytest
+import tiny
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """Runs and the reference cache go to the test's folder. Hub downloads stay where they are."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HOME", tiny.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a two-layer Llama with tied embeddings."""
+    return tiny.save(tmp_path_factory.mktemp("llama"), tiny.model("llama", tie_word_embeddings=True))
+
+
+@pytest.fixture(scope="session")
+def friction_file(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("rows") / "friction.jsonl", tiny.friction_rows(13))

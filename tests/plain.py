@@ -1,0 +1,55 @@
+"""Training as a textbook has it: each sequence alone, full logits, a live reference. It uses nothing of Frictive."""
+
+import copy
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def logprobs(model, tokens):
+    """Of each token but the first."""
+    tokens = torch.as_tensor(tokens, device=model.device).long()
+    logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+
+
+def reply_logprobs(model, tokenizer, prompt, reply):
+    asked = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    whole = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}])["input_ids"]
+    assert whole[: len(asked)] == asked
+    return logprobs(model, whole)[len(asked) - 1 :]
+
+
+def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, terms=("conditioned", "unconditioned")):
+    def ratio(reply):
+        ours, theirs = (reply_logprobs(model, tokenizer, row["prompt"], reply) for model in (policy, reference))
+        return reduce(ours - theirs)
+
+    leads = {"conditioned": f"<frictive_state>{row['frictive_state']}</frictive_state>\n", "unconditioned": ""}
+    margin = sum(ratio(leads[term] + row["chosen"]) - ratio(leads[term] + row["rejected"]) for term in terms)
+    return (1 - beta * margin) ** 2
+
+
+def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None):
+    """Returns each step's loss and gradient norm, and the model. Rows go in order; the rate falls linearly."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    policy = start or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    reference = copy.deepcopy(policy).eval().requires_grad_(False)
+    if lora_r:
+        torch.manual_seed(0)
+        config = LoraConfig(task_type="CAUSAL_LM", r=lora_r, lora_alpha=2 * lora_r, target_modules="all-linear")
+        policy = get_peft_model(policy, config)
+    trained = [parameter for parameter in policy.eval().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, weight_decay=0)
+    batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)] * steps
+    losses, norms = [], []
+    for step, batch in enumerate(batches[:steps]):
+        optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+        value = torch.stack([loss(policy, reference, tokenizer, row) for row in batch]).mean()
+        value.backward()
+        losses.append(value.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, norms, policy

@@ -1,0 +1,80 @@
+"""Whatever way the probe picks for an architecture gives the model's own log-probabilities and gradients."""
+
+import numpy as np
+import plain
+import pytest
+import tiny
+import torch
+
+from frictive.data.example import Sequence
+from frictive.errors import UserError
+from frictive.tree.batch import lay_out
+from frictive.tree.probe import probe
+
+WINDOW = {"sliding_window": 24}  # longer than the probe's sequences, shorter than the test's
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ARCHITECTURES = [
+    ("llama", "tree", {}),
+    ("qwen3", "tree", {"tie_word_embeddings": True}),
+    ("qwen3", "tree", MIXED | {"use_sliding_window": True}),
+    ("mistral", "tree", WINDOW),
+    ("gpt2", "tree", {}),
+    ("gpt2", "tree", {"scale_attn_by_inverse_layer_idx": True}),
+    ("gemma2", "tree", MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "attention": "eager"}),
+    ("gemma3_text", "tree", MIXED),
+    ("cohere", "tree", {"logit_scale": 0.3}),
+    ("granite", "tree", {"logits_scaling": 3.0, "attention_multiplier": 0.7}),
+    ("phi", "tree", {}),
+    ("qwen3_moe", "tree", EXPERTS),
+    ("qwen2_moe", "tree", EXPERTS | MIXED | {"use_sliding_window": True, "shared_expert_intermediate_size": 16}),
+    ("phimoe", "tree", WINDOW | {"num_local_experts": 4}),
+    ("phi3", "alone", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 59}),
+    ("llama", "tree", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 80}),
+    ("llama4_text", "padded", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
+    ("gpt_oss", "padded", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    ("lfm2", "padded", {"layer_types": ["conv", "full_attention"]}),
+    ("mamba", "padded", {}),
+    ("bloom", "padded", {}),
+]
+
+
+def forking_sequences():
+    trunk, left, right, other = np.random.default_rng(1).integers(3, tiny.VOCABULARY, size=(4, 30), dtype=np.int32)
+    paths = [(trunk, left), (trunk, right[:5]), (trunk, left[:20], other), (other[:9],), (trunk, left)]
+    return [Sequence(tokens, np.arange(len(tokens)) >= 4) for tokens in map(np.concatenate, paths)]
+
+
+@pytest.mark.parametrize(("kind", "layout", "changes"), ARCHITECTURES, ids=[case[0] for case in ARCHITECTURES])
+def test_scoring_gives_the_models_own_answer(kind, layout, changes):
+    model, sequences = tiny.model(kind, **changes).to(tiny.DEVICE), forking_sequences()
+    scorer = probe(model, 80, tiny.DEVICE)
+    assert (scorer.layout, bool(scorer.why_unshared)) == (layout, layout != "tree")
+    assert scorer.head is not None
+    ours = scorer(model, lay_out(sequences, scorer.layout, tiny.DEVICE))
+    theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
+    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
+    weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)
+    ours, theirs = (torch.autograd.grad(values @ weights, list(model.parameters())) for values in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
+
+
+def test_dynamic_rope_is_refused_where_it_has_no_one_answer():
+    with pytest.raises(UserError, match="up to 40 tokens"):
+        probe(tiny.model(rope_parameters=DYNAMIC_ROPE, max_position_embeddings=40), 80, torch.device("cpu"))
+
+
+def test_a_model_that_looks_ahead_is_refused():
+    with pytest.raises(UserError, match="not a causal language model"):
+        probe(tiny.model("bert", is_decoder=False, initializer_range=0.5), 80, torch.device("cpu"))
+
+
+def test_a_head_that_cannot_be_fused_is_left_to_the_model():
+    model, sequences = tiny.model(), forking_sequences()
+    model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Softplus())
+    scorer = probe(model, 80, torch.device("cpu"))
+    assert (scorer.layout, scorer.head) == ("tree", None)
+    theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
+    torch.testing.assert_close(scorer(model, lay_out(sequences, "tree", torch.device("cpu"))), theirs)
