@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test test-install lint
+.PHONY: run test test-install lint bench gpu-check
 
 run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
@@ -18,6 +18,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python bench/micro.py
+
+# The kernel, tree and training tests run on the GPU when there is one.
+gpu-check: $(READY)
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
+	$(BIN)/pytest tests/kernels tests/tree tests/training/test_loop.py
+	$(BIN)/python bench/micro.py
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 	test -d .venv || $(PYTHON) -m venv .venv

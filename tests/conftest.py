@@ -2,6 +2,11 @@ import pytest
 import tiny
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and tiny.DEVICE.type != "cuda":
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """Runs and the reference cache go to the test's folder. Hub downloads stay where they are."""

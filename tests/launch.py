@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 
 from frictive.cli import main
 
@@ -34,8 +35,10 @@ def refusal(capsys, *arguments, **flags):
 
 
 def on_two_ranks(script, *arguments):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs, or none")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}/tests:{ROOT}/examples"}
     done = subprocess.run(
         [*command, "--nproc-per-node=2", script, *arguments], env=environment, capture_output=True, text=True, timeout=400
     )

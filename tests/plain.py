@@ -31,8 +31,8 @@ def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, te
     return (1 - beta * margin) ** 2
 
 
-def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None):
-    """Returns each step's loss and gradient norm, and the model. Rows go in order; the rate falls linearly."""
+def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None, decay=True, clip=1.0):
+    """Returns each step's loss and gradient norm, and the model. Rows go in order."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     policy = start or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     reference = copy.deepcopy(policy).eval().requires_grad_(False)
@@ -45,11 +45,11 @@ def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r
     batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)] * steps
     losses, norms = [], []
     for step, batch in enumerate(batches[:steps]):
-        optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+        optimizer.param_groups[0]["lr"] = learning_rate * (1 - decay * step / steps)
         value = torch.stack([loss(policy, reference, tokenizer, row) for row in batch]).mean()
         value.backward()
         losses.append(value.item())
-        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, clip).item())
         optimizer.step()
         optimizer.zero_grad()
     return losses, norms, policy

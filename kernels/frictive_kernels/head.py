@@ -40,8 +40,10 @@ def head_logprobs(
     """log p(words[m] | hidden[rows[m]]) [M], and each row's entropy [R] (zeros unless asked for), in fp32.
 
     logits = cap(scale · (hidden @ weight.T + bias)) / temperature. `rows` ascends and may repeat.
-    The arguments are trusted, and the host never waits for the device.
+    The products take hidden's type. The arguments are trusted, and the host never waits for the device.
     """
+    if torch.is_autocast_enabled(hidden.device.type):  # the weight is cast tile by tile, never as a whole
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     outer, inner = (softcap / temperature, scale / softcap) if softcap else (scale / temperature, None)
     if not torch.is_grad_enabled():
         save = "nothing"
@@ -128,9 +130,9 @@ def _forward(
             add_product(expected, sweep.gradient(tile, span, state.peak, Upstream(zeros + 1), in_place=True), weights)
 
     if expected is not None:
-        slope = sweep.transform.slope(state.picked[:, None])
-        expected = expected.div_(state.total[:, None])[rows]
-        saved = weight[words].to(hidden.dtype).float().mul_(slope).sub_(expected).flatten()
+        expected = expected.div_(-state.total[:, None])[rows]
+        slope = sweep.transform.slope(state.picked) * torch.ones_like(state.picked)
+        saved = expected.addcmul_(weight[words].to(hidden.dtype), slope[:, None]).flatten()
     logprobs = (state.picked - state.peak[rows]) - state.total.log()[rows]
     entropies = zeros if state.moment is None else state.total.log() - state.moment / state.total
     return logprobs, entropies, state.peak, state.total, saved

@@ -1,12 +1,24 @@
-"""Each loss, written once, as a pure function of log-ratios. The engine and the fused losses both call these."""
+"""Each loss, written once, as a pure function of log-probabilities. The engine and the fused losses both call these."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, sigmoid
+from torch.nn.functional import logsigmoid
+
+from frictive_kernels.segments import segment_sums, to_tokens
 
 Reduction = Literal["mean", "sum"]
+DPOLoss = Literal[
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down",
+    "discopop",
+]  # fmt: skip
+GRPOLoss = Literal["grpo", "dr_grpo", "dapo", "bnpo", "cispo"]
+Level = Literal["token", "sequence"]
+REDUCTIONS, DPO_LOSSES, GRPO_LOSSES, LEVELS = map(get_args, (Reduction, DPOLoss, GRPOLoss, Level))
+DISCOPOP_TEMPERATURE = 0.05
 
 
 class Loss(NamedTuple):
@@ -18,6 +30,9 @@ class Loss(NamedTuple):
     @property
     def loss(self) -> Tensor:
         return self.losses.mean()
+
+    def with_metrics(self, more: dict[str, Tensor]) -> "Loss":
+        return Loss(self.losses, self.metrics | more)
 
 
 @dataclass(frozen=True)
@@ -39,15 +54,116 @@ class Pair:
         return self.chosen / self.chosen_length.clamp(min=1) - self.rejected / self.rejected_length.clamp(min=1)
 
 
+@dataclass(frozen=True)
+class Completions:
+    """The M scored tokens of B completions, end to end. Each field is [M] but the offsets, which are [B + 1]."""
+
+    logprobs: Tensor
+    old: Tensor | None  # under the policy that sampled them; None if that is this one
+    reference: Tensor | None
+    advantages: Tensor
+    offsets: Tensor
+
+
 def faaf(conditioned: Pair | None, unconditioned: Pair | None, *, beta: float, reduction: Reduction = "mean") -> Loss:
     """(1 - β(ΔR + ΔR′))², where ΔR is the margin with the frictive state and ΔR′ without. An ablation omits one."""
+    _one_of("reduction", reduction, REDUCTIONS)
     pairs = {"_conditioned": conditioned, "_unconditioned": unconditioned}
     margins = {name: p.mean_margin if reduction == "mean" else p.margin for name, p in pairs.items() if p is not None}
     margins[""] = torch.stack(list(margins.values())).sum(0)
     return Loss((1 - beta * margins[""]).square(), preference_metrics(margins))
 
 
+def dpo(pair: Pair, *, beta: float, loss: DPOLoss = "sigmoid", label_smoothing: float = 0.0) -> Loss:
+    """DPO and those of its variants that need one pair alone."""
+    check_dpo(beta, loss, label_smoothing)
+    chosen, rejected, margin, noise = beta * pair.chosen, beta * pair.rejected, beta * pair.margin, label_smoothing
+    match loss:
+        case "sigmoid":
+            losses = -logsigmoid(margin)
+        case "sigmoid_norm":
+            losses = -logsigmoid(beta * pair.mean_margin)
+        case "hinge":
+            losses = (1 - margin).relu()
+        case "ipo":
+            losses = (pair.mean_margin - 0.5 / beta).square()
+        case "robust":
+            losses = (noise * logsigmoid(-margin) - (1 - noise) * logsigmoid(margin)) / (1 - 2 * noise)
+        case "exo_pair":  # KL from the policy's preference to the smoothed label
+            won, lost = logsigmoid(margin), logsigmoid(-margin)
+            losses = won.exp() * (won - math.log1p(-noise)) + lost.exp() * (lost - math.log(noise))
+        case "nca_pair":
+            losses = -logsigmoid(chosen) - (logsigmoid(-chosen) + logsigmoid(-rejected)) / 2
+        case "sppo_hard":
+            losses = (pair.chosen - 0.5 / beta).square() + (pair.rejected + 0.5 / beta).square()
+        case "apo_zero":
+            losses = sigmoid(-chosen) + sigmoid(rejected)
+        case "apo_down":
+            losses = sigmoid(chosen) + sigmoid(-margin)
+        case "discopop":  # in logs, since exp(-margin) overflows where its weight is 0
+            gate = margin / DISCOPOP_TEMPERATURE
+            losses = (logsigmoid(gate) - margin).exp() - sigmoid(-gate) * logsigmoid(margin)
+    rewards = {"chosen_reward": chosen.detach(), "rejected_reward": rejected.detach()}
+    return Loss(losses, preference_metrics({"": margin}) | rewards)
+
+
+def check_dpo(beta: float, loss: DPOLoss, label_smoothing: float) -> None:
+    _one_of("loss", loss, DPO_LOSSES)
+    if not beta > 0:
+        raise ValueError(f"beta must be above 0, not {beta}")
+    if label_smoothing and loss not in ("robust", "exo_pair"):
+        raise ValueError(f"label smoothing applies to the losses robust and exo_pair, not to {loss}")
+    if not 0 <= label_smoothing < 0.5 or (loss == "exo_pair" and not label_smoothing):
+        least = "above 0" if loss == "exo_pair" else "0 or more"
+        raise ValueError(f"{loss} needs label smoothing {least} and below 0.5, not {label_smoothing}")
+
+
+def grpo(
+    tokens: Completions,
+    *,
+    beta: float,
+    loss: GRPOLoss,
+    clip: tuple[float, float],
+    level: Level,
+    mean_length: Tensor | float,
+    max_length: int | None,
+) -> Loss:
+    """The clipped policy gradient, plus β·KL to the reference. `mean_length` is over all that one update averages."""
+    _one_of("loss", loss, GRPO_LOSSES)
+    _one_of("level", level, LEVELS)
+    if beta and tokens.reference is None:
+        raise ValueError("beta above 0 needs ref_logprobs")
+    logprobs, advantages, offsets, (low, high) = tokens.logprobs, tokens.advantages, tokens.offsets, clip
+    lengths = offsets.diff().clamp(min=1)
+    divisor = {"grpo": lengths, "dr_grpo": max_length}.get(loss, mean_length)
+    if divisor is None:
+        raise ValueError("dr_grpo divides by max_length, so it needs one")
+
+    def mean(values: Tensor) -> Tensor:
+        return segment_sums(values, offsets) / lengths
+
+    logratio = logprobs - (logprobs.detach() if tokens.old is None else tokens.old)
+    ratio = (logratio if level == "token" else to_tokens(mean(logratio), offsets, logratio.shape[0])).exp()
+    if loss == "cispo":  # `high` is the cap itself here, as in TRL
+        terms, clipped = -ratio.clamp(max=high).detach() * advantages * logprobs, ratio > high
+    else:
+        free, bounded = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+        terms, clipped = -torch.minimum(free, bounded), bounded < free
+    metrics = {"clipped": mean(clipped.float())}
+    if tokens.reference is not None:
+        gap = tokens.reference - logprobs
+        kl = (gap.expm1() - gap) * logratio.exp()  # the ratio makes its gradient the true KL's
+        terms = terms + beta * kl if beta else terms
+        metrics["kl"] = mean(kl.detach())
+    return Loss(segment_sums(terms, offsets) / divisor, metrics)
+
+
 def preference_metrics(margins: dict[str, Tensor]) -> dict[str, Tensor]:
     """`margin` and `accuracy`, under each suffix."""
     metrics = {f"margin{suffix}": margin.detach() for suffix, margin in margins.items()}
     return metrics | {f"accuracy{suffix}": (margin > 0).float() for suffix, margin in margins.items()}
+
+
+def _one_of(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

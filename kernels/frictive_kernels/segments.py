@@ -1,4 +1,4 @@
-"""The reduction from tokens to sequences."""
+"""From tokens to sequences, and back."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from frictive_kernels.backend import operator, uses_triton
+from frictive_kernels.gather import gather_rows
 
 BLOCK = 256
 
@@ -38,6 +39,12 @@ def segment_sums(values: Tensor, offsets: Tensor, reference: Tensor | None = Non
     return _segment_sums(values, offsets, None if reference is None else reference.detach())
 
 
+def to_tokens(values: Tensor, offsets: Tensor, size: int) -> Tensor:
+    """Each segment's value at each of its places. [S], [S + 1] -> [size]"""
+    segments = torch.bucketize(torch.arange(size, device=values.device), offsets[1:], right=True)
+    return gather_rows(values[:, None], segments)[:, 0]
+
+
 @operator("segment_sums")
 def _segment_sums(values: Tensor, offsets: Tensor, reference: Tensor | None) -> Tensor:
     out = values.new_zeros(len(offsets) - 1)
@@ -58,7 +65,7 @@ def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     (offsets,) = ctx.saved_tensors
-    return grad[torch.bucketize(torch.arange(ctx.size, device=grad.device), offsets[1:], right=True)], None, None
+    return to_tokens(grad, offsets, ctx.size), None, None
 
 
 _segment_sums.register_fake(lambda values, offsets, reference: values.new_empty(offsets.shape[0] - 1))

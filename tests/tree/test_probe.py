@@ -53,7 +53,7 @@ def test_scoring_gives_the_models_own_answer(kind, layout, changes):
     scorer = probe(model, 80, tiny.DEVICE)
     assert (scorer.layout, bool(scorer.why_unshared)) == (layout, layout != "tree")
     assert scorer.head is not None
-    ours = scorer(model, lay_out(sequences, scorer.layout, tiny.DEVICE))
+    [ours] = scorer(model, lay_out(sequences, scorer.layout, tiny.DEVICE))
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
     weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)
@@ -77,4 +77,4 @@ def test_a_head_that_cannot_be_fused_is_left_to_the_model():
     scorer = probe(model, 80, torch.device("cpu"))
     assert (scorer.layout, scorer.head) == ("tree", None)
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
-    torch.testing.assert_close(scorer(model, lay_out(sequences, "tree", torch.device("cpu"))), theirs)
+    torch.testing.assert_close(scorer(model, lay_out(sequences, "tree", torch.device("cpu")))[0], theirs)

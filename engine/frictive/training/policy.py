@@ -64,5 +64,5 @@ class Policy:
         return batches
 
     def score(self, batch: MicroBatch) -> Scores:
-        logprobs = self.engine.run(partial(self.scorer, passes=batch.passes))
+        [logprobs] = self.engine.run(partial(self.scorer, passes=batch.passes))
         return Scores(list(batch.mean_lengths), logprobs, batch.reference, batch.offsets, batch.mean_lengths)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from frictive_kernels.gather import gather_rows
@@ -39,6 +39,7 @@ class Attention:
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
     softcap: float | None = None
+    dropout: float = 0.0
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
@@ -53,7 +54,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
 
     gathered = len(runs.paths) * (key[0].numel() + value[0].numel())
     if torch.is_grad_enabled() and gathered > KEPT_GATHER * query.numel():
-        return checkpoint(along_paths, query, key, value, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(along_paths, query, key, value, use_reentrant=False, preserve_rng_state=attention.dropout > 0)
     return along_paths(query, key, value)
 
 
@@ -65,7 +66,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Atte
         from flash_attn import flash_attn_varlen_func
 
         return flash_attn_varlen_func(
-            *problem, softmax_scale=attention.scale, causal=True, window_size=window, softcap=attention.softcap or 0.0
+            *problem, attention.dropout, softmax_scale=attention.scale, causal=True, window_size=window, softcap=attention.softcap or 0.0
         )
     return _varlen(*problem, scale=attention.scale, window_size=window)  # type: ignore[return-value]
 
@@ -84,7 +85,7 @@ def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
         and size == value.shape[-1] <= 256
         and size % 8 == 0
-        and (FLASH_ATTN or not attention.softcap)
+        and (FLASH_ATTN or not (attention.softcap or attention.dropout))
     )
 
 
@@ -117,8 +118,9 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
     mask = runs.masks[shape]
     if not attention.softcap:
         return scaled_dot_product_attention(
-            query, key, value, mask, scale=attention.scale, enable_gqa=heads != kv_heads
+            query, key, value, mask, attention.dropout, scale=attention.scale, enable_gqa=heads != kv_heads
         )
     scores = query.unflatten(1, (kv_heads, -1)) @ key[:, :, None].mT * attention.scale
     scores = torch.tanh(scores / attention.softcap) * attention.softcap + mask
-    return (scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value[:, :, None]).flatten(1, 2)
+    weights = dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), attention.dropout)
+    return (weights @ value[:, :, None]).flatten(1, 2)

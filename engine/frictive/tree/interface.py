@@ -63,12 +63,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if runs is None or not isinstance(attention_mask, Causal):
         raise CannotShare("it builds its own attention mask")
-    if dropout:
-        raise CannotShare("attention dropout is on")
     for name, option in options.items():
         if option is not None and name not in IGNORED and not name.startswith("output_"):
             raise CannotShare(f"its attention takes `{name}`")
-    attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap)
+    attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return attend(query, key, value, runs, attention)[None], None
 

@@ -4,6 +4,7 @@ The config rules out what a short input cannot show. Then a probe compares each 
 """
 
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,45 +15,61 @@ from frictive.data.example import Sequence
 from frictive.errors import UserError
 from frictive.tree.batch import Layout, lay_out
 from frictive.tree.interface import CannotShare, replaced
-from frictive.tree.scoring import Head, Scorer, language_model
+from frictive.tree.scoring import Head, Scorer, head_of, is_reward_model, language_model
 
 # The mean difference in log-probability that rounding can explain.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
 
 
-@torch.no_grad()
 def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
-    """The scorer for sequences of up to `longest` tokens. Dropout must be off."""
+    """The scorer for sequences of up to `longest` tokens. `model` may be wrapped."""
+    with torch.no_grad(), ExitStack() as stack:
+        for module in model.modules():  # no dropout
+            stack.enter_context(replaced(module, "training", False))
+        return _probe(model, longest, device)
+
+
+def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     inner = language_model(model)
-    head = _read_head(inner, device)
-    config = inner.config.get_text_config()
-    sequences = _forking_sequences(config.vocab_size)
-    plain = torch.cat([_plain_logprobs(inner, sequence.tokens, device) for sequence in sequences])
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else inner.dtype
-    tolerance = TOLERANCE.get(dtype, 1e-4)
+    config, head, tolerances = inner.config.get_text_config(), _read_head(model, device), []
+    sequences = _forking_sequences(config, is_reward_model(inner))
+    with inner.get_decoder().register_forward_hook(lambda _, __, output: tolerances.append(_tolerance(output[0]))):
+        plain = torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
+    tolerance = max(tolerances, default=TOLERANCE.get(inner.dtype, 1e-4))
 
     def objection(layout: Layout) -> str:
         try:
-            error = (Scorer(layout, head)(inner, lay_out(sequences, layout, device)) - plain).abs().mean()
+            error = (Scorer(layout, head)(model, lay_out(sequences, layout, device))[0] - plain).abs().mean()
         except CannotShare as reason:
             return str(reason)
         except (TypeError, AttributeError, ValueError, IndexError) as failure:  # it took our stand-in for a tensor
             return f"it does not run on the tree ({type(failure).__name__}: {failure})"
         return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
 
-    if _rope_depends_on_length(config, longest):
+    if rope_depends_on_length(config, longest):
         return Scorer("alone", head, "its RoPE changes with the longest position in a batch")
     if not (why := _mixes_outside_attention(inner) or objection("tree")):
         return Scorer("tree", head)
     if not objection("padded"):
         return Scorer("padded", head, why)
-    if (_plain_logprobs(inner, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
+    if is_reward_model(inner) or (_plain(model, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
         raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
     return Scorer("alone", None if objection("alone") else head, why)
 
 
-def _plain_logprobs(model: Any, ids: np.ndarray, device: torch.device) -> Tensor:
+def _tolerance(hidden: Tensor) -> float:
+    """Asked from inside the model, where a wrapper's autocast or mixed precision is in force."""
+    if torch.is_autocast_enabled(hidden.device.type):
+        return TOLERANCE[torch.get_autocast_dtype(hidden.device.type)]
+    if hidden.dtype == torch.float32 and hidden.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return TOLERANCE[torch.float16]
+    return TOLERANCE.get(hidden.dtype, TOLERANCE[torch.float32])
+
+
+def _plain(model: nn.Module, ids: np.ndarray, device: torch.device) -> Tensor:
     tokens = torch.from_numpy(ids).long().to(device)
+    if is_reward_model(language_model(model)):
+        return model(input_ids=tokens[None, :-1], use_cache=False).logits[0].float()
     logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1]
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[1:, None])[:, 0]
 
@@ -71,7 +88,7 @@ def _mixes_outside_attention(model: Any) -> str:
     return ""
 
 
-def _rope_depends_on_length(config: Any, longest: int) -> bool:
+def rope_depends_on_length(config: Any, longest: int) -> bool:
     """LongRoPE switches frequencies for the whole batch once one position passes a limit."""
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
@@ -85,17 +102,18 @@ def _rope_depends_on_length(config: Any, longest: int) -> bool:
     return False
 
 
-def _forking_sequences(vocabulary: int) -> list[Sequence]:
+def _forking_sequences(config: Any, last_only: bool) -> list[Sequence]:
     """Unequal lengths, two roots and a fork within a fork."""
-    trunk, left, right, twig, other = np.random.default_rng(0).integers(vocabulary // 2, size=(5, 6), dtype=np.int32)
-    paths = [(trunk, left), (trunk, right, other), (trunk, right[:3], twig), (other,)]
-    return [Sequence(tokens, np.arange(len(tokens)) > 0) for tokens in map(np.concatenate, paths)]
+    words = [word for word in range(min(config.vocab_size // 2, 5000)) if word != getattr(config, "pad_token_id", None)]
+    trunk, left, right, twig, other = np.random.default_rng(0).choice(words, size=(5, 6)).astype(np.int32)
+    paths = map(np.concatenate, [(trunk, left), (trunk, right, other), (trunk, right[:3], twig), (other,)])
+    return [Sequence(path, np.arange(len(path)) >= (len(path) - 1 if last_only else 1)) for path in paths]
 
 
-def _read_head(model: Any, device: torch.device) -> Head | None:
+def _read_head(model: nn.Module, device: torch.device) -> Head | None:
     """Has the head emit known logits, and reads the scale and the cap from what the model makes of them."""
-    linear = model.get_output_embeddings()
-    if not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+    linear = head_of(inner := language_model(model))
+    if is_reward_model(inner) or not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
         return None
     known = torch.linspace(-100, 100, linear.out_features, device=device)
     known[:2] = torch.tensor([2.0**-12, 2.0**30])

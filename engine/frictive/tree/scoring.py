@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from frictive.tree.batch import Layout, Pass
 from frictive.tree.interface import replaced, tree_attention
+from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import MAX_MEMORY, head_logprobs
+
+Columns = tuple[Tensor, ...]  # each [M]
 
 
 @dataclass(frozen=True)
@@ -26,59 +29,89 @@ class Scorer:
     """How one model is scored. `frictive.tree.probe` finds that out."""
 
     layout: Layout
-    head: Head | None  # None: the model's own logits, as its head is more than we can fuse
+    head: Head | None  # None: the model's own head, as it is more than we can fuse, or a reward model's
     why_unshared: str = ""
     head_memory: int = MAX_MEMORY
+    temperature: float = 1.0
+    entropy: bool = False
 
-    def __call__(self, model: nn.Module, passes: list[Pass]) -> Tensor:
-        """fp32 [scored tokens], sequence after sequence. `model` may be wrapped, by PEFT or DDP for example."""
-        return torch.cat([self._score(model, one)[one.order] for one in passes])
+    def __call__(self, model: nn.Module, passes: list[Pass]) -> Columns:
+        """The log-probabilities, then the entropies if asked for: fp32 [scored tokens], sequence after sequence.
 
-    def _score(self, model: nn.Module, one: Pass) -> Tensor:
+        A reward model gives, for a scored token, its reward for all that comes before.
+        `model` may be wrapped, by PEFT or DDP for example.
+        """
+        parts = ([column[one.order] for column in self._score(model, one)] for one in passes)
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def _score(self, model: nn.Module, one: Pass) -> Columns:
+        inner = language_model(model)
+        linear, head = head_of(inner), self.head
         inputs: dict[str, Any] = {"input_ids": one.input_ids, "attention_mask": one.attention_mask, "use_cache": False}
         if one.runs is not None:
             inputs |= {"position_ids": one.depths, "runs": one.runs}
-        with nullcontext() if one.runs is None else tree_attention(language_model(model)):
-            if (head := self.head) is None:
-                logits = model(**inputs).logits.flatten(0, 1)[one.places]
-                return logits.log_softmax(-1, dtype=torch.float32)[one.rows, one.words]
-            linear = language_model(model).get_output_embeddings()
 
-            def fused(hidden: Tensor) -> Tensor:
-                return head_logprobs(
-                    hidden.flatten(0, 1).index_select(0, one.places),
-                    linear.weight,
-                    one.words,
-                    one.rows,
-                    bias=linear.bias,
-                    scale=head.scale,
-                    softcap=head.softcap,
-                    max_memory=self.head_memory,
-                )[0]
+        def fused(hidden: Tensor) -> Columns:
+            assert head
+            logprobs, entropy = head_logprobs(
+                hidden.flatten(0, 1).index_select(0, one.places),
+                linear.weight,
+                one.words,
+                one.rows,
+                bias=linear.bias,
+                scale=head.scale,
+                softcap=head.softcap,
+                temperature=self.temperature,
+                entropy=self.entropy,
+                max_memory=self.head_memory,
+            )
+            return (logprobs, _take(entropy, one.rows)) if self.entropy else (logprobs,)
 
-            return _through_head(model, inputs, fused)
+        with nullcontext() if one.runs is None else tree_attention(inner):
+            if is_reward_model(inner):
+                reward = linear.forward
+                return _through_head(model, inputs, lambda x: (_take(reward(x).flatten()[one.places], one.rows),))
+            if head:
+                return _through_head(model, inputs, fused)
+            logits = model(**inputs).logits.flatten(0, 1)[one.places].float() / self.temperature
+        logprobs = logits.log_softmax(-1)[one.rows, one.words]
+        return (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.rows)) if self.entropy else (logprobs,)
 
 
 def language_model(model: nn.Module) -> Any:
     """The `transformers` model inside any wrappers."""
     for module in model.modules():
+        if hasattr(type(module), "active_peft_config") and module.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+            raise ValueError("prompt and prefix tuning add tokens that the tree does not hold")
         if hasattr(type(module), "get_output_embeddings"):
             return module
     raise TypeError(f"expected a transformers causal language model, got {type(model).__name__}")
 
 
-def _through_head(model: nn.Module, inputs: dict[str, Any], forward: Callable[[Tensor], Tensor]) -> Tensor:
+def is_reward_model(inner: Any) -> bool:
+    return hasattr(inner, "score")
+
+
+def head_of(inner: Any) -> Any:
+    return inner.score if is_reward_model(inner) else inner.get_output_embeddings()
+
+
+def _take(values: Tensor, rows: Tensor) -> Tensor:
+    return gather_rows(values.float()[:, None], rows)[:, 0]
+
+
+def _through_head(model: nn.Module, inputs: dict[str, Any], forward: Callable[[Tensor], Columns]) -> Columns:
     """Calls the model with `forward` as its head's forward, and returns that result untouched by what follows.
 
     Every module is still entered and left as usual, so ZeRO-3 and FSDP gather the head's weight, and the hooks
     that they hang on outputs lie on the gradient's path.
     """
     inner, results = language_model(model), []
-    head = inner.get_output_embeddings()
+    head = head_of(inner)
 
-    def set_aside(module: nn.Module, args: tuple, output: Tensor) -> Tensor:
+    def set_aside(module: nn.Module, args: tuple, output: Columns) -> Tensor:
         results.append(output)
-        return output.new_zeros(1, 1, 1)
+        return output[0].new_zeros(*inputs["input_ids"].shape, 1)
 
     def hand_back(*args: Any, **kwargs: Any) -> Any:
         output = whole(*args, **kwargs)

@@ -1,0 +1,190 @@
+"""Times training steps of Frictive and of TRL on the same model, rows, batch and precision.
+
+    python bench/race.py --method faaf --data rows.jsonl
+
+Each contestant runs in a process of its own, one after the other. Both have the reference precomputed and no
+activation checkpointing, and keep freed memory. TRL runs at each of `--trl-micro-batches`, and its fastest counts.
+"""
+
+import random
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, Literal
+
+import machine
+import numpy as np
+import tyro
+
+from frictive.data import friction, samples
+from frictive.data.dataset import Account, examples
+from frictive.data.row import Row
+from frictive.data.sources import read_rows
+from frictive.methods import METHODS
+from frictive.training.settings import DEMO_MODEL, Settings
+from frictive.training.source import Source
+
+PRECISION: Literal["bf16", "fp32"] = "bf16" if machine.DEVICE.type == "cuda" else "fp32"
+LEARNING_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class Race:
+    method: Literal["faaf"] = "faaf"
+    data: str = samples.TRAIN
+    model: str = DEMO_MODEL
+    name: str = "sample"
+    """Names the data in the result's file."""
+    steps: int = 4
+    """Timed steps. One more comes first, to warm up."""
+    batch_size: int = 8
+    max_length: int = 1024
+    """Longer rows are left out, since the two shorten them differently."""
+    trl_micro_batches: tuple[int, ...] = (1, 2)
+    lend_onednn: bool = False
+    """Also run TRL's fastest with Frictive's CPU matrix product, to show what is left of the lead without it."""
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: list[float]
+    losses: list[float]
+    peak_bytes: int
+
+    @property
+    def step_seconds(self) -> float:
+        return float(np.median(self.seconds[1:]))
+
+
+def draw(race: Race) -> list[Row]:
+    """Shuffled rows that Frictive neither skips nor shortens."""
+    method, encoder = METHODS[race.method](), Source.find(race.model).encoder(race.max_length)
+    rows = list(read_rows(race.data, method.columns))
+    random.Random(race.seed).shuffle(rows)
+    drawn = []
+    for example in examples(rows, partial(method.sequences, encoder=encoder), Account()):
+        if not any(sequence.shortened for sequence in example.sequences.values()):
+            drawn.append(rows[example.row])
+        if len(drawn) == (race.steps + 1) * race.batch_size:
+            return drawn
+    sys.exit(f"{race.data} has only {len(drawn)} usable rows. Lower --steps.")
+
+
+def frictive(race: Race, rows: list[Row], folder: Path) -> Result:
+    from datasets import Dataset
+
+    from frictive.training.job import prepare
+    from frictive.training.run import train
+
+    Dataset.from_list([row.fields for row in rows]).to_parquet(folder / "rows.parquet")
+    settings = Settings(
+        model=race.model,
+        data=str(folder / "rows.parquet"),
+        max_length=race.max_length,
+        output_dir=folder / "run",
+        cache_dir=folder / "cache",
+        batch_size=race.batch_size,
+        shuffle=False,
+        learning_rate=LEARNING_RATE,
+        precision=PRECISION,
+    )
+    train(prepare(METHODS[race.method](), settings, []))
+    lines = [row.fields for row in read_rows(str(folder / "run" / "metrics.jsonl"), [])]
+    return Result([line["seconds"] for line in lines], [line["loss"] for line in lines], machine.peak_bytes())
+
+
+def faaf_as_pairs(row: Row) -> list[dict[str, Any]]:
+    """TRL has no FAAF. IPO on the conditioned and the unconditioned pair scores the same four sequences."""
+    sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
+    return [
+        {"prompt": friction.dialogue(row).messages}
+        | {side: [{"role": "assistant", "content": getattr(one, form)}] for side, one in sides.items()}
+        for form in ("conditioned", "reply")
+    ]
+
+
+def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, lent: bool = False) -> Result:
+    import torch
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, TrainerCallback
+    from trl import DPOConfig, DPOTrainer
+
+    from frictive.training import cpu
+
+    pairs = [pair for row in rows for pair in faaf_as_pairs(row)]
+    model = AutoModelForCausalLM.from_pretrained(race.model, dtype=torch.float32).to(machine.DEVICE)
+    cpu.keep_freed_memory()
+    if lent:
+        cpu.use_onednn(model)
+    config = DPOConfig(
+        output_dir=str(folder / "trl"),
+        loss_type=["ipo"],
+        beta=0.5,
+        max_length=race.max_length,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=race.batch_size * len(pairs) // len(rows) // micro_batch,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        learning_rate=LEARNING_RATE,
+        precompute_ref_log_probs=True,
+        gradient_checkpointing=False,
+        bf16=PRECISION == "bf16",
+        optim="adamw_torch_fused",
+        use_cpu=machine.DEVICE.type == "cpu",
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    seconds = []
+
+    class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            torch.get_device_module(machine.DEVICE).synchronize()
+            seconds.append(time.perf_counter() - self.began)
+
+    trainer = DPOTrainer(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[Stopwatch()])
+    trainer.train()
+    return Result(seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], machine.peak_bytes())
+
+
+def main(race: Race) -> None:
+    rows = draw(race)
+
+    def run(contestant: Any, *options: Any) -> Result:
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
+            return process.submit(contestant, race, rows, Path(folder), *options).result()
+
+    ours = run(frictive)
+    theirs = {size: run(trl, size) for size in race.trl_micro_batches}
+    fastest = min(theirs, key=lambda size: theirs[size].step_seconds)
+    results = {"frictive": ours} | {f"trl, micro-batch {size}": result for size, result in theirs.items()}
+    if race.lend_onednn:
+        results[f"trl, micro-batch {fastest}, with oneDNN"] = run(trl, fastest, True)
+
+    # FAAF and its stand-in are one loss only until the first update.
+    np.testing.assert_allclose(ours.losses[:1], theirs[fastest].losses[:1], atol=1e-4 if PRECISION == "fp32" else 0.05)
+    for name, result in results.items():
+        ratio = result.step_seconds / ours.step_seconds
+        print(f"{name:<45}{result.step_seconds:7.2f} s a step {ratio:6.2f}× {result.peak_bytes / 2**30:6.1f} GiB")
+    machine.save(
+        machine.RESULTS / f"race-{race.method}-{race.name}-{machine.DEVICE.type}.json",
+        {
+            "race": asdict(race) | {"data": Path(race.data).name, "precision": PRECISION},
+            "speed_up": theirs[fastest].step_seconds / ours.step_seconds,
+            "results": {name: asdict(result) for name, result in results.items()},
+        },
+    )
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Race, description=__doc__))

@@ -1,0 +1,83 @@
+"""The tree for another trainer's padded batch."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from frictive.data.example import Sequence
+from frictive.tree.batch import lay_out, on_device
+from frictive.tree.probe import probe, rope_depends_on_length
+from frictive.tree.scoring import Scorer, head_of, language_model
+from frictive_kernels.logprobs import UNSCORED
+
+_probed: WeakKeyDictionary[nn.Module, dict[tuple, Scorer]] = WeakKeyDictionary()
+
+
+def tree_logprobs(
+    model: nn.Module,
+    input_ids: Tensor,
+    labels: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> Any:
+    """log p(input_ids[b, t] | the tokens before it), and 0 where unscored. [B, T] -> fp32 [B, T], with gradients.
+
+    `labels` are as in `transformers`: not shifted, and -100 where unscored. Padding may be on either side.
+    With `entropy`, each of those distributions' entropy comes second.
+    """
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    tokens, real, scored = _checked(language_model(model), input_ids, labels, attention_mask)
+    scorer = _scorer(model, int(real.sum(1).max()), input_ids.device)
+    if scorer.layout != "alone":  # what follows a row's last scored token changes nothing
+        real = real & (scored[:, ::-1].cumsum(1)[:, ::-1] > 0)
+    sequences = [_sequence(row[kept], mask[kept]) for row, mask, kept in zip(tokens, scored, real, strict=True)]
+    scorer = replace(scorer, temperature=temperature, entropy=entropy)
+    results = scorer(model, lay_out(sequences, scorer.layout, input_ids.device))
+    places = on_device(np.flatnonzero(scored), input_ids.device)
+    spread = [values.new_zeros(scored.size).index_copy(0, places, values).view(scored.shape) for values in results]
+    return tuple(spread) if entropy else spread[0]
+
+
+def _checked(
+    model: Any, input_ids: Tensor, labels: Tensor, attention_mask: Tensor | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens, which of them are real, and which are scored."""
+    attention_mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+    shapes = [list(tensor.shape) for tensor in (input_ids, labels, attention_mask)]
+    if input_ids.dim() != 2 or not input_ids.numel() or shapes.count(shapes[0]) != 3:
+        raise ValueError(f"input_ids, labels and attention_mask must all be [B, T], not {shapes}")
+    tokens, wanted, mask = (tensor.long().cpu().numpy() for tensor in (input_ids, labels, attention_mask))
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError("attention_mask must hold only 0 and 1: a row is one sequence")
+    real = mask == 1
+    scored = real & (wanted != UNSCORED) & (real.cumsum(1) > 1)
+    if (wanted != tokens)[scored].any():
+        raise ValueError(f"each label must be {UNSCORED} or the input id at the same place; do not shift them")
+    vocabulary = model.config.get_text_config().vocab_size
+    if len(wrong := tokens[real & ((tokens < 0) | (tokens >= vocabulary))]):
+        raise IndexError(f"input_ids must be from 0 to {vocabulary - 1}, but one is {wrong[0]}")
+    return tokens.astype(np.int32), real, scored
+
+
+def _sequence(tokens: np.ndarray, scored: np.ndarray) -> Sequence:
+    """A row with nothing to score still gives the model a token, since sharded ranks wait for each other's calls."""
+    return Sequence(tokens, scored) if scored.any() else Sequence(np.zeros(2, np.int32), np.zeros(2, bool))
+
+
+def _scorer(model: nn.Module, longest: int, device: torch.device) -> Scorer:
+    inner = language_model(model)
+    known = _probed.setdefault(inner, {})
+    case = (type(head_of(inner)), rope_depends_on_length(inner.config.get_text_config(), longest))
+    if case not in known:
+        known[case] = probe(model, longest, device)
+        if why := known[case].why_unshared:
+            warnings.warn(f"tree_logprobs scores this model without sharing tokens, because {why}.", stacklevel=3)
+    return known[case]

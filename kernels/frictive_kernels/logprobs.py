@@ -1,0 +1,134 @@
+"""The fused head on a caller's own tensors. Their shapes, types, devices and targets are checked here."""
+
+import math
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from frictive_kernels.backend import operator
+from frictive_kernels.head import MAX_MEMORY, head_logprobs
+
+UNSCORED = -100
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Scored(NamedTuple):
+    """The M scored tokens, in order."""
+
+    places: Tensor  # in the flattened targets
+    logprobs: Tensor
+    entropy: Tensor
+
+    def spread(self, values: Tensor, shape: torch.Size) -> Tensor:
+        """One value for each of them, among zeros in the targets' shape."""
+        return values.new_zeros(math.prod(shape)).index_copy(0, self.places, values).view(shape)
+
+
+@overload
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = ...,
+    temperature: float = ...,
+    softcap: float | None = ...,
+    *,
+    entropy: Literal[False] = ...,
+    max_memory: int = ...,
+) -> Tensor: ...
+@overload
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = ...,
+    temperature: float = ...,
+    softcap: float | None = ...,
+    *,
+    entropy: Literal[True],
+    max_memory: int = ...,
+) -> tuple[Tensor, Tensor]: ...
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    *,
+    entropy: bool = False,
+    max_memory: int = MAX_MEMORY,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """log softmax(cap(hidden @ weight.T + bias) / temperature) at `targets`. [..., H], [V, H], [...] -> fp32 [...]
+
+    `targets` are already shifted; -100 is skipped and gives 0. With `entropy`, each distribution's entropy comes
+    second. The logits are kept for the backward pass if they fit in `max_memory` bytes, and computed again if not.
+    """
+    scored = score(hidden, weight, targets, bias, temperature, softcap, entropy, max_memory)
+    logprobs = scored.spread(scored.logprobs, targets.shape)
+    return (logprobs, scored.spread(scored.entropy, targets.shape)) if entropy else logprobs
+
+
+def score(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+    max_memory: int = MAX_MEMORY,
+) -> Scored:
+    _check(hidden, weight, targets, bias)
+    if not temperature > 0 or not (softcap is None or softcap > 0):
+        raise ValueError(f"temperature and softcap must be above 0, not {temperature} and {softcap}")
+    targets = targets.reshape(-1).long()
+    places = _scored_places(targets, weight.shape[0])
+    logprobs, entropies = head_logprobs(
+        hidden.reshape(targets.shape[0], hidden.shape[-1]).index_select(0, places),
+        weight,
+        targets[places],
+        torch.arange(places.shape[0], device=places.device),
+        bias=bias,
+        softcap=softcap,
+        temperature=temperature,
+        entropy=entropy,
+        max_memory=max_memory,
+    )
+    return Scored(places, logprobs, entropies)
+
+
+def check_device(hidden: Tensor, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.device != hidden.device:
+            raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
+
+
+def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
+    if isinstance(weight, DTensor) or not weight.numel():
+        raise ValueError("weight is sharded or empty. Under ZeRO-3 or FSDP, call this inside the wrapped forward")
+    if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"hidden must be [..., H] and weight [V, H], not {[*hidden.shape]} and {[*weight.shape]}")
+    if targets.shape != hidden.shape[:-1]:
+        raise ValueError(f"targets must be {[*hidden.shape[:-1]]}, one for each hidden state, not {[*targets.shape]}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must be {[*weight.shape[:1]]}, not {[*bias.shape]}")
+    check_device(hidden, weight=weight, targets=targets, bias=bias)
+    if targets.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"targets must be int32 or int64, not {targets.dtype}")
+    if hidden.dtype not in FLOATS or weight.dtype not in FLOATS:
+        raise TypeError(f"hidden and weight must be fp32, bf16 or fp16, not {hidden.dtype} and {weight.dtype}")
+
+
+@operator("scored_places")
+def _scored_places(targets: Tensor, vocabulary: int) -> Tensor:
+    """The only step that waits for the device."""
+    wrong = (targets != UNSCORED) & ((targets < 0) | (targets >= vocabulary))
+    if wrong.any():
+        raise IndexError(f"targets must be {UNSCORED} or from 0 to {vocabulary - 1}, but one is {targets[wrong][0]}")
+    return (targets != UNSCORED).nonzero().flatten()
+
+
+_scored_places.register_fake(lambda targets, _: targets.new_empty(torch.library.get_ctx().new_dynamic_size()))

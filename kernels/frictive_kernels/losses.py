@@ -1,0 +1,139 @@
+"""The fused head joined to each objective, for a padded batch: hidden [N, T, H] and shifted targets [N, T]."""
+
+from typing import TypedDict, Unpack
+
+import torch
+from torch import Tensor
+
+from frictive_kernels import objectives
+from frictive_kernels.logprobs import UNSCORED, Scored, check_device, score
+from frictive_kernels.objectives import Completions, DPOLoss, GRPOLoss, Level, Loss, Pair, Reduction
+from frictive_kernels.segments import segment_sums
+
+
+class HeadOptions(TypedDict, total=False):
+    """As in `linear_logprobs`. With `entropy`, the metrics hold each example's mean over its scored tokens."""
+
+    bias: Tensor | None
+    temperature: float
+    softcap: float | None
+    entropy: bool
+    max_memory: int
+
+
+def fused_faaf_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ref_logprobs: Tensor,
+    beta: float = 1.0,
+    *,
+    reduction: Reduction = "mean",
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N = 4B: B conditioned chosen, B conditioned rejected, B chosen, B rejected. `ref_logprobs` is [N, T] or [N]."""
+    (conditioned, unconditioned), metrics = _pairs(2, hidden, weight, targets, ref_logprobs, head)
+    return objectives.faaf(conditioned, unconditioned, beta=beta, reduction=reduction).with_metrics(metrics)
+
+
+def fused_dpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ref_logprobs: Tensor,
+    beta: float = 0.1,
+    *,
+    loss: DPOLoss = "sigmoid",
+    label_smoothing: float = 0.0,
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N = 2B: B chosen, then B rejected. `ref_logprobs` is per token [N, T], or summed [N]."""
+    [pair], metrics = _pairs(1, hidden, weight, targets, ref_logprobs, head)
+    return objectives.dpo(pair, beta=beta, loss=loss, label_smoothing=label_smoothing).with_metrics(metrics)
+
+
+def fused_ipo_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, ref_logprobs: Tensor, beta: float = 0.1, **head: Unpack[HeadOptions]
+) -> Loss:
+    """As `fused_dpo_loss`. The margin is between means per token, as in TRL."""
+    return fused_dpo_loss(hidden, weight, targets, ref_logprobs, beta, loss="ipo", **head)
+
+
+def fused_grpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    advantages: Tensor,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    beta: float = 0.0,
+    *,
+    loss: GRPOLoss = "dapo",
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    level: Level = "token",
+    max_length: int | None = None,
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N completions. `advantages` is [N] or [N, T]; the log-probabilities are [N, T], and the old default to ours.
+
+    `max_length` is the longest completion allowed, which only dr_grpo needs.
+    """
+    _check_batch(1, hidden, advantages=advantages)
+    _check_batch(1, hidden, per_token=True, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
+    scored = score(hidden, weight, targets, **head)
+    lengths, offsets = _segments(targets)
+    advantages = advantages[:, None].expand(targets.shape) if advantages.dim() == 1 else advantages
+    old, reference = (None if given is None else _picked(given, scored) for given in (old_logprobs, ref_logprobs))
+    result = objectives.grpo(
+        Completions(scored.logprobs, old, reference, _picked(advantages, scored), offsets),
+        beta=beta,
+        loss=loss,
+        clip=(epsilon, epsilon if epsilon_high is None else epsilon_high),
+        level=level,
+        mean_length=lengths.sum().clamp(min=1) / lengths.shape[0],
+        max_length=max_length,
+    )
+    return result.with_metrics(_entropy(scored, offsets, 1) if head.get("entropy") else {})
+
+
+def _pairs(
+    count: int, hidden: Tensor, weight: Tensor, targets: Tensor, reference: Tensor, head: HeadOptions
+) -> tuple[list[Pair], dict[str, Tensor]]:
+    _check_batch(2 * count, hidden, ref_logprobs=reference)
+    scored = score(hidden, weight, targets, **head)
+    lengths, offsets = _segments(targets)
+    if reference.dim() == 1:
+        logratios = segment_sums(scored.logprobs, offsets) - reference.detach().float()
+    else:
+        logratios = segment_sums(scored.logprobs, offsets, _picked(reference, scored))
+    logratios, lengths = logratios.view(count, 2, -1), lengths.view(count, 2, -1)
+    pairs = [Pair(logratios[i, 0], logratios[i, 1], lengths[i, 0], lengths[i, 1]) for i in range(count)]
+    return pairs, _entropy(scored, offsets, 2 * count) if head.get("entropy") else {}
+
+
+def _segments(targets: Tensor) -> tuple[Tensor, Tensor]:
+    lengths = (targets != UNSCORED).sum(1)
+    return lengths, torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def _picked(constants: Tensor, scored: Scored) -> Tensor:
+    """What stands at unscored places is never read."""
+    return constants.detach().reshape(-1)[scored.places].float()
+
+
+def _entropy(scored: Scored, offsets: Tensor, branches: int) -> dict[str, Tensor]:
+    totals, lengths = segment_sums(scored.entropy.detach(), offsets), offsets.diff()
+    return {"entropy": totals.view(branches, -1).sum(0) / lengths.view(branches, -1).sum(0).clamp(min=1)}
+
+
+def _check_batch(
+    branches: int, hidden: Tensor, per_token: bool = False, **constants: Tensor | None
+) -> None:
+    if hidden.dim() != 3 or not hidden.shape[0] or hidden.shape[0] % branches:
+        raise ValueError(f"hidden must be [{branches if branches > 1 else ''}B, T, H], not {[*hidden.shape]}")
+    shapes = [hidden.shape[:2]] if per_token else [hidden.shape[:2], hidden.shape[:1]]
+    for name, tensor in constants.items():
+        if tensor is not None and tensor.shape not in shapes:
+            raise ValueError(f"{name} must be {' or '.join(str([*s]) for s in shapes)}, not {[*tensor.shape]}")
+    check_device(hidden, **constants)

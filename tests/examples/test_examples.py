@@ -1,0 +1,60 @@
+import json
+from itertools import product
+from pathlib import Path
+
+import faaf_loop
+import faaf_trainer
+import launch
+import plain
+import pytest
+import tiny
+import trl_dpo
+from peft import LoraConfig
+from trl import DPOTrainer
+
+
+def plain_losses(llama, **options):
+    losses, _, _ = plain.train(llama, tiny.friction_rows(8), 4, 2, 2e-5, **options)
+    assert abs(losses[-1] - 1) > 1e-3
+    return pytest.approx(losses, abs=2e-5)
+
+
+def test_the_plain_loop(llama):
+    assert faaf_loop.main(llama) == plain_losses(llama, decay=False, clip=1e9)
+
+
+def test_the_hugging_face_trainer(llama):
+    assert faaf_trainer.main(llama) == plain_losses(llama)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"precompute_ref_log_probs": True, "loss_type": ["ipo", "sft"], "gradient_accumulation_steps": 2},
+        {"precompute_ref_log_probs": True, "peft_config": LoraConfig()},
+        {"peft_config": LoraConfig()},
+    ],
+)
+def test_the_trl_subclass_gives_trls_losses(llama, options):
+    ours, theirs = (trl_dpo.main(llama, kind, learning_rate=1e-3, **options) for kind in (trl_dpo.TreeDPOTrainer, DPOTrainer))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_zero3_and_fsdp2_on_two_ranks(llama):
+    launch.on_two_ranks(__file__, llama)
+    results = json.loads(Path("losses.json").read_text())
+    assert results == [plain_losses(llama, decay=False, clip=1e9)] * 4
+
+
+if __name__ == "__main__":
+    import sys
+    import warnings
+
+    import sharded
+
+    import frictive.training.engine  # noqa: F401, which spares DeepSpeed a compilation
+
+    warnings.filterwarnings("error", "tree_logprobs")
+    results = [sharded.main(*case, sys.argv[1]) for case in product(("fsdp2", "zero3"), ("fused", "tree"))]
+    Path("losses.json").write_text(json.dumps(results))
