@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from liger_kernel.ops.fused_linear_scaled_cross_entropy import LigerFusedLinearScaledCrossEntropyFunction
 from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-from machine import DEVICE
 from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
@@ -19,6 +18,7 @@ from frictive.tree.attention import Attention, attend
 from frictive.tree.batch import lay_out
 from frictive_kernels import objectives
 from frictive_kernels.objectives import Pair
+from machine import DEVICE
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,9 @@ def attention(shape: Shape, dtype: torch.dtype) -> Problem:
     copies = torch.bincount(nodes.flatten())[nodes][:, None, :, None]
 
     def padded(*tensors: Tensor) -> Tensor:
-        output = scaled_dot_product_attention(*(x[nodes].transpose(1, 2) for x in tensors), is_causal=True, enable_gqa=True)
+        output = scaled_dot_product_attention(
+            *(x[nodes].transpose(1, 2) for x in tensors), is_causal=True, enable_gqa=True
+        )
         return (output.float().square() / copies).sum()
 
     options = Attention(shape.head_size**-0.5)

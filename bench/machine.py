@@ -21,12 +21,6 @@ def hardware() -> str:
     return f"{names[0]}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
-def peak_bytes() -> int:
-    if DEVICE.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
 def versions() -> dict[str, str]:
     return {package: version(package) for package in PACKAGES}
 

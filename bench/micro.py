@@ -13,16 +13,16 @@ from pathlib import Path
 from statistics import median
 from typing import Literal
 
-import contestants
-import machine
 import torch
 import tyro
-from contestants import Problem, Shape
-from machine import DEVICE
 from matplotlib.figure import Figure
 from torch import Tensor
 
+import contestants
+import machine
+from contestants import Problem, Shape
 from frictive.training import cpu
+from machine import DEVICE
 
 SHAPES = {
     "smollm2-135m": Shape(576, 49_152, 9, 3, 64, 128),
@@ -85,7 +85,9 @@ def measure(problem: Problem, options: Options) -> dict[str, dict[str, float]]:
         began = time.perf_counter()
         answer(function, problem.leaves)
         seconds[name].append(time.perf_counter() - began)
-    return {name: {"ms": round(1000 * median(seconds[name]), 2), "mib": round(peaks[name] / 2**20, 1)} for name in chosen}
+    return {
+        name: {"ms": round(1000 * median(seconds[name]), 2), "mib": round(peaks[name] / 2**20, 1)} for name in chosen
+    }
 
 
 def plot(results: dict[str, dict[str, dict[str, float]]], title: str, path: Path) -> None:
@@ -94,7 +96,9 @@ def plot(results: dict[str, dict[str, dict[str, float]]], title: str, path: Path
     figure.suptitle(title, fontsize=9)
     for axes, key in zip(figure.subplots(1, 2, sharey=True), ("ms", "mib"), strict=True):
         for index, name in enumerate(names):
-            bars = [(row + index / (len(names) + 1), r[name][key]) for row, r in enumerate(results.values()) if name in r]
+            bars = [
+                (row + index / (len(names) + 1), r[name][key]) for row, r in enumerate(results.values()) if name in r
+            ]
             axes.barh(*zip(*bars, strict=True), height=1 / (len(names) + 1), label=name)
         axes.set_yticks([row + 0.35 for row in range(len(results))], list(results))
         axes.set_xlabel("forward and backward, ms" if key == "ms" else "peak beyond inputs and gradients, MiB")

@@ -11,21 +11,23 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal
 
-import machine
 import numpy as np
 import tyro
 
-from frictive.data import friction, samples
-from frictive.data.dataset import Account, examples
+import machine
+from frictive.data import forms, friction, samples
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
+from frictive.errors import UnusableRow
 from frictive.methods import METHODS
+from frictive.training import ranks
 from frictive.training.settings import DEMO_MODEL, Settings
 from frictive.training.source import Source
 
@@ -35,7 +37,7 @@ LEARNING_RATE = 1e-6
 
 @dataclass(frozen=True)
 class Race:
-    method: Literal["faaf"] = "faaf"
+    method: Literal["faaf", "dpo"] = "faaf"
     data: str = samples.TRAIN
     model: str = DEMO_MODEL
     name: str = "sample"
@@ -48,6 +50,8 @@ class Race:
     trl_micro_batches: tuple[int, ...] = (1, 2)
     lend_onednn: bool = False
     """Also run TRL's fastest with Frictive's CPU matrix product, to show what is left of the lead without it."""
+    subclass: bool = False
+    """Also run TRL's trainer as examples/trl_dpo.py subclasses it."""
     seed: int = 0
 
 
@@ -68,9 +72,10 @@ def draw(race: Race) -> list[Row]:
     rows = list(read_rows(race.data, method.columns))
     random.Random(race.seed).shuffle(rows)
     drawn = []
-    for example in examples(rows, partial(method.sequences, encoder=encoder), Account()):
-        if not any(sequence.shortened for sequence in example.sequences.values()):
-            drawn.append(rows[example.row])
+    for row in rows:
+        with suppress(UnusableRow):
+            if not any(sequence.shortened for sequence in method.sequences(row, encoder).values()):
+                drawn.append(row)
         if len(drawn) == (race.steps + 1) * race.batch_size:
             return drawn
     sys.exit(f"{race.data} has only {len(drawn)} usable rows. Lower --steps.")
@@ -96,20 +101,19 @@ def frictive(race: Race, rows: list[Row], folder: Path) -> Result:
     )
     train(prepare(METHODS[race.method](), settings, []))
     lines = [row.fields for row in read_rows(str(folder / "run" / "metrics.jsonl"), [])]
-    return Result([line["seconds"] for line in lines], [line["loss"] for line in lines], machine.peak_bytes())
+    return Result([line["seconds"] for line in lines], [line["loss"] for line in lines], ranks.peak_bytes())
 
 
-def faaf_as_pairs(row: Row) -> list[dict[str, Any]]:
+def as_pairs(row: Row, method: str) -> list[dict[str, Any]]:
     """TRL has no FAAF. IPO on the conditioned and the unconditioned pair scores the same four sequences."""
-    sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
-    return [
-        {"prompt": friction.dialogue(row).messages}
-        | {side: [{"role": "assistant", "content": getattr(one, form)}] for side, one in sides.items()}
-        for form in ("conditioned", "reply")
-    ]
+    pair = forms.pair(row)
+    plain = {"prompt": pair.prompt if isinstance(pair.prompt, str) else pair.prompt.messages} | pair.replies
+    if method == "dpo":
+        return [plain]
+    return [plain | {side: forms.said(friction.intervention(row, side).conditioned) for side in forms.SIDES}, plain]
 
 
-def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, lent: bool = False) -> Result:
+def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str = "") -> Result:
     import torch
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, TrainerCallback
@@ -117,15 +121,15 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, lent: bool 
 
     from frictive.training import cpu
 
-    pairs = [pair for row in rows for pair in faaf_as_pairs(row)]
+    pairs = [pair for row in rows for pair in as_pairs(row, race.method)]
     model = AutoModelForCausalLM.from_pretrained(race.model, dtype=torch.float32).to(machine.DEVICE)
     cpu.keep_freed_memory()
-    if lent:
+    if change == "oneDNN":
         cpu.use_onednn(model)
     config = DPOConfig(
         output_dir=str(folder / "trl"),
-        loss_type=["ipo"],
-        beta=0.5,
+        loss_type=["ipo" if race.method == "faaf" else "sigmoid"],
+        beta=0.5 if race.method == "faaf" else 0.1,
         max_length=race.max_length,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=race.batch_size * len(pairs) // len(rows) // micro_batch,
@@ -152,9 +156,11 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, lent: bool 
             torch.get_device_module(machine.DEVICE).synchronize()
             seconds.append(time.perf_counter() - self.began)
 
-    trainer = DPOTrainer(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[Stopwatch()])
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    kind = import_module("trl_dpo").TreeDPOTrainer if change == "subclass" else DPOTrainer
+    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[Stopwatch()])
     trainer.train()
-    return Result(seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], machine.peak_bytes())
+    return Result(seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes())
 
 
 def main(race: Race) -> None:
@@ -169,11 +175,14 @@ def main(race: Race) -> None:
     fastest = min(theirs, key=lambda size: theirs[size].step_seconds)
     results = {"frictive": ours} | {f"trl, micro-batch {size}": result for size, result in theirs.items()}
     if race.lend_onednn:
-        results[f"trl, micro-batch {fastest}, with oneDNN"] = run(trl, fastest, True)
+        results[f"trl, micro-batch {fastest}, with oneDNN"] = run(trl, fastest, "oneDNN")
+    if race.subclass:
+        results["trl, with the example subclass"] = run(trl, race.batch_size, "subclass")
 
-    # FAAF and its stand-in are one loss only until the first update.
-    np.testing.assert_allclose(ours.losses[:1], theirs[fastest].losses[:1], atol=1e-4 if PRECISION == "fp32" else 0.05)
+    compared = 1 if race.method == "faaf" else None  # FAAF and its stand-in are one loss only until the first update
     for name, result in results.items():
+        tolerance = 1e-4 if PRECISION == "fp32" else 0.05
+        np.testing.assert_allclose(result.losses[:compared], ours.losses[:compared], atol=tolerance, err_msg=name)
         ratio = result.step_seconds / ours.step_seconds
         print(f"{name:<45}{result.step_seconds:7.2f} s a step {ratio:6.2f}× {result.peak_bytes / 2**30:6.1f} GiB")
     machine.save(

@@ -3,10 +3,10 @@
 import sys
 
 import torch
-from batches import MODEL, ROWS, collate
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from batches import MODEL, ROWS, collate
 from frictive_kernels import fused_faaf_loss, linear_logprobs
 
 

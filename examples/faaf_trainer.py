@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from batches import MODEL, ROWS, collate
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
+from batches import MODEL, ROWS, collate
 from frictive import tree_logprobs
 from frictive_kernels.objectives import Loss, Pair, faaf
 

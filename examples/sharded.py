@@ -8,17 +8,19 @@ import sys
 from functools import partial
 
 import torch
-from batches import MODEL, ROWS, collate
-from faaf_loop import head_inputs
-from faaf_trainer import faaf_loss
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from batches import MODEL, ROWS, collate
+from faaf_loop import head_inputs
+from faaf_trainer import faaf_loss
 from frictive import tree_logprobs
 from frictive_kernels import fused_faaf_loss, linear_logprobs
 
-DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if torch.cuda.is_available() else torch.device("cpu")
+DEVICE = (
+    torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if torch.cuda.is_available() else torch.device("cpu")
+)
 
 
 class WithLoss(nn.Module):

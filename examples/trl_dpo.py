@@ -10,11 +10,11 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from batches import MODEL, ROWS
 from datasets import Dataset
 from torch import Tensor, nn
 from trl import DPOConfig, DPOTrainer
 
+from batches import MODEL, ROWS
 from frictive import tree_logprobs
 
 NEED_LOGITS = ("logits/chosen", "logits/rejected", "mean_token_accuracy")
@@ -47,7 +47,8 @@ class TreeDPOTrainer(DPOTrainer):
 
 def main(name: str = MODEL, kind: type = TreeDPOTrainer, peft_config: Any = None, **options: Any) -> list[float]:
     pairs = [
-        {"prompt": row["prompt"]} | {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+        {"prompt": row["prompt"]}
+        | {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
         for row in ROWS[:16]
     ]
     defaults = {"max_steps": 4, "per_device_train_batch_size": 4, "learning_rate": 2e-5, "bf16": False}

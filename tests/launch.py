@@ -2,14 +2,15 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 
+import tiny
 from frictive.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -40,7 +41,11 @@ def on_two_ranks(script, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}/tests:{ROOT}/examples"}
     done = subprocess.run(
-        [*command, "--nproc-per-node=2", script, *arguments], env=environment, capture_output=True, text=True, timeout=400
+        [*command, "--nproc-per-node=2", script, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout
@@ -49,6 +54,11 @@ def on_two_ranks(script, *arguments):
 def commands_on_two_ranks(commands):
     """One launch for them all, as starting takes longer than training."""
     return on_two_ranks(__file__, json.dumps(commands))
+
+
+def call_in(path, name, *arguments):
+    """For another process, which cannot import a test module by name."""
+    runpy.run_path(path)[name](*arguments)
 
 
 def curve(folder, name="loss"):
@@ -61,4 +71,8 @@ def record(folder):
 
 if __name__ == "__main__":
     for command in json.loads(sys.argv[1]):
-        main(command)
+        try:
+            main(command)
+        except SystemExit as ending:
+            if ending.code:
+                raise

@@ -1,4 +1,4 @@
-"""The two ways in which input can be wrong."""
+"""The ways in which work ends early without being a bug."""
 
 
 class UserError(Exception):
@@ -7,3 +7,11 @@ class UserError(Exception):
 
 class UnusableRow(Exception):
     """A row that parses but cannot be trained on. It is skipped, and counted under the message."""
+
+
+class Stopped(Exception):
+    """A run ended early because it was asked to, and the same command resumes it."""
+
+    def __init__(self, cause: str, status: int) -> None:
+        super().__init__(cause)
+        self.status = status

@@ -115,8 +115,7 @@ def _forward(
     sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
     zeros = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
     state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(words)))
-    logits = len(hidden) * len(weight)
-    saved = zeros.new_empty(logits if save == "logits" and 4 * logits <= max_memory else 0)
+    saved = zeros.new_empty(_logits_kept(len(hidden) * len(weight), save, max_memory))
     expected = zeros.new_zeros(hidden.shape) if save == "direction" else None  # Σ exp(s) · slope · weight
 
     for span, weights in sweep:
@@ -136,6 +135,10 @@ def _forward(
     logprobs = (state.picked - state.peak[rows]) - state.total.log()[rows]
     entropies = zeros if state.moment is None else state.total.log() - state.moment / state.total
     return logprobs, entropies, state.peak, state.total, saved
+
+
+def _logits_kept(logits: int, save: str, max_memory: int) -> int:
+    return logits if save == "logits" and 4 * logits <= max_memory else 0
 
 
 @operator("head_backward")
@@ -184,7 +187,13 @@ def _backward(
 
 @_forward.register_fake
 def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows, saved = hidden.shape[0], torch.library.get_ctx().new_dynamic_size()
+    rows, (*_, save, max_memory) = hidden.shape[0], rest
+    if save == "direction":
+        saved = words.shape[0] * hidden.shape[1]
+    elif isinstance(logits := rows * weight.shape[0], int):
+        saved = _logits_kept(logits, save, max_memory)
+    else:
+        saved = torch.library.get_ctx().new_dynamic_size()
     return tuple(hidden.new_empty(size, dtype=torch.float32) for size in (words.shape[0], rows, rows, rows, saved))
 
 

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from frictive_kernels.backend import operator
 from frictive_kernels.head import MAX_MEMORY, head_logprobs
@@ -107,7 +106,7 @@ def check_device(hidden: Tensor, **tensors: Tensor | None) -> None:
 
 
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
-    if isinstance(weight, DTensor) or not weight.numel():
+    if hasattr(weight, "placements") or not weight.numel():  # a DTensor, or what ZeRO-3 leaves
         raise ValueError("weight is sharded or empty. Under ZeRO-3 or FSDP, call this inside the wrapped forward")
     if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"hidden must be [..., H] and weight [V, H], not {[*hidden.shape]} and {[*weight.shape]}")

@@ -53,7 +53,12 @@ def fused_dpo_loss(
 
 
 def fused_ipo_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, ref_logprobs: Tensor, beta: float = 0.1, **head: Unpack[HeadOptions]
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ref_logprobs: Tensor,
+    beta: float = 0.1,
+    **head: Unpack[HeadOptions],
 ) -> Loss:
     """As `fused_dpo_loss`. The margin is between means per token, as in TRL."""
     return fused_dpo_loss(hidden, weight, targets, ref_logprobs, beta, loss="ipo", **head)
@@ -127,9 +132,7 @@ def _entropy(scored: Scored, offsets: Tensor, branches: int) -> dict[str, Tensor
     return {"entropy": totals.view(branches, -1).sum(0) / lengths.view(branches, -1).sum(0).clamp(min=1)}
 
 
-def _check_batch(
-    branches: int, hidden: Tensor, per_token: bool = False, **constants: Tensor | None
-) -> None:
+def _check_batch(branches: int, hidden: Tensor, per_token: bool = False, **constants: Tensor | None) -> None:
     if hidden.dim() != 3 or not hidden.shape[0] or hidden.shape[0] % branches:
         raise ValueError(f"hidden must be [{branches if branches > 1 else ''}B, T, H], not {[*hidden.shape]}")
     shapes = [hidden.shape[:2]] if per_token else [hidden.shape[:2], hidden.shape[:1]]

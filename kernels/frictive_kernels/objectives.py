@@ -118,6 +118,17 @@ def check_dpo(beta: float, loss: DPOLoss, label_smoothing: float) -> None:
         raise ValueError(f"{loss} needs label smoothing {least} and below 0.5, not {label_smoothing}")
 
 
+def sft(logprobs: Tensor, mean_length: float) -> Loss:
+    """From each sequence's summed log-probability [B]. The mean over examples weighs every token alike."""
+    return Loss(-logprobs / mean_length, {})
+
+
+def bradley_terry(chosen: Tensor, rejected: Tensor, *, margin: Tensor | float = 0.0, centering: float = 0.0) -> Loss:
+    """From the two replies' rewards [B]."""
+    losses = centering * (chosen + rejected).square() - logsigmoid(chosen - rejected - margin)
+    return Loss(losses, preference_metrics({"": chosen - rejected}) | {"reward": (chosen + rejected).detach() / 2})
+
+
 def grpo(
     tokens: Completions,
     *,

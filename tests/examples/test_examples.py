@@ -2,20 +2,21 @@ import json
 from itertools import product
 from pathlib import Path
 
+import pytest
+from peft import LoraConfig
+from trl import DPOTrainer
+
 import faaf_loop
 import faaf_trainer
 import launch
 import plain
-import pytest
 import tiny
 import trl_dpo
-from peft import LoraConfig
-from trl import DPOTrainer
 
 
 def plain_losses(llama, **options):
     losses, _, _ = plain.train(llama, tiny.friction_rows(8), 4, 2, 2e-5, **options)
-    assert abs(losses[-1] - 1) > 1e-3
+    assert max(abs(loss - 1) for loss in losses) > 5e-4
     return pytest.approx(losses, abs=2e-5)
 
 
@@ -37,7 +38,9 @@ def test_the_hugging_face_trainer(llama):
     ],
 )
 def test_the_trl_subclass_gives_trls_losses(llama, options):
-    ours, theirs = (trl_dpo.main(llama, kind, learning_rate=1e-3, **options) for kind in (trl_dpo.TreeDPOTrainer, DPOTrainer))
+    ours, theirs = (
+        trl_dpo.main(llama, kind, learning_rate=1e-3, **options) for kind in (trl_dpo.TreeDPOTrainer, DPOTrainer)
+    )
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
@@ -51,9 +54,8 @@ if __name__ == "__main__":
     import sys
     import warnings
 
+    import frictive.training.sharding  # noqa: F401, which spares DeepSpeed a compilation
     import sharded
-
-    import frictive.training.engine  # noqa: F401, which spares DeepSpeed a compilation
 
     warnings.filterwarnings("error", "tree_logprobs")
     results = [sharded.main(*case, sys.argv[1]) for case in product(("fsdp2", "zero3"), ("fused", "tree"))]

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from tiny import DEVICE
 
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.segments import segment_sums
+from tiny import DEVICE
 
 pytestmark = pytest.mark.interpreted
 

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 import torch
-from tiny import DEVICE
 from torch.nn.functional import linear
 
 from frictive_kernels import backend, head, linear_logprobs
+from tiny import DEVICE
 
 INTERPRETED = backend.uses_triton(torch.empty(0))  # the interpreter's bf16 is wrong
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED)

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from tiny import DEVICE
 
 from frictive_kernels import fused_dpo_loss, fused_faaf_loss, fused_grpo_loss, fused_ipo_loss, linear_logprobs
+from tiny import DEVICE
 
 
 def batch(seed=0, length=6):
@@ -21,7 +21,10 @@ def batch(seed=0, length=6):
 
 def by_sequence(hidden, weight, targets):
     logprobs = (hidden.double() @ weight.double().T).log_softmax(-1)
-    return [rows[wanted >= 0].gather(1, wanted[wanted >= 0, None])[:, 0] for rows, wanted in zip(logprobs, targets, strict=True)]
+    return [
+        rows[wanted >= 0].gather(1, wanted[wanted >= 0, None])[:, 0]
+        for rows, wanted in zip(logprobs, targets, strict=True)
+    ]
 
 
 def assert_same(out, expected, leaves):
@@ -36,7 +39,9 @@ def assert_same(out, expected, leaves):
 FORMULAS = {
     "faaf": (
         fused_faaf_loss,
-        lambda r: [(1 - 0.4 * (r[i].mean() - r[i + 2].mean() + r[i + 4].mean() - r[i + 6].mean())) ** 2 for i in (0, 1)],
+        lambda r: [
+            (1 - 0.4 * (r[i].mean() - r[i + 2].mean() + r[i + 4].mean() - r[i + 6].mean())) ** 2 for i in (0, 1)
+        ],
     ),
     "faaf, summed": (
         partial(fused_faaf_loss, reduction="sum"),
@@ -72,7 +77,9 @@ def test_grpo(loss, level):
         terms = terms + 0.3 * (gap.exp() - gap - 1) * (ours - before).exp()
         expected.append(terms.sum() / {"grpo": len(ours), "dr_grpo": 11}.get(loss, (targets >= 0).sum() / 8))
     options = {"loss": loss, "level": level, "epsilon_high": high, "max_length": 11}
-    assert_same(fused_grpo_loss(hidden, weight, targets, advantages, old, reference, 0.3, **options), expected, (hidden, weight))
+    assert_same(
+        fused_grpo_loss(hidden, weight, targets, advantages, old, reference, 0.3, **options), expected, (hidden, weight)
+    )
 
 
 def test_grpo_on_policy_is_the_plain_policy_gradient():
@@ -85,7 +92,9 @@ def test_grpo_on_policy_is_the_plain_policy_gradient():
 
 def calls(reference, old):
     advantages = torch.linspace(-1, 1, 8, device=DEVICE)
-    pairs = [partial(function, ref_logprobs=reference) for function in (fused_faaf_loss, fused_dpo_loss, fused_ipo_loss)]
+    pairs = [
+        partial(function, ref_logprobs=reference) for function in (fused_faaf_loss, fused_dpo_loss, fused_ipo_loss)
+    ]
     return [*pairs, partial(fused_grpo_loss, advantages=advantages, old_logprobs=old, ref_logprobs=reference, beta=0.1)]
 
 

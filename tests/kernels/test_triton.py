@@ -33,13 +33,20 @@ def test_the_kernels_pass_the_cpu_paths_tests_under_the_interpreter():
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("dtype", "options", "aligned"), [("bf16", False, True), ("fp16", True, False), ("fp32", True, True)])
+@pytest.mark.parametrize(
+    ("dtype", "options", "aligned"), [("bf16", False, True), ("fp16", True, False), ("fp32", True, True)]
+)
 @pytest.mark.parametrize(("kernel", "block", "typed"), KERNELS, ids=[kernel.__name__ for kernel, *_ in KERNELS])
 def test_they_compile_without_spilling_registers(kernel, block, typed, dtype, options, aligned, capability):
     """Sizes are run-time arguments, so all shapes share these builds: 8B's and 32B's are the aligned ones."""
     names = kernel.arg_names
     constants = {"BLOCK": block} | {name: None for name in names if name in OPTIONAL and not options}
-    types = dict.fromkeys(INDICES, "*i64") | SCALARS | dict.fromkeys(typed, f"*{dtype}") | dict.fromkeys(constants, "constexpr")
+    types = (
+        dict.fromkeys(INDICES, "*i64")
+        | SCALARS
+        | dict.fromkeys(typed, f"*{dtype}")
+        | dict.fromkeys(constants, "constexpr")
+    )
     signature = {name: types.get(name, "*fp32") for name in names}
     divisible = [i for i, kind in enumerate(signature.values()) if kind[0] == "*" or (aligned and kind == "i32")]
     source = ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in divisible})

@@ -1,9 +1,9 @@
 import json
 from pathlib import Path
 
-import launch
 import pytest
 
+import launch
 from frictive.errors import UserError
 from frictive.training import deepspeed_config
 from frictive.training.settings import Settings

@@ -3,13 +3,14 @@
 import json
 from functools import cache, partial
 
-import launch
-import plain
 import pytest
-import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
+
+import launch
+import plain
+import tiny
 
 COMMON = {"max_steps": 4, "batch_size": 6, "learning_rate": 1e-3, "no_shuffle": True, "precision": "fp32"}
 TRAINER_FILE = {
@@ -27,10 +28,11 @@ CASES = {
     "sharded": {"zero": SHARDED, "max_tokens": 500},
     "a row at a time, odd batch": {"zero": SHARDED, "max_tokens": 1, "batch_size": 5},
     "lora": {"lora_r": 4, "max_tokens": 500},
-    "lora, sharded, checkpointed": {"lora_r": 4, "zero": SHARDED, "gradient_checkpointing": True},
-    "checkpointed": {"gradient_checkpointing": True, "max_tokens": 500},
+    "lora, sharded, checkpointed": {"lora_r": 4, "zero": SHARDED, "checkpointed_layers": 2},
+    "checkpointed": {"checkpointed_layers": 1, "max_tokens": 500},
     "untied gpt2": {"model": "gpt2", "zero": SHARDED},
     "a model that cannot share": {"model": "lfm2", "zero": SHARDED, "max_tokens": 1500},
+    "a mixture of experts": {"model": "moe", "zero": SHARDED, "max_tokens": 500},
     "stage 0": {"zero": {"stage": 0}, "max_tokens": 500},
     "stage 1": {"zero": {"stage": 1}, "max_tokens": 500},
     "stage 2": {"zero": {"stage": 2, "reduce_bucket_size": "auto"}, "max_tokens": 500},
@@ -45,6 +47,7 @@ def flags(llama, friction_file, tmp_path_factory):
     models = {
         "llama": llama,
         "gpt2": tiny.save(folder / "gpt2", tiny.model("gpt2", tie_word_embeddings=False)),
+        "moe": tiny.save(folder / "moe", tiny.model("mixtral", num_local_experts=8)),
         "lfm2": tiny.save(folder / "lfm2", tiny.model("lfm2", layer_types=["conv", "full_attention"])),
     }
     result = {}
@@ -88,7 +91,8 @@ def test_one_rank_matches_the_plain_loop(flags, name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_match_the_plain_loop(flags, two_ranks, name):
-    assert launch.record(two_ranks / name)["ranks"] == 2
+    record = launch.record(two_ranks / name)
+    assert (record["ranks"], record["weights_whole"]) == (2, CASES[name].get("zero", {}).get("stage") != 3)
     assert_matches_the_plain_loop(two_ranks / name, flags[name])
 
 
@@ -119,17 +123,30 @@ def test_evaluation_compares_with_the_starting_model(flags, llama):
     assert launch.curve(run) == pytest.approx(expected(llama, 6, 0)[0], rel=1e-4)
 
 
+@pytest.mark.parametrize("case", ["defaults", "sharded"])
 @pytest.mark.parametrize("lora_r", [0, 4])
-def test_an_adapter_is_both_start_and_reference(flags, llama, lora_r):
+def test_an_adapter_is_both_start_and_reference(flags, llama, lora_r, case):
     adapter = launch.train(**flags["lora"], output_dir="first") / "model"
     start = AutoPeftModelForCausalLM.from_pretrained(adapter, is_trainable=True)
     start = start if lora_r else start.merge_and_unload().requires_grad_()
     losses, _, _ = plain.train(llama, tiny.friction_rows(13), 4, 6, 1e-3, start=start)
-    run = launch.train(**flags["defaults"] | {"model": adapter, "lora_r": lora_r})
+    run = launch.train(**flags[case] | {"model": adapter, "lora_r": lora_r})
     assert launch.curve(run) == pytest.approx(losses, rel=1e-4)
 
 
-def test_bf16_starts_at_one_and_learns(flags):
-    losses = launch.curve(launch.train(**flags["defaults"] | {"precision": "bf16", "batch_size": 13}))
+def test_a_sharded_reward_model_and_a_sharded_reference_change_nothing(flags):
+    other = tiny.save("other", tiny.model(seed=5))
+    runs = {"reward": {}, "dpo": {"reference": other, "lora_r": 2}}
+    launch.commands_on_two_ranks(
+        [launch.words("train", k, output_dir=k, **flags["sharded"], **v) for k, v in runs.items()]
+    )
+    for method, more in runs.items():
+        whole = launch.train(method, f"whole-{method}", cache_dir="other-cache", **flags["defaults"], **more)
+        assert launch.curve(method) == pytest.approx(launch.curve(whole), rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["defaults", "sharded"])
+def test_bf16_starts_at_one_and_learns(flags, case):
+    losses = launch.curve(launch.train(**flags[case] | {"precision": "bf16", "batch_size": 13}))
     assert losses[0] == pytest.approx(1, abs=0.05)
     assert losses[-1] < 0.8

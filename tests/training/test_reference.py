@@ -2,8 +2,9 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-import launch
 import pytest
+
+import launch
 import tiny
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import tiny
 import torch
 from torch._subclasses import FakeTensorMode
 
+import tiny
 from frictive.data.example import Sequence
 from frictive.tree import attention
 from frictive.tree.attention import Attention, attend

@@ -1,10 +1,10 @@
-import plain
 import pytest
-import tiny
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
+import plain
+import tiny
 from frictive import tree_logprobs
 
 
@@ -131,4 +131,6 @@ def test_wrong_input_is_named():
         with pytest.raises((ValueError, IndexError), match=message):
             tree_logprobs(model, *arguments)
     with pytest.raises(ValueError, match="prompt and prefix tuning"):
-        tree_logprobs(get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)), ids, labels)
+        tree_logprobs(
+            get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)), ids, labels
+        )

@@ -1,11 +1,11 @@
 """Whatever way the probe picks for an architecture gives the model's own log-probabilities and gradients."""
 
 import numpy as np
-import plain
 import pytest
-import tiny
 import torch
 
+import plain
+import tiny
 from frictive.data.example import Sequence
 from frictive.errors import UserError
 from frictive.tree.batch import lay_out

@@ -5,11 +5,13 @@ import os
 import sys
 import time
 
-from frictive.errors import UserError
+from frictive.errors import Stopped, UserError
 
 COMMANDS = {
     "train": "train with a method, or with a file that defines one",
     "inspect": "show rows as the model will see them",
+    "plan": "memory on each GPU, and the settings that fit",
+    "export": "one plain model from a run or a checkpoint",
     "intervene": "write the frictive state and an intervention for each dialogue",
 }
 USAGE = "usage: frictive COMMAND [--help]\n\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
@@ -26,11 +28,17 @@ def main(arguments: list[str] | None = None) -> None:
             raise UserError(f"Name a command.\n{USAGE}")
         importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
     except UserError as mistake:
-        # Every rank finds the same mistake, and the launcher ends them all once the first has said it.
+        # Every rank usually finds the same mistake, and the launcher ends them all once the first has said it.
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(30)
+            time.sleep(5)
         print(f"error: {mistake}", file=sys.stderr)
         sys.exit(2)
+    except Stopped as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"Stopped by {stop}. Run the same command again to go on.", flush=True)
+        sys.exit(stop.status)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -18,15 +18,21 @@ from frictive.training.settings import flag
 CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
 
 
-def parse(program: str, arguments: list[str], *kinds: type) -> tuple[list[Any], set[str]]:
-    """One instance of each dataclass, and the names of the settings that the user gave."""
+def parse(
+    program: str, arguments: list[str], *kinds: type, ignore_other_keys: bool = False
+) -> tuple[list[Any], set[str]]:
+    """One instance of each dataclass, and the names of the settings that the user gave.
+
+    With `ignore_other_keys`, a YAML file may also hold the settings of a method.
+    """
     known = {field.name: field for kind in kinds for field in fields(kind)}
     arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
     given = {_name(word) for word in arguments if word.startswith("--")}
     if "--config" in arguments[:-1]:
         path = Path(arguments[arguments.index("--config") + 1])
-        for name, value in _read_config(path, known).items():
-            if name not in given:
+        others = {field.name: field for kind in METHODS.values() for field in fields(kind) if ignore_other_keys}
+        for name, value in _read_config(path, others | known).items():
+            if name in known and name not in given:
                 arguments += _as_flags(name, value)
                 given.add(name)
     for name in given - {*known, "config", "help"}:

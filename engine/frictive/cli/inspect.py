@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -12,9 +11,7 @@ from rich.text import Text
 
 from frictive.cli.flags import method_named, parse
 from frictive.data import samples
-from frictive.data.dataset import Account, examples
 from frictive.data.example import Example, Sequence
-from frictive.data.sources import read_rows
 from frictive.training.console import console
 from frictive.training.settings import Inputs, Settings
 from frictive.tree.batch import tree_size
@@ -35,11 +32,12 @@ def main(arguments: list[str]) -> None:
     kind = method_named("frictive inspect", arguments)
     (method, options), _ = parse(f"frictive inspect {arguments[0]}", arguments[1:], kind, Options)
 
+    from frictive.training.job import read_dataset
     from frictive.training.source import Source
 
-    encoder, account = Source.find(options.model).encoder(options.max_length), Account()
-    rows = read_rows(options.data or samples.TRAIN, method.columns, options.renames)
-    kept = examples(rows, partial(method.sequences, encoder=encoder), account)
+    encoder = Source.find(options.model).encoder(options.max_length)
+    data = read_dataset(options.data or samples.TRAIN, "train", method, encoder, options)
+    kept, account = iter(data), data.account
     if options.json:
         for example in kept:
             print(_as_json(example))

@@ -11,8 +11,7 @@ from frictive.cli.flags import parse
 from frictive.data import friction, samples
 from frictive.data.dataset import Account
 from frictive.data.sources import read_rows
-from frictive.errors import UnusableRow, UserError
-from frictive.training import ranks
+from frictive.errors import UnusableRow
 from frictive.training.console import console
 from frictive.training.settings import Inputs
 
@@ -45,20 +44,18 @@ def show(options: Options) -> None:
     encoder, account, dialogues = source.encoder(options.max_length), Account(), {}
     rows = read_rows(options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
     for index, row in enumerate(islice(rows, options.limit)):
-        account.read += 1
         try:
             dialogue = friction.dialogue(row)
             encoder.opening(dialogue, "".join(friction.STATE), 2 * options.max_new_tokens + 8)
             dialogues[index] = dialogue
-            account.kept += 1
+            account.keep()
         except UnusableRow as reason:
-            account.skip(row, reason)
-    if not dialogues:
-        raise UserError(f"No row can be used: {account}")
+            account.skip(row.where, str(reason))
+    account.check()
     if account.skipped:
         print(account, file=sys.stderr)
 
-    model = load(source, torch.bfloat16 if torch.cuda.is_available() else torch.float32).to(ranks.device())
+    model = load(source, torch.bfloat16 if torch.cuda.is_available() else torch.float32)
     waiting = iter(dialogues.items())
     while batch := dict(islice(waiting, options.batch_size)):
         replies = intervene(model, encoder, list(batch.values()), options.max_new_tokens)

@@ -10,7 +10,8 @@ from frictive.training import ranks
 from frictive.training.console import console
 from frictive.training.settings import Settings
 
-DEMO_STEPS = 12
+DEMO_STEPS = 10
+DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
 
 
 def main(arguments: list[str]) -> None:
@@ -22,6 +23,8 @@ def main(arguments: list[str]) -> None:
         settings = replace(
             settings, data=samples.TRAIN, eval_data=settings.eval_data or samples.HELD_OUT, max_steps=steps
         )
+        if settings.learning_rate is None:
+            settings = replace(settings, learning_rate=DEMO_LEARNING_RATES[settings.lora_r > 0])
     elif "model" not in given:
         console.print(f"No --model, so this trains {settings.model}.")
 

@@ -1,22 +1,30 @@
 """A data source as examples, with an account of every row."""
 
 import json
-import math
 import os
 import pickle
 import tempfile
 import zlib
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice, pairwise
+from multiprocessing import get_context
+from typing import NamedTuple
 
 import xxhash
 
 from frictive.data.example import Example, Sequence
-from frictive.data.messages import text
 from frictive.data.row import Row
+from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
+
+Encode = Callable[[Row], tuple[dict[str, Sequence], dict[str, float]]]
+CHUNK = 128  # rows that a worker takes at once
+BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could start
 
 
 @dataclass
@@ -27,9 +35,17 @@ class Account:
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
 
-    def skip(self, row: Row, reason: UnusableRow) -> None:
-        self.skipped[str(reason)] += 1
-        self.first_skipped.setdefault(str(reason), row.where)
+    def keep(self, shortened: bool = False) -> None:
+        self.read, self.kept, self.shortened = self.read + 1, self.kept + 1, self.shortened + shortened
+
+    def skip(self, where: str, reason: str) -> None:
+        self.read += 1
+        self.skipped[reason] += 1
+        self.first_skipped.setdefault(reason, where)
+
+    def check(self) -> None:
+        if not self.kept:
+            raise UserError(f"No row can be used: {self}")
 
     def __str__(self) -> str:
         lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
@@ -37,34 +53,35 @@ class Account:
         return "\n  ".join(lines)
 
 
-def examples(rows: Iterable[Row], encode: Callable[[Row], dict[str, Sequence]], account: Account) -> Iterator[Example]:
-    for index, row in enumerate(rows):
-        account.read += 1
-        try:
-            example = Example(index, row.where, encode(row), _weight(row))
-        except UnusableRow as reason:
-            account.skip(row, reason)
-            continue
-        account.kept += 1
-        account.shortened += any(sequence.shortened for sequence in example.sequences.values())
-        yield example
-    if not account.kept:
-        raise UserError(f"No row can be used: {account}")
+class _Stored(NamedTuple):
+    example: bytes
+    shortened: bool
+    longest: int
+    nodes: int  # in a tree of its own
+    prompt: int  # a hash of what its sequences share before the first scored token
 
 
 class Dataset:
     """Examples by number. They wait in a temporary file, so memory does not grow with the data."""
 
-    def __init__(self, rows: Iterable[Row], encode: Callable[[Row], dict[str, Sequence]]) -> None:
+    def __init__(self, rows: Iterable[Row], encode: Encode, workers: int = 1) -> None:
         self.account = Account()
-        self.longest = 0
+        self.longest = self.largest = self.nodes = 0  # tokens in a sequence, nodes in an example, nodes in all
+        self.prompts = array("Q")
         self._content = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
         self._offsets = array("q", [0])
-        for example in examples(map(self._hashed, rows), encode, self.account):
-            self.longest = max(self.longest, *(len(sequence.tokens) for sequence in example.sequences.values()))
-            self._offsets.append(self._offsets[-1] + self._file.write(zlib.compress(pickle.dumps(example), 1)))
+        for where, outcome in chain.from_iterable(_in_chunks(enumerate(map(self._hashed, rows)), encode, workers)):
+            if isinstance(outcome, str):
+                self.account.skip(where, outcome)
+                continue
+            self.account.keep(outcome.shortened)
+            self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
+            self.nodes += outcome.nodes
+            self.prompts.append(outcome.prompt)
+            self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
         self._file.flush()
+        self.account.check()
 
     @property
     def digest(self) -> str:
@@ -78,18 +95,49 @@ class Dataset:
         start, end = self._offsets[index], self._offsets[index + 1]
         return pickle.loads(zlib.decompress(os.pread(self._file.fileno(), end - start, start)))
 
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
     def _hashed(self, row: Row) -> Row:
         self._content.update(json.dumps(row.fields, sort_keys=True, default=str).encode())
         return row
 
 
-def _weight(row: Row) -> float:
-    if "weight" not in row.fields or not (written := text(row, "weight").strip()):
-        return 1.0
-    try:
-        weight = float(written)
-    except ValueError:
-        weight = math.nan
-    if not 0 <= weight < math.inf:
-        raise UserError(f"{row.where}: 'weight' must be a number of 0 or more, such as 0.5, not {written!r}.")
-    return weight
+Outcomes = list[tuple[str, _Stored | str]]
+_inherited: list[Encode] = []  # a forked worker gets the encoder this way, as it cannot be pickled
+
+
+def _in_chunks(rows: Iterator[tuple[int, Row]], encode: Encode, workers: int) -> Iterator[Outcomes]:
+    chunks = iter(lambda: list(islice(rows, CHUNK)), [])
+    yield from map(partial(_encode, encode=encode), islice(chunks, BEFORE_WORKERS if workers > 1 else None))
+    with ProcessPoolExecutor(workers, get_context("fork"), _inherited.append, (encode,)) as pool:
+        waiting: deque[Future[Outcomes]] = deque()
+        for chunk in chunks:
+            waiting.append(pool.submit(_encode, chunk))
+            if len(waiting) > 3 * workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def _encode(chunk: list[tuple[int, Row]], encode: Encode | None = None) -> Outcomes:
+    outcomes: Outcomes = []
+    for index, row in chunk:
+        try:
+            outcomes.append((row.where, _store(Example(index, row.where, *(encode or _inherited[0])(row)))))
+        except UnusableRow as reason:
+            outcomes.append((row.where, str(reason)))
+    return outcomes
+
+
+def _store(example: Example) -> _Stored:
+    sequences = sorted(example.sequences.values(), key=lambda sequence: sequence.tokens.tobytes())
+    shared = [common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences)]
+    lengths = [len(sequence.tokens) for sequence in sequences]
+    prompt = sequences[0].tokens[: min([int(sequences[0].scored.argmax()), *shared])]
+    return _Stored(
+        zlib.compress(pickle.dumps(example), 1),
+        any(sequence.shortened for sequence in sequences),
+        max(lengths),
+        sum(lengths) - sum(shared),
+        xxhash.xxh3_64_intdigest(prompt.tobytes()),
+    )

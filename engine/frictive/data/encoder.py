@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from frictive.data.example import Sequence
-from frictive.data.messages import Chat, Message
+from frictive.data.forms import ChatReplies, TextReplies
+from frictive.data.messages import Chat, Message, is_blank
 from frictive.data.template import Template
 from frictive.data.tokens import Tokens, common_prefix
 from frictive.errors import UnusableRow
@@ -25,12 +26,49 @@ class Encoder:
         self.tokenizer, self.max_length = tokenizer, max_length
         self.template = Template(tokenizer)
         self.tokens = Tokens(tokenizer, self.template.frame)
+        self.pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+    def replies(self, row: ChatReplies | TextReplies) -> dict[str, Sequence]:
+        if isinstance(row, ChatReplies):
+            return self.chat(row.prompt, row.replies)
+        asked = self.tokens.plain(row.prompt)
+        sequences = _scored_after(asked, {name: self._ended(row.prompt + one) for name, one in row.replies.items()})
+        if self._excess(sequences) <= 0:
+            return sequences
+        start = int(asked[0] == self.tokenizer.bos_token_id)
+        return self._cut(sequences, start, int(next(iter(sequences.values())).scored.argmax()))
+
+    def document(self, text: str) -> Sequence:
+        """All of it is scored, and its end goes if it is too long."""
+        tokens = self._ended(text)
+        kept = tokens[: self.max_length]
+        return Sequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
+
+    def conversation(self, chat: Chat) -> Sequence:
+        """Each of the assistant's turns is scored."""
+        ends = [i + 1 for i, turn in enumerate(chat.messages) if turn["role"] == "assistant" and not is_blank([turn])]
+        if not ends:
+            raise UnusableRow("the assistant says nothing")
+        whole = self._escaped(replace(chat, messages=chat.messages[: ends[-1]]))
+        kept = _latest(whole, lambda part: len(self.tokens.rendered(self.template.render(part))) <= self.max_length)
+        text, spans = self.template.assistant_spans(kept)
+        tokens = self.tokens.rendered(text)
+        sequence = Sequence(tokens, np.zeros(len(tokens), bool), shortened=len(kept.messages) < len(whole.messages))
+        for span in spans:
+            start, end = (common_prefix(self.tokens.rendered(text[:place]), tokens) for place in span)
+            sequence.scored[max(start, 1) : end] = True
+        if not sequence.scored_count:
+            raise UnusableRow("a reply has no token to score")
+        if len(tokens) <= self.max_length:
+            return sequence
+        first = next(i for i, turn in enumerate(kept.messages) if turn["role"] == "assistant")
+        return self._cut({"": sequence}, *self._oldest_turn(replace(kept, messages=kept.messages[:first])))[""]
 
     def chat(
         self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}
     ) -> dict[str, Sequence]:
         """`leads` gives, for any reply, the text of a preamble that it starts with."""
-        prompt = Chat(self.tokens.escape(prompt.messages), self.tokens.escape(prompt.options))
+        prompt = self._escaped(prompt)
         replies = self.tokens.escape(dict(replies))
         leads = self.tokens.escape(dict(leads))
         sequences = self._whole(prompt, replies, leads)
@@ -41,7 +79,7 @@ class Encoder:
 
     def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
         """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
-        prompt = Chat(self.tokens.escape(prompt.messages), self.tokens.escape(prompt.options))
+        prompt = self._escaped(prompt)
         start = self.tokens.escape(start)
 
         def tokens_of(chat: Chat) -> np.ndarray:
@@ -52,6 +90,12 @@ class Encoder:
         if (excess := len(tokens) + room - self.max_length) <= 0:
             return tokens
         return np.delete(tokens, self._span(excess, *self._oldest_turn(prompt)))
+
+    def _escaped(self, chat: Chat) -> Chat:
+        return Chat(self.tokens.escape(chat.messages), self.tokens.escape(chat.options))
+
+    def _ended(self, text: str) -> np.ndarray:
+        return self.tokens.plain(text.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token)
 
     def _whole(
         self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str]

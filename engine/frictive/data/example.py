@@ -1,6 +1,6 @@
 """What a row becomes: token sequences."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,11 +10,16 @@ class Sequence:
     tokens: np.ndarray  # int32 [L]
     scored: np.ndarray  # bool [L]; never the first token, which nothing predicts
     lead: int = 0  # how many of the scored tokens, from the first, are a preamble such as FAAF's φ
-    shortened: bool = False  # the start of its prompt was dropped to fit
+    shortened: bool = False  # some of it was dropped to fit
 
     @property
     def scored_count(self) -> int:
         return int(np.count_nonzero(self.scored))
+
+    def rated(self, pad: int) -> "Sequence":
+        """For a reward model, which `transformers` reads at the last token that is not padding."""
+        end = len(np.trim_zeros(self.tokens != pad, "b")) or 1
+        return replace(self, tokens=np.append(self.tokens[:end], np.int32(pad)), scored=np.arange(end + 1) == end)
 
 
 @dataclass(frozen=True)
@@ -24,4 +29,4 @@ class Example:
     row: int  # counted from 0 over the rows read, skipped ones included
     where: str
     sequences: dict[str, Sequence]
-    weight: float = 1.0
+    numbers: dict[str, float] = field(default_factory=dict)  # its weight, and what else the objective reads

@@ -34,23 +34,28 @@ def dialogue(row: Row) -> Chat:
     return prompt
 
 
+def has_state(row: Row) -> bool:
+    return any(name.endswith(("frictive_state", *STATE_PARTS)) for name in row.fields)
+
+
 def intervention(row: Row, side: str) -> Intervention:
     """`side` is "chosen" or "rejected"."""
-    name = column(row, side, f"{side}_friction", f"{side}_friction_statement")
-    reply, state = _reply(row, name), _state(row, side)
-    if not reply:
-        raise UnusableRow("a reply is empty")
+    said, state = reply(row, side), _state(row, side)
     if not state:
         raise UnusableRow("the frictive state is empty")
-    rationales = [
-        key for key in (f"{name}_rationale", f"{side}_friction_rationale", f"{side}_rationale") if key in row.fields
-    ]
-    if rationales and (rationale := text(row, *rationales).strip()):
-        reply = f"{rationale.join(RATIONALE)}\n{reply}"
-    return Intervention(state.join(STATE), reply)
+    return Intervention(state.join(STATE), said)
 
 
-def _reply(row: Row, name: str) -> str:
+def reply(row: Row, side: str) -> str:
+    name = column(row, side, f"{side}_friction", f"{side}_friction_statement")
+    if not (said := _text_of(row, name)):
+        raise UnusableRow("a reply is empty")
+    names = [f"{name}_rationale", f"{side}_friction_rationale", f"{side}_rationale"]
+    rationale = text(row, *names).strip() if row.fields.keys() & names else ""
+    return f"{rationale.join(RATIONALE)}\n{said}" if rationale else said
+
+
+def _text_of(row: Row, name: str) -> str:
     if not is_chat(row, name):
         return text(row, name).strip()
     turns = messages(row, name, "assistant")

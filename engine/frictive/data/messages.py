@@ -1,6 +1,7 @@
 """Reading a row's fields, and checking them once."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,18 @@ def text(row: Row, *names: str) -> str:
     if isinstance(value, list | dict | bool):
         raise UserError(f"{row.where}: {name!r} must be text, not a {type(value).__name__}.")
     return "" if value is None else str(value)
+
+
+def number(row: Row, name: str, default: float) -> float:
+    if name not in row.fields or not (written := text(row, name).strip()):
+        return default
+    try:
+        value = float(written)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise UserError(f"{row.where}: {name!r} must be a number, such as 0.5, not {written!r:.40}.")
+    return value
 
 
 def is_chat(row: Row, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ def read_rows(
     applies unless the source names its own.
     """
     renames = {column_name(ours): column_name(theirs) for ours, theirs in renames.items()}
+    if unknown := sorted(renames.keys() - set(columns)):
+        nearest = "".join(f" Did you mean {name}?" for name in get_close_matches(unknown[0], columns, 1))
+        raise UserError(f"--columns takes OURS=YOURS, and {unknown[0]!r} is not a column that is read.{nearest}")
     keys: list[str] = []
     names: list[str] = []
     is_first = True

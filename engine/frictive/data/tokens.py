@@ -63,8 +63,8 @@ class Tokens:
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
-    differ = np.flatnonzero(a[:length] != b[:length])
-    return int(differ[0]) if len(differ) else length
+    first = int((a[:length] != b[:length]).argmax()) if length else 0
+    return first if length and a[first] != b[first] else length
 
 
 def _any_of(spellings: list[str]) -> re.Pattern[str]:

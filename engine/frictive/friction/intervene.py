@@ -49,6 +49,7 @@ def _continue(
         input_ids=input_ids,
         attention_mask=mask,
         max_new_tokens=room,
+        min_new_tokens=min(room, 4),  # a model that has not learnt the form may stop at once
         do_sample=False,
         eos_token_id=[tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])],
         pad_token_id=tokenizer.eos_token_id,

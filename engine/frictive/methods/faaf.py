@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from frictive.data import friction
+from frictive.data import forms, friction
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
@@ -45,11 +45,11 @@ class FAAF(Method):
             replies |= {side: one.reply for side, one in sides.items()}
         if 2 * len(set(replies.values())) == len(replies):
             raise UnusableRow("the two replies are identical")
-        turns = {name: [{"role": "assistant", "content": reply}] for name, reply in replies.items()}
+        turns = {name: forms.said(reply) for name, reply in replies.items()}
         sequences = encoder.chat(prompt, turns, leads=states)
         return sequences if self.score_state else {name: _without_lead(one) for name, one in sequences.items()}
 
-    def loss(self, scores: Scores) -> Loss:
+    def objective(self, scores: Scores) -> Loss:
         conditioned = (
             scores.pair("chosen_conditioned", "rejected_conditioned") if self.terms != "unconditioned" else None
         )

@@ -1,12 +1,15 @@
 """What every method says: which sequences a row becomes, and what the loss is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
+from frictive.data.messages import number
 from frictive.data.row import Row
+from frictive.errors import UserError
 from frictive.tree.scores import Scores
 from frictive_kernels.objectives import Loss
 
@@ -16,20 +19,29 @@ class Method(ABC):
     """Subclass this as a frozen dataclass. Its fields become flags."""
 
     columns: ClassVar[frozenset[str]]  # those that it reads, which tell a table's header from a title
+    numbers: ClassVar[Mapping[str, float]] = {}  # numeric columns that the objective reads, with their defaults
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # the defaults for all weights, and for LoRA
+    uses_reference: ClassVar[bool] = True
+    scalar_head: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
         return type(self).__name__.lower()
 
     @property
-    def uses_reference(self) -> bool:
-        return True
+    def known_columns(self) -> frozenset[str]:
+        return self.columns | {*self.numbers, "weight", "system", "tools", "chat_template_kwargs"}
 
     @abstractmethod
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         """The same names, in the same order, for every row. Raise `UnusableRow` to skip one."""
 
     @abstractmethod
-    def loss(self, scores: Scores) -> Loss:
+    def objective(self, scores: Scores) -> Loss:
         """One loss for each example. A step minimises their mean."""
+
+    def encode(self, row: Row, encoder: Encoder) -> tuple[dict[str, Sequence], dict[str, float]]:
+        numbers = {name: number(row, name, default) for name, default in {"weight": 1.0, **self.numbers}.items()}
+        if numbers["weight"] < 0:
+            raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
+        return self.sequences(row, encoder), numbers

@@ -87,13 +87,23 @@ def adam_options(config: Config) -> dict[str, Any]:
     return {"betas": tuple(betas or (0.9, 0.999)), "eps": eps or 1e-8}
 
 
-def complete(config: Config, settings: Settings, *, steps: int, ranks: int, hidden: int, keep_gathered: bool) -> Config:
-    """What DeepSpeed is given. `keep_gathered` says that the whole model's weights fit on every rank."""
+def complete(
+    config: Config, settings: Settings, *, whole: bool, steps: int, ranks: int, hidden: int, sub_group: int
+) -> Config:
+    """What DeepSpeed is given. `whole` says that every rank keeps all the weights gathered."""
+    if explicit(config, "zero_optimization.stage") == 3:
+        ours = dict.fromkeys(
+            ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "sub_group_size"), "auto"
+        )
+        config = config | {
+            "zero_optimization": ours | {"memory_efficient_linear": not whole} | config["zero_optimization"]
+        }
     autos = {
         "reduce_bucket_size": max(hidden**2, 2**22),
         "stage3_prefetch_bucket_size": max(int(0.9 * hidden**2), 2**22),
-        "stage3_param_persistence_threshold": 2**40 if keep_gathered else 10 * hidden,
-        "stage3_max_reuse_distance": 0 if keep_gathered else 10**9,
+        "stage3_param_persistence_threshold": 2**40 if whole else 10 * hidden,
+        "stage3_max_reuse_distance": 0,  # otherwise DeepSpeed's bookkeeping stalls the second step of a LoRA run
+        "sub_group_size": sub_group,
         "warmup_min_lr": 0,
         "warmup_max_lr": settings.learning_rate,
         "warmup_num_steps": settings.warmup_steps,

@@ -1,9 +1,7 @@
-"""The policy on a DeepSpeed engine."""
+"""A model on a DeepSpeed engine. Every rank must make the same calls on one, in the same order."""
 
-import logging
-import os
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -13,84 +11,130 @@ from transformers import get_scheduler
 from frictive.errors import UserError
 from frictive.training.deepspeed_config import Config
 from frictive.training.settings import Settings
-
-# Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-import deepspeed
+from frictive.training.sharding import Root, deepspeed, own_slice, shape
 
 T = TypeVar("T")
-
-warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # addressed to DeepSpeed
-deepspeed.utils.logger.setLevel(logging.ERROR)
-# Skips compiling a shared-memory all-reduce at the first start, which takes 40 s and needs ninja on PATH.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class _Root(nn.Module):
-    """ZeRO-3 gathers weights only within its root module's forward, so any use of the model goes through this."""
+class Frozen:
+    """A model that only scores."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[nn.Module], T]) -> T:
-        return work(self.model)
-
-
-class Engine:
-    """Every rank must make the same calls on this, in the same order."""
-
-    def __init__(self, model: nn.Module, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
-        self.model = model
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trained if (len(shape(p)) > 1) == matrices], "weight_decay": decay}
-            for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
-        ]
-        optimizer = torch.optim.AdamW(
-            [g for g in groups if g["params"]], settings.learning_rate or 0, fused=True, **adam
-        )
-        kind = "constant_with_warmup" if settings.lr_schedule == "constant" else settings.lr_schedule
-        schedule = None if "scheduler" in config else get_scheduler(kind, optimizer, settings.warmup_steps, steps)
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        try:
-            self._engine = deepspeed.initialize(
-                model=_Root(model), optimizer=optimizer, lr_scheduler=schedule, config=config
-            )[0]
-        except (ValueError, deepspeed.runtime.config.DeepSpeedConfigError) as error:
-            raise UserError(f"DeepSpeed refuses {settings.ds or 'these settings'}: {error!s:.400}") from None
-        # DeepSpeed casts buffers with the weights, and RoPE's frequencies in bf16 are another model's.
-        for name, buffer in model.named_buffers():
-            buffer.data = buffers[name].to(buffer.device)
+    def __init__(self, root: Root, config: Config) -> None:
+        self.model = root.model
+        self._engine: Any = _initialize(root, config) if any(True for _ in root.parameters()) else root
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
         """work(model)"""
         return self._engine(work)
+
+    def release(self) -> None:
+        """Shards again whatever is gathered, as a forward pass that failed midway leaves it."""
+        if not isinstance(self._engine, Root):
+            self._engine.empty_partition_cache()
+
+    def close(self) -> None:
+        if not isinstance(self._engine, Root):
+            self._engine.destroy()
+
+
+class Engine(Frozen):
+    def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
+        self.model = root.model
+        self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        groups = [
+            {"params": [p for p in self._trained.values() if (len(shape(p)) > 1) == matrices], "weight_decay": decay}
+            for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
+        ]
+        self._adam = torch.optim.AdamW(
+            [g for g in groups if g["params"]], settings.learning_rate or 0, fused=True, **adam
+        )
+        kind = "constant_with_warmup" if settings.lr_schedule == "constant" else settings.lr_schedule
+        schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, settings.warmup_steps, steps)
+        self._engine = _initialize(root, config, optimizer=self._adam, lr_scheduler=schedule)
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient the sum, over ranks, of each one's loss."""
         self._engine.backward(loss * self._engine.dp_world_size, scale_wrt_gas=False)
 
     def step(self) -> float | None:
-        """Returns the gradient's norm before clipping, or None if fp16 overflowed and the update was skipped."""
+        """Returns the gradient's norm before clipping, or None if fp16 overflowed and its scale was lowered."""
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
-
-    def release(self) -> None:
-        """Shards again whatever is gathered, as a forward pass that failed midway leaves it."""
-        self._engine.empty_partition_cache()
+        if self._engine.was_step_applied():
+            return float(self._engine.get_global_grad_norm())
+        return None if self._engine.fp16_enabled() else torch.nan
 
     @property
     def learning_rate(self) -> float:
         return self._engine.get_lr()[0]
 
+    def counters(self) -> dict[str, Any]:
+        """With `state`, all that a later step depends on."""
+        scaler = self._loss_scaler()
+        return {
+            "updates": max((int(state["step"]) for state in self._adam.state.values()), default=0),
+            "learning_rates": [group["lr"] for group in self._adam.param_groups],
+            "schedule": self._engine.lr_scheduler.state_dict(),
+            "loss_scaler": {k: v for k, v in vars(scaler).items() if isinstance(v, int | float)} if scaler else {},
+        }
 
-def shape(parameter: Tensor) -> torch.Size:
-    """The whole parameter's, sharded or not."""
-    return getattr(parameter, "ds_shape", parameter.shape)
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Each weight in fp32 and AdamW's moments of it, whole, whatever the ZeRO stage and the number of ranks."""
+        for name, parameter in self._trained.items():
+            for kind in ("master", *MOMENTS):
+                if not self._engine.zero_optimization():
+                    value = self._unsharded(parameter, kind)
+                else:
+                    value = _zero_get(parameter, kind)
+                yield f"{name}/{kind}", value.detach().reshape(shape(parameter))
+
+    def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
+        """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
+        for name, parameter in self._trained.items():
+            for kind in ("master", *MOMENTS):
+                value = read(f"{name}/{kind}", shape(parameter))
+                if not self._engine.zero_optimization():
+                    self._unsharded(parameter, kind).data.copy_(value)
+                else:
+                    _zero_set(parameter, kind, value)
+                if kind == "master":
+                    with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                        parameter.data.copy_(value)
+        for state in self._adam.state.values():
+            state["step"].fill_(counters["updates"])
+        for group, rate in zip(self._adam.param_groups, counters["learning_rates"], strict=True):
+            group["lr"] = rate
+        self._engine.lr_scheduler.load_state_dict(counters["schedule"])
+        if scaler := self._loss_scaler():
+            vars(scaler).update(counters["loss_scaler"])
+
+    def _unsharded(self, parameter: Tensor, kind: str) -> Tensor:
+        wrapper = self._engine.optimizer  # in 16 bits it holds the fp32 copies
+        halves, masters = (chain(*getattr(wrapper, name, [])) for name in ("fp16_groups", "fp32_groups"))
+        master = dict(zip(halves, masters, strict=True)).get(parameter, parameter)
+        return master if kind == "master" else self._adam.state[master].get(kind, torch.zeros_like(master))
+
+    def _loss_scaler(self) -> Any:
+        wrapper = self._engine.optimizer
+        return getattr(wrapper, "loss_scaler", None) if self._engine.fp16_enabled() else None
 
 
-def whole(parameter: Tensor) -> Tensor:
-    """A copy on the CPU, for which every rank must ask."""
-    with deepspeed.zero.GatheredParameters([parameter]):
-        return parameter.detach().to("cpu", copy=True)
+def _zero_get(parameter: Tensor, kind: str) -> Tensor:
+    if kind == "master":
+        return deepspeed.utils.safe_get_full_fp32_param(parameter)
+    return deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
+
+
+def _zero_set(parameter: Any, kind: str, value: Tensor) -> None:
+    scope, key = "full", () if kind == "master" else (kind,)
+    if hasattr(parameter, "ds_id"):  # ZeRO-3's "full" setters fail on a size that the ranks do not divide
+        scope, value = "local", own_slice(value, parameter)
+        value = nn.functional.pad(value, (0, parameter.ds_tensor.numel() - len(value)))
+    getattr(deepspeed.utils, f"safe_set_{scope}_{'optimizer_state' if key else 'fp32_param'}")(parameter, value, *key)
+
+
+def _initialize(root: Root, config: Config, **training: Any) -> Any:
+    try:
+        return deepspeed.initialize(model=root, config=config, **training)[0]
+    except (ValueError, deepspeed.runtime.config.DeepSpeedConfigError) as error:
+        raise UserError(f"DeepSpeed refuses these settings: {error!s:.400}") from None

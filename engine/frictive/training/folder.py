@@ -27,6 +27,10 @@ class Folder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
     def claim(self, identity: dict[str, Any]) -> dict[str, Any]:
         """Takes the folder for the run that `identity` describes. Returns its `run.json` so far, if any."""
         try:
@@ -39,7 +43,9 @@ class Folder:
             raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
         advice = "Pass another --output-dir, or delete that one."
         if not (self.path / "run.json").exists():
-            if taken := [name for name in ("model", "metrics.jsonl", "curves.png") if (self.path / name).exists()]:
+            if taken := [
+                name for name in ("model", "checkpoints", "metrics.jsonl", "curves.png") if (self.path / name).exists()
+            ]:
                 raise UserError(f"{self.path} already holds {taken[0]}, from something else. {advice}")
             return {}
         try:
@@ -47,6 +53,8 @@ class Folder:
             before = dict(record["identity"])
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {advice}") from None
+        if record.get("format", FORMAT) > FORMAT:
+            raise UserError(f"{self.path} has format {record['format']}, from a newer Frictive. Upgrade to open it.")
         if changed := [
             f"{key} was {before[key]}, now {identity.get(key)}" for key in before if before[key] != identity.get(key)
         ]:
@@ -65,10 +73,15 @@ class Folder:
             file.write(json.dumps(line) + "\n")
 
     def lines(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_text().splitlines()]
+        """A last line that a kill cut short is left out."""
+        path = self.path / "metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def clear_metrics(self) -> None:
-        self._replace("metrics.jsonl", "")
+    def keep_metrics(self, steps: int) -> None:
+        """Drops the lines of later steps, which are about to be taken again."""
+        self._replace(
+            "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.lines() if line["step"] <= steps)
+        )
 
     def _replace(self, name: str, content: str) -> None:
         draft = self.path / f".{name}"

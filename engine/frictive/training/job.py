@@ -1,6 +1,7 @@
 """Settles and checks everything that can be, before a weight is loaded."""
 
 import json
+import math
 import os
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
@@ -14,24 +15,17 @@ import torch
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
 from frictive.data.sources import read_rows
+from frictive.errors import UserError
 from frictive.methods import Method
 from frictive.training import deepspeed_config, order, ranks
 from frictive.training.console import console
-from frictive.training.settings import Settings
+from frictive.training.settings import Inputs, Settings
 from frictive.training.source import Source
 
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
-    "model",
-    "data",
-    "eval_data",
-    "eval_every",
-    "ds",
-    "output_dir",
-    "cache_dir",
-    "max_tokens",
-    "columns",
-    "gradient_checkpointing",
+    *("model", "reference", "data", "eval_data", "columns", "ds", "output_dir", "cache_dir"),
+    *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
 
 
@@ -41,7 +35,8 @@ class Job:
     settings: Settings  # with defaults and the DeepSpeed file's values filled in
     ds: deepspeed_config.Config
     source: Source
-    fingerprint: str
+    reference: Source | None  # if it is not the model itself
+    fingerprints: dict[str, str]  # of "model" and "reference"
     encoder: Encoder
     data: Dataset
     eval_data: Dataset | None
@@ -52,9 +47,18 @@ class Job:
         """What decides the result. Two jobs with one identity are one run."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
         identity |= {"method": self.method.name, **asdict(self.method), **deepspeed_config.adam_options(self.ds)}
-        identity |= {"scheduler": self.ds.get("scheduler"), "model": self.fingerprint, "data": self.data.digest}
+        identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
         return json.loads(json.dumps(identity, default=str))
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [data for data in (self.data, self.eval_data) if data]
+
+    @property
+    def step_tokens(self) -> int:
+        """A rank's share of a step, at most."""
+        return max(data.largest for data in self.datasets) * math.ceil(self.settings.batch_size / ranks.count())
 
 
 def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
@@ -63,25 +67,48 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     settings = deepspeed_config.reconcile(settings, given, ds, ranks.count())
     source = Source.find(settings.model)
     encoder = source.encoder(settings.max_length)
+    reference = _reference(method, settings, encoder)
+    default_rate = method.learning_rates[settings.lora_r > 0]
     settings = replace(
         settings,
         max_length=encoder.max_length,
-        learning_rate=method.learning_rates[settings.lora_r > 0]
-        if settings.learning_rate is None
-        else settings.learning_rate,
+        learning_rate=default_rate if settings.learning_rate is None else settings.learning_rate,
         precision=settings.precision or ("bf16" if torch.cuda.is_available() else "fp32"),
         cache_dir=settings.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive",
     )
 
     def dataset(name: str, split: str) -> Dataset:
-        data = Dataset(
-            read_rows(name, method.columns, settings.renames, split), partial(method.sequences, encoder=encoder)
-        )
+        data = read_dataset(name, split, method, encoder, settings)
         console.print(f"{name}: {data.account}")
         return data
 
     data = dataset(str(settings.data), "train")
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
     ranks.start()
-    fingerprint = ranks.on_first(source.fingerprint)
-    return Job(method, settings, ds, source, fingerprint, encoder, data, eval_data, order.steps(len(data), settings))
+    fingerprints = dict.fromkeys(("model", "reference"), ranks.on_first(source.fingerprint))
+    if reference:
+        fingerprints["reference"] = ranks.on_first(reference.fingerprint)
+    steps = order.steps(np.array(data.prompts), settings)
+    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps)
+    if differing := {key for other in ranks.gather(job.identity) for key in other if other[key] != job.identity[key]}:
+        raise UserError(
+            f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
+        )
+    return job
+
+
+def read_dataset(name: str, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
+    rows = read_rows(name, method.known_columns, inputs.renames, split)
+    workers = min(16, len(os.sched_getaffinity(0)) // ranks.on_this_machine()) or 1
+    return Dataset(rows, partial(method.encode, encoder=encoder), workers)
+
+
+def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:
+    if not settings.reference:
+        return None
+    if not method.uses_reference:
+        raise UserError(f"{method.name} uses no reference, so --reference would do nothing.")
+    source = Source.find(settings.reference)
+    if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
+        raise UserError(f"--reference {settings.reference} has another vocabulary than --model {settings.model}.")
+    return source

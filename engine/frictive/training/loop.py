@@ -14,6 +14,7 @@ from frictive.data.dataset import Dataset
 from frictive.errors import UserError
 from frictive.methods import Method
 from frictive.training import ranks
+from frictive.training.engine import Engine
 from frictive.training.policy import MicroBatch, Policy, Reference
 from frictive.tree.scores import sequences_of
 
@@ -24,6 +25,7 @@ EVALUATED_AT_ONCE = 4096
 @dataclass(frozen=True)
 class Loop:
     method: Method
+    engine: Engine
     policy: Policy
     reference: Reference | None
 
@@ -36,12 +38,18 @@ class Loop:
                 batches = upcoming.result() if upcoming else []
                 upcoming = background.submit(self._split, data, steps[index + 1]) if index + 1 < len(steps) else None
                 metrics = self._measure(batches, len(rows), learn=True)
-                metrics["learning_rate"] = self.policy.engine.learning_rate
-                if (norm := self.policy.engine.step()) is not None:
-                    if not 0 <= norm < math.inf:  # DeepSpeed reports a non-finite norm as -1
+                metrics["learning_rate"] = self.engine.learning_rate
+                if (norm := self.engine.step()) is not None:
+                    if not 0 <= norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
                         raise _not_finite("gradient", [data[row].where for row in rows])
                     metrics["grad_norm"] = norm
                 yield metrics | {"seconds": time.perf_counter() - began}
+
+    def idle_step(self, data: Dataset) -> None:
+        """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
+        for batch in self.policy.split([data[0]]):
+            self.engine.backward(self.policy.score(batch).token_logprobs.sum() * 0)
+        self.engine.step()
 
     @torch.no_grad()
     def evaluate(self, data: Dataset) -> Metrics:
@@ -59,10 +67,10 @@ class Loop:
         """Means over all `rows` of the step, so that neither the ranks nor the micro-batches change the result."""
         sums, losses = [], []
         for batch in batches:
-            result = self.method.loss(self.policy.score(batch))
-            loss = (result.losses * batch.weights).sum()
+            result = self.method.objective(self.policy.score(batch))
+            loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts
             if learn:
-                self.policy.engine.backward(loss / rows)
+                self.engine.backward(loss / rows)
             losses.append(result.losses.detach())
             columns = [loss, *(values.sum() for values in result.metrics.values())]
             counts = [sum(len(sequence.tokens) for sequence in sequences_of(batch.examples)), batch.tokens_computed]

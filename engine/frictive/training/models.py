@@ -1,75 +1,129 @@
-"""Loading the policy, and choosing what of it trains."""
+"""Loading a model, and choosing what of it trains."""
 
+import copy
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from frictive.errors import UserError
+from frictive.training import deferred, ranks
 from frictive.training.settings import Settings
 from frictive.training.source import Source
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def load(source: Source, dtype: torch.dtype, *, trainable_adapter: bool = False) -> Any:
-    """The model in evaluation mode, where it stays: that turns off dropout and router noise in any architecture."""
-    transformers.logging.disable_progress_bar()
-    # SDPA, the default, would leave out a soft cap on attention.
-    capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.base, dtype=dtype, attn_implementation="eager" if capped else None, output_loading_info=True
+def architecture(config: Any, scalar_head: bool = False) -> Any:
+    kinds = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if scalar_head else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in kinds:
+        wanted = "sequence classifier" if scalar_head else "causal language model"
+        raise UserError(
+            f"{config.name_or_path} is of type {config.model_type}, for which transformers has no {wanted}."
         )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"{source.base} cannot be loaded as a causal language model: {error!s:.300}") from None
-    if report["missing_keys"]:
-        raise UserError(f"{source.base} has no weights for {', '.join(sorted(report['missing_keys'])[:3])}.")
-    if source.adapter:
-        model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable_adapter)
-    return model.eval()
+    return kinds[type(config)]
 
 
-def load_policy(source: Source, settings: Settings, dtype: torch.dtype) -> nn.Module:
-    """The model as training starts. It then equals the reference, since a new adapter starts at zero."""
-    if source.adapter and settings.lora_r:
-        rank = getattr(PeftConfig.from_pretrained(source.adapter), "r", None)
-        if rank != settings.lora_r:
-            raise UserError(
-                f"{source.adapter} is an adapter of rank {rank}. Pass --lora-r {rank} to go on training it, "
-                "or --lora-r 0 to merge it and train all weights."
-            )
-    torch.manual_seed(settings.seed)
-    model = load(source, dtype, trainable_adapter=True)
-    if source.adapter and not settings.lora_r:
-        model = model.merge_and_unload().requires_grad_()
-    elif settings.lora_r and not source.adapter:
-        model = _with_lora(model, settings)
-    if settings.gradient_checkpointing:
-        for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                _checkpoint(layer)
-    return model.eval()
+def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pad: int | None = None) -> Any:
+    """The model in evaluation mode, where it stays: that turns off dropout and router noise in any architecture.
 
-
-def _with_lora(model: Any, settings: Settings) -> nn.Module:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_r,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
-        target_modules=list(settings.lora_targets) or "all-linear",
-    )
+    With `on_disk` its weights are deferred. With `reward_pad`, the padding token, it is a reward model.
+    """
+    transformers.logging.disable_progress_bar()
+    config = copy.deepcopy(source.config)
+    if reward_pad is not None:
+        config.num_labels, config.get_text_config().pad_token_id = 1, reward_pad
+    kind = architecture(config, reward_pad is not None)
+    if kind.config_class is type(config.get_text_config()):  # the language model of a multimodal checkpoint
+        config = config.get_text_config()
+    # SDPA, the default, would leave out a soft cap on attention.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options = {"config": config, "dtype": dtype, "attn_implementation": "eager" if capped else None}
     try:
-        return get_peft_model(model, config, autocast_adapter_dtype=False)  # DeepSpeed keeps the fp32 copy
-    except ValueError as error:
-        raise UserError(f"--lora-targets: {error!s:.300}") from None
+        if on_disk:
+            weights = deferred.state_dict(source.weight_files())
+            model, report = kind.from_pretrained(None, state_dict=weights, output_loading_info=True, **options)
+            model.name_or_path = model.config.name_or_path = source.base
+            if model.can_generate():
+                model.generation_config = source.generation_config() or model.generation_config
+        else:
+            model, report = kind.from_pretrained(
+                source.base, device_map=ranks.device(), output_loading_info=True, **options
+            )
+        if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
+            raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
+        if source.adapter:
+            model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, torch_device="cpu")
+    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
+        raise UserError(
+            f"{source.adapter or source.base} cannot be loaded as {kind.__name__}: {error!s:.300}"
+        ) from None
+    return model.eval()
+
+
+def check_adapter(source: Source, settings: Settings, scalar_head: bool) -> None:
+    """An adapter goes on training as it is, or is merged."""
+    if not source.adapter:
+        return
+    config = PeftConfig.from_pretrained(source.adapter)
+    if not isinstance(config, LoraConfig):
+        raise UserError(f"{source.adapter} is not a LoRA adapter. Merge it into its base model first.")
+    if settings.lora_r and (config.r != settings.lora_r or (config.task_type == "SEQ_CLS") != scalar_head):
+        raise UserError(
+            f"{source.adapter} is a {config.task_type} adapter of rank {config.r}, and goes on training only as that "
+            f"(--lora-r {config.r}). Otherwise pass --lora-r 0 to train all weights, or merge it with frictive export."
+        )
+
+
+def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad: int | None) -> nn.Module:
+    """The model as training starts. It then equals the reference, since a new adapter starts at zero."""
+    torch.manual_seed(settings.seed)
+    model = load(source, DTYPES[str(settings.precision)], on_disk=on_disk, reward_pad=reward_pad)
+    if source.adapter and not settings.lora_r:
+        model = merge(model).requires_grad_()
+    elif settings.lora_r and not source.adapter:
+        config = LoraConfig(
+            task_type="CAUSAL_LM" if reward_pad is None else "SEQ_CLS",
+            r=settings.lora_r,
+            lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
+            target_modules=list(settings.lora_targets) or "all-linear",
+        )
+        try:
+            model = get_peft_model(model, config)
+        except ValueError as error:
+            raise UserError(f"--lora-targets: {error!s:.300}") from None
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers[: settings.checkpointed_layers or 0]:  # the first, since the last are needed again soonest
+        _checkpoint(layer)
+    return model.eval()
+
+
+def merge(model: PeftModel) -> Any:
+    """The base model with the adapter added in. A deferred weight stays deferred, and its sum is then fp32."""
+    if not any(isinstance(parameter, deferred.Deferred) for parameter in model.parameters()):
+        return model.merge_and_unload()
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            base = layer.get_base_layer()
+            if layer.lora_variant or any(layer.lora_bias.values()) or not hasattr(base, "weight"):
+                raise UserError("Only plain LoRA is merged here. Merge this adapter with peft's merge_and_unload.")
+            if base is model.get_output_embeddings() or base is model.get_input_embeddings():
+                model.config.tie_word_embeddings = False
+            merged = deferred.Deferred(base.weight, partial(_merged, base.weight, layer))
+            base.weight = nn.Parameter(merged, requires_grad=False)
+    return model.unload()
+
+
+def _merged(weight: Tensor, layer: Any) -> Tensor:
+    return deferred.read(weight).float() + layer.get_delta_weight("default").detach().float()
 
 
 def _checkpoint(layer: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from frictive.data.example import Example, Sequence
 from frictive.training import ranks
-from frictive.training.engine import Engine
+from frictive.training.engine import Frozen
 from frictive.tree.batch import Pass, lay_out, on_device, pack
 from frictive.tree.scores import Scores, segment_offsets, sequences_of
 from frictive.tree.scoring import Scorer
@@ -23,7 +23,7 @@ class MicroBatch:
     counts: bool  # False for a stand-in, which a rank with no rows left runs because ZeRO-3 waits for every rank
     passes: list[Pass]
     offsets: Tensor
-    weights: Tensor  # [B]
+    numbers: dict[str, Tensor]  # each [B]
     reference: Tensor | None
     mean_lengths: dict[str, float]
 
@@ -34,7 +34,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Policy:
-    engine: Engine
+    engine: Frozen
     scorer: Scorer
     max_tokens: int
 
@@ -56,7 +56,10 @@ class Policy:
                 bool(share),
                 lay_out(sequences, self.scorer.layout, device),
                 segment_offsets(sequences, device),
-                on_device(np.array([example.weight * bool(share) for example in members], np.float32), device),
+                {
+                    name: on_device(np.array([example.numbers[name] for example in members], np.float32), device)
+                    for name in stand_in.numbers
+                },
                 on_device(np.concatenate([reference(one) for one in sequences]), device) if reference else None,
                 mean_lengths,
             )
@@ -65,4 +68,6 @@ class Policy:
 
     def score(self, batch: MicroBatch) -> Scores:
         [logprobs] = self.engine.run(partial(self.scorer, passes=batch.passes))
-        return Scores(list(batch.mean_lengths), logprobs, batch.reference, batch.offsets, batch.mean_lengths)
+        return Scores(
+            list(batch.mean_lengths), logprobs, batch.reference, batch.offsets, batch.mean_lengths, batch.numbers
+        )

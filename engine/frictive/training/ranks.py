@@ -1,10 +1,13 @@
 """The processes of a run, under `deepspeed`, `torchrun` or plain `python`."""
 
 import os
+import re
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import Tensor, distributed
 
@@ -51,6 +54,21 @@ def device() -> torch.device:
     )
 
 
+def free_bytes() -> int:
+    """The least that any rank has."""
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        return min(gather(torch.cuda.mem_get_info()[0]))
+    return min(gather(psutil.virtual_memory().available // on_this_machine()))
+
+
+def peak_bytes() -> int:
+    """The most that this rank has held: of tensors on a GPU, of everything on a CPU."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def total(tensor: Tensor) -> Tensor:
     distributed.all_reduce(tensor)
     return tensor
@@ -58,8 +76,9 @@ def total(tensor: Tensor) -> Tensor:
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    values: list[Any] = [None] * count()
-    distributed.all_gather_object(values, value)
+    values: list[Any] = [value] * count()
+    if count() > 1:
+        distributed.all_gather_object(values, value)
     return values
 
 
@@ -71,6 +90,8 @@ def on_first(work: Callable[[], T]) -> T:
             outcome[0] = work()
         except UserError as mistake:
             outcome[0] = mistake
+        except OSError as error:  # such as a full disk
+            outcome[0] = UserError(f"{error.filename or 'A file of the run'}: {error.strerror}.")
     if count() > 1:
         distributed.broadcast_object_list(outcome)
     if isinstance(outcome[0], UserError):

@@ -24,10 +24,11 @@ from frictive.errors import UserError
 from frictive.training import ranks
 from frictive.training.console import progress
 from frictive.training.policy import Policy
+from frictive.training.stopping import Watch
 from frictive.tree.scores import sequences_of
 
 WINDOW = 16_384  # sequences sorted together; a window's tokens are in memory at once
-SAVE_INTERVAL = 30.0  # seconds of work that an interruption can lose
+SAVE_INTERVAL = 10.0  # seconds of work that an interruption can lose
 
 Logprobs = dict[bytes, np.ndarray]
 
@@ -88,23 +89,25 @@ class Reference:
 
     cache: Cache
     logprobs: Logprobs = field(default_factory=dict)
+    missing: int = 0  # sequences
     tokens_computed: int = 0
+    seconds: float = 0.0
 
     def __call__(self, sequence: Sequence) -> np.ndarray:
         return self.logprobs[key(sequence)]
 
-    def recall(self, examples: Iterable[Example]) -> int:
-        """Loads what the cache has of these examples, and returns the number of sequences that it lacks."""
+    def recall(self, examples: Iterable[Example]) -> None:
+        """Loads what the cache has of these examples."""
         wanted = {key(sequence) for example in examples for sequence in example.sequences.values()}
         self.logprobs = ranks.on_first(lambda: self.cache.read(wanted))
-        return len(wanted) - len(self.logprobs)
+        self.missing = len(wanted) - len(self.logprobs)
 
     @torch.no_grad()
-    def compute(self, examples: Iterable[Example], missing: int, model: Policy) -> None:
+    def compute(self, examples: Iterable[Example], model: Policy, watch: Watch) -> None:
         """Scores the sequences that `recall` did not find. `model` must hold the reference's weights."""
         unsaved: Logprobs = {}
-        saved_at = time.monotonic()
-        with progress("reference", missing) as advance:
+        began = saved_at = time.monotonic()
+        with progress("reference", self.missing) as advance:
             for window in self._windows(examples):
                 for batch in model.split(window):
                     sequences = sequences_of(batch.examples)
@@ -116,10 +119,13 @@ class Reference:
                         self.tokens_computed += tokens
                         unsaved |= {name: entry for name, entry in entries.items() if np.isfinite(entry).all()}
                         advance(len(entries), "")
-                    if ranks.on_first(partial(_is_due, saved_at)):
+                    if (stop := watch.reason()) or any(ranks.gather(time.monotonic() - saved_at > SAVE_INTERVAL)):
                         ranks.on_first(partial(self.cache.write, unsaved))
                         unsaved, saved_at = {}, time.monotonic()
+                    if stop:
+                        raise stop
         ranks.on_first(lambda: self.cache.write(unsaved))
+        self.missing, self.seconds = 0, time.monotonic() - began
 
     def _windows(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         """Each missing sequence as an example of its own, so that packing sorts it next to its like from any row."""
@@ -133,7 +139,3 @@ class Reference:
                 window = {}
         if window:
             yield list(window.values())
-
-
-def _is_due(saved_at: float) -> bool:
-    return time.monotonic() - saved_at > SAVE_INTERVAL

@@ -1,31 +1,107 @@
-"""Saving the trained model so that `transformers` or `peft` loads it alone."""
+"""Writing tensors as they come, so that no rank holds more than one shard of them."""
 
+import json
+import os
+import re
 import shutil
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
+from frictive.errors import UserError
 from frictive.training import ranks
-from frictive.training.engine import whole
+
+SHARD_BYTES = 2 * 2**30
+Tensors = Iterable[tuple[str, Tensor]]
 
 
-def save_model(model: Any, tokenizer: Any, path: Path) -> None:
-    """Every rank takes part, and the first one writes."""
-    adapter, copies, state = isinstance(model, PeftModel), {}, {}
+def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -> None:
+    """The first rank writes a folder, which appears whole or not at all.
+
+    Every rank runs the `collectives` to their ends in order, also when writing fails, so that none is left waiting.
+    """
+    draft, failure = path.with_name(f".{path.name}.draft"), None
+    if ranks.rank() == 0:
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            write(draft)
+            for written in [*draft.rglob("*"), draft]:
+                _sync(written)
+            shutil.rmtree(path, ignore_errors=True)
+            draft.replace(path)
+            _sync(path.parent)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            failure = (
+                f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is intact."
+            )
+    for stream in collectives:
+        for _ in stream:
+            pass
+    if failure := ranks.on_first(lambda: failure):
+        raise UserError(failure)
+
+
+def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """What is saved of a model: of tied weights the first, and of a model with an adapter only that."""
+    seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.requires_grad or not adapter:
-            if id(tensor) not in copies:  # tied weights stay one tensor
-                copy = whole(tensor)
-                copies[id(tensor)] = copy if ranks.rank() == 0 else None
-            state[name] = copies[id(tensor)]
+        if id(tensor) not in seen and (tensor.requires_grad or not isinstance(model, PeftModel)):
+            seen.add(id(tensor))
+            yield name, fetch(tensor)
 
-    def write() -> None:
-        draft = path.with_name(f".{path.name}")
-        shutil.rmtree(draft, ignore_errors=True)
-        model.save_pretrained(draft, state_dict=state, **{"save_embedding_layers": False} if adapter else {})
-        tokenizer.save_pretrained(draft)
-        shutil.rmtree(path, ignore_errors=True)
-        draft.replace(path)
 
-    ranks.on_first(write)
+def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> None:
+    """So that `transformers`, or `peft` for an adapter, loads it alone."""
+    tokenizer.save_pretrained(folder)
+    if isinstance(model, PeftModel):
+        model.save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+        return
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
+    layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
+    write_shards((item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items()), folder)
+
+
+def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
+    files: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+    total = held = 0
+
+    def flush() -> None:
+        name = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
+        save_file(shard, folder / name, {"format": "pt"})
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held = 0
+        shard[name] = tensor.to("cpu").contiguous()
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    flush()
+    if total == held:
+        (folder / f"{stem}-00001.safetensors").rename(folder / f"{stem}.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

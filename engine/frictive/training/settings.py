@@ -1,6 +1,7 @@
 """The settings that every method shares. Each field is a flag, and a key of `--config`."""
 
 import math
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
@@ -8,7 +9,18 @@ from typing import Literal
 from frictive.errors import UserError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_AT_LEAST_ONE = ("max_steps", "batch_size", "max_tokens", "max_length", "eval_every", "max_new_tokens")
+DEFAULT_MAX_LENGTH = 2048
+_AT_LEAST_ONE = (
+    "max_steps",
+    "batch_size",
+    "max_tokens",
+    "max_length",
+    "eval_every",
+    "max_new_tokens",
+    "save_every",
+    "keep_checkpoints",
+    "limit",
+)
 _ABOVE_ZERO = ("epochs", "lora_alpha")
 
 
@@ -44,6 +56,8 @@ class Settings(Inputs):
     """Held-out rows, evaluated at the end."""
     eval_every: int | None = None
     """Also evaluate after every this many steps."""
+    reference: str | None = None
+    """Another model to serve as the reference. By default, the model as it is before training."""
     ds: Path | None = None
     """A DeepSpeed JSON file. By default, the packaged ZeRO-3 one."""
     output_dir: Path | None = None
@@ -59,6 +73,8 @@ class Settings(Inputs):
     """Rows in an optimiser step, over all ranks."""
     shuffle: bool = True
     """Shuffle the rows anew for each epoch."""
+    group_by_prompt: bool = False
+    """Keep rows with the same prompt side by side, so that they share it in a step."""
     seed: int = 0
     """Sets the order of the rows and any new weights."""
 
@@ -84,8 +100,32 @@ class Settings(Inputs):
     """By default, bf16 on a GPU and fp32 on a CPU."""
     max_tokens: int | None = None
     """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass."""
+    checkpointed_layers: int | None = None
+    """How many layers recompute their activations in the backward pass. By default, as few as fit."""
+
+    save_every: int | None = None
+    """Steps between checkpoints. One is also saved every half hour."""
+    keep_checkpoints: int = 2
+    """How many of the latest checkpoints stay."""
+    time_limit: str | None = None
+    """Save and stop after this long: 90 (seconds), 30m, 4h or 3:50:00. The same command then resumes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.seconds_allowed:
+            raise UserError("--time-limit must be above 0.")
+        if not self.lora_r and (self.lora_alpha or self.lora_targets):
+            raise UserError("--lora-alpha and --lora-targets need a --lora-r above 0.")
+
+    @property
+    def seconds_allowed(self) -> float:
+        if self.time_limit is None:
+            return math.inf
+        if match := re.fullmatch(r"(\d+\.?\d*)\s*([smhd]?)", self.time_limit):
+            return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+        if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
+            return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+        raise UserError(f"--time-limit takes 90 (seconds), 30m, 4h or 3:50:00, not {self.time_limit!r}.")
 
 
 def flag(name: str) -> str:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from frictive.data.encoder import Encoder
 from frictive.errors import UserError
+from frictive.training.settings import DEFAULT_MAX_LENGTH
 
-DEFAULT_MAX_LENGTH = 2048
 CONTENT = ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin")
 
 
@@ -49,6 +49,23 @@ class Source:
         if len(tokenizer) > (words := self.config.get_text_config().vocab_size) and tokenizer.eos_token_id >= words:
             raise UserError(f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {words}.")
         return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH))
+
+    @property
+    def is_reward_model(self) -> bool:
+        if self.adapter and (path := _file(self.adapter, "adapter_config.json")):
+            return json.loads(path.read_text()).get("task_type") == "SEQ_CLS"
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    def weight_files(self) -> list[Path]:
+        index = _file(self.base, "model.safetensors.index.json")
+        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
+        files = {name: _file(self.base, name) for name in names}
+        if absent := [name for name, path in files.items() if not path]:
+            raise UserError(f"{self.base} has no {absent[0]}. Sharding and exporting read safetensors only.")
+        return [path for path in files.values() if path]
+
+    def generation_config(self) -> Any:
+        return GenerationConfig.from_pretrained(self.base) if _file(self.base, "generation_config.json") else None
 
     def fingerprint(self) -> str:
         """Changes when the weights or the config do, and not when they move."""

@@ -66,7 +66,12 @@ def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Atte
         from flash_attn import flash_attn_varlen_func
 
         return flash_attn_varlen_func(
-            *problem, attention.dropout, softmax_scale=attention.scale, causal=True, window_size=window, softcap=attention.softcap or 0.0
+            *problem,
+            attention.dropout,
+            softmax_scale=attention.scale,
+            causal=True,
+            window_size=window,
+            softcap=attention.softcap or 0.0,
         )
     return _varlen(*problem, scale=attention.scale, window_size=window)  # type: ignore[return-value]
 

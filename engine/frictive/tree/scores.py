@@ -22,6 +22,7 @@ class Scores:
     token_reference: Tensor | None  # [M]
     offsets: Tensor  # two segments a sequence: its lead, and the rest
     mean_lengths: dict[str, float]  # over the whole step, for losses that weigh every token of a step alike
+    numbers: dict[str, Tensor]  # the examples' numeric columns
 
     def length(self, name: str) -> Tensor:
         return self._of(name, self.offsets.diff()).sum(1)

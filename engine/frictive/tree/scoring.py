@@ -75,7 +75,9 @@ class Scorer:
                 return _through_head(model, inputs, fused)
             logits = model(**inputs).logits.flatten(0, 1)[one.places].float() / self.temperature
         logprobs = logits.log_softmax(-1)[one.rows, one.words]
-        return (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.rows)) if self.entropy else (logprobs,)
+        return (
+            (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.rows)) if self.entropy else (logprobs,)
+        )
 
 
 def language_model(model: nn.Module) -> Any:

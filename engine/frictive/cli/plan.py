@@ -1,0 +1,71 @@
+"""`frictive plan`"""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+
+from frictive.cli.flags import parse
+from frictive.errors import UserError
+from frictive.training import deepspeed_config
+from frictive.training.console import console
+from frictive.training.settings import DEFAULT_MAX_LENGTH, Settings
+
+MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
+LINKS = {"NVLink or 8 × 400 Gbit/s a machine": 300e9, "1 × 400 Gbit/s": 50e9}  # assumed bytes/s into one GPU
+
+
+@dataclass(frozen=True)
+class Options:
+    """Memory on each GPU and the settings that fit, from the model's config alone. It takes a run's settings too."""
+
+    gpus: int = 1
+    """Over all machines."""
+    gpu_memory: float = 80
+    """In GiB, on each."""
+    row_tokens: int | None = None
+    """Tree tokens in a row, as `frictive inspect` reports them. By default, --max-length."""
+    json: bool = False
+    """Print one JSON object, in bytes."""
+
+    def __post_init__(self) -> None:
+        if self.gpus < 1 or not self.gpu_memory > 0 or (self.row_tokens or 1) < 1:
+            raise UserError("--gpus, --gpu-memory and --row-tokens must be above 0.")
+
+
+def main(arguments: list[str]) -> None:
+    (options, settings), given = parse("frictive plan", arguments, Options, Settings, ignore_other_keys=True)
+    ds = deepspeed_config.read(settings.ds)
+    settings = deepspeed_config.reconcile(settings, given, ds, options.gpus)
+
+    from frictive.training.plan import GIB, Machine, Plan, choose
+    from frictive.training.size import Size
+    from frictive.training.source import Source
+
+    size = Size.of(Source.find(settings.model).config, settings)
+    row = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
+    step = row * math.ceil(settings.batch_size / options.gpus)
+    blank = Plan(size, Machine(options.gpus, options.gpu_memory * GIB), ds, 4 if settings.precision == "fp32" else 2)
+    plan = choose(blank, row, step, settings.max_tokens, settings.checkpointed_layers)
+    sent = plan.sent(math.ceil(step / max(row, plan.max_tokens // row * row)))
+    passes = (2 if size.lora else 3) + plan.checkpointed_layers / size.layers
+    compute = 2 * passes * size.weights * step / MATMUL_RATE
+    if options.json:
+        choices = {name: getattr(plan, name) for name in ("max_tokens", "checkpointed_layers", "whole")}
+        figures = {"total": plan.parts.total, "sent_per_step": sent, "compute_seconds": compute}
+        print(json.dumps(asdict(plan.parts) | figures | choices))
+        return
+
+    console.print(
+        f"{settings.model}: {size.trained:,} of {size.weights:,} weights train, on {options.gpus} × "
+        f"{options.gpu_memory:g} GiB, ZeRO-{plan.stage}. Calculated for each GPU:\n"
+    )
+    for name, amount in (asdict(plan.parts) | {"total": plan.parts.total}).items():
+        console.print(f"  {name:<12}{amount / GIB:7.1f} GiB")
+    console.print(
+        f"\nIt fits with --max-tokens {plan.max_tokens} --checkpointed-layers {plan.checkpointed_layers}, and the "
+        f"weights {'whole on every GPU' if plan.whole else 'sharded'}. The trainer chooses these by itself."
+        f"\nA step of {settings.batch_size} rows of {row} tokens computes for about {compute:.2f} s on H100s."
+    )
+    if sent:
+        links = ", ".join(f"{sent / rate:.2f} s over {name}" for name, rate in LINKS.items())
+        console.print(f"Each GPU receives {sent / GIB:.2f} GiB in it: {links}.")

@@ -1,0 +1,127 @@
+"""The forms in which people keep prompts and replies: TRL's, ShareGPT's, Alpaca's and FAAF's."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from os.path import commonprefix
+
+from frictive.data import friction
+from frictive.data.messages import Chat, Message, chat, column, is_blank, is_chat, messages, text
+from frictive.data.row import Row
+from frictive.errors import UnusableRow, UserError
+
+SIDES = ("chosen", "rejected")
+CONVERSATION = ("messages", "conversations")
+COMPLETION = ("completion", "output", "response", "chosen")
+COLUMNS = friction.COLUMNS | {*CONVERSATION, *COMPLETION, "instruction", "input", "history", "text"}
+LIKE_A_PROMPT = ("question", "query", "input", "context", "problem")
+NO_PROMPT = "there is no prompt column, and the replies share no start"
+NO_REPLY = re.compile(r"\nAssistant:\s*\Z")  # how a transcript with an empty reply ends
+
+
+@dataclass(frozen=True)
+class ChatReplies:
+    prompt: Chat
+    replies: dict[str, list[Message]]
+
+
+@dataclass(frozen=True)
+class TextReplies:
+    """Text that is already in the form that the model is to see. No chat template applies."""
+
+    prompt: str
+    replies: dict[str, str]
+
+
+def pair(row: Row) -> ChatReplies | TextReplies:
+    result = _replies(row, {side: side for side in SIDES})
+    if result.replies["chosen"] == result.replies["rejected"]:
+        raise UnusableRow("the two replies are identical")
+    return result
+
+
+def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
+    """What to imitate: one reply, each of the assistant's turns in a chat, or all of a text."""
+    if friction.has_state(row):
+        return ChatReplies(friction.dialogue(row), {"chosen": said(friction.intervention(row, "chosen").conditioned)})
+    name = column(row, *COMPLETION, *CONVERSATION, "text")
+    if name in CONVERSATION or (is_chat(row, name) and not _has_prompt(row, name)):
+        if not is_chat(row, name):
+            raise UserError(f"{row.where}: {name!r} must be a list of messages.")
+        return chat(row, messages(row, name, "assistant"))
+    if _has_prompt(row, name):
+        return _replies(row, {"chosen": name})
+    if name == "chosen" and "rejected" in row.fields:
+        return _replies(row, {side: side for side in SIDES}, keep=("chosen",))
+    if not (whole := text(row, "text")).strip():
+        raise UnusableRow("the text is empty")
+    return whole
+
+
+def said(reply: str) -> list[Message]:
+    return [{"role": "assistant", "content": reply}]
+
+
+def _replies(row: Row, names: dict[str, str], keep: tuple[str, ...] = SIDES) -> ChatReplies | TextReplies:
+    """`names` gives the column of each reply."""
+    if friction.has_state(row):
+        return ChatReplies(friction.dialogue(row), {side: said(friction.reply(row, side)) for side in names})
+    first = column(row, names["chosen"])
+    explicit = _has_prompt(row, first)
+    conversational = any(is_chat(row, name) for name in ("prompt", *CONVERSATION, *names.values()))
+    if conversational or (explicit and ("prompt" not in row.fields or row.fields.get("system"))):
+        turns = {side: messages(row, name, "assistant") for side, name in names.items()}
+        prompt = _prompt(row) if explicit else _shared_turns(*turns.values())
+        turns = {side: one[0 if explicit else len(prompt) :] for side, one in turns.items() if side in keep}
+        if any(map(is_blank, turns.values())):
+            raise UnusableRow("a reply is empty")
+        if is_blank(prompt):
+            raise UnusableRow("the prompt is empty" if explicit else NO_PROMPT)
+        return ChatReplies(chat(row, prompt), turns)
+    texts = {side: text(row, name) for side, name in names.items()}
+    start = text(row, "prompt") if explicit else _shared_start(*texts.values())
+    texts = {side: one[0 if explicit else len(start) :] for side, one in texts.items() if side in keep}
+    if any(not one.strip() or NO_REPLY.search(start[-20:] + one) for one in texts.values()):
+        raise UnusableRow("a reply is empty")
+    if not start.strip():
+        raise UnusableRow("the prompt is empty" if explicit else NO_PROMPT)
+    return TextReplies(start, texts)
+
+
+def _has_prompt(row: Row, reply: str) -> bool:
+    """A reply that is a whole conversation holds its prompt, whatever other columns repeat it."""
+    if is_chat(row, reply) and any(turn["role"] in ("system", "user") for turn in messages(row, reply, "user")[:1]):
+        return False
+    if any(name in row.fields for name in ("prompt", *CONVERSATION, "instruction")):
+        return True
+    for name in LIKE_A_PROMPT:
+        if isinstance(value := row.fields.get(name), str) and value.strip() not in str(row.fields[reply]):
+            raise UserError(
+                f"{row.where}: there is no column 'prompt'. If {name!r} is it, add --columns prompt={name}."
+            )
+    return False
+
+
+def _prompt(row: Row) -> list[Message]:
+    if (name := column(row, "prompt", *CONVERSATION, "instruction")) != "instruction":
+        return messages(row, name, "user")
+    history = row.fields.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in history):
+        raise UserError(f"{row.where}: 'history' must be a list of [instruction, reply] pairs.")
+    asked = "\n".join(filter(None, (text(row, name) for name in ("instruction", "input") if name in row.fields)))
+    earlier = [turn for user, reply in history for turn in ({"role": "user", "content": user}, *said(reply))]
+    return [*earlier, {"role": "user", "content": asked}]
+
+
+def _shared_turns(chosen: list[Message], rejected: list[Message]) -> list[Message]:
+    if chosen == rejected:
+        raise UnusableRow("the two replies are identical")
+    return [turn for turn, _ in takewhile(lambda turns: turns[0] == turns[1], zip(chosen, rejected, strict=False))]
+
+
+def _shared_start(chosen: str, rejected: str) -> str:
+    """Split where TRL splits: a space goes with the replies, and the shorter text keeps a character."""
+    if chosen == rejected:
+        raise UnusableRow("the two replies are identical")
+    shared = commonprefix([chosen, rejected])
+    return shared[:-1] if shared in (chosen, rejected) else shared.removesuffix(" ")

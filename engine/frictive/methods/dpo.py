@@ -1,0 +1,56 @@
+"""Direct Preference Optimisation (Rafailov et al., 2023) and its variants, as TRL computes them."""
+
+from dataclasses import dataclass
+
+from frictive.data import forms
+from frictive.data.encoder import Encoder
+from frictive.data.example import Sequence
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.methods.method import Method
+from frictive.tree.scores import Scores
+from frictive_kernels import objectives
+from frictive_kernels.objectives import DPOLoss, Loss
+
+
+@dataclass(frozen=True)
+class DPO(Method):
+    """Trains a model to prefer the chosen reply more than its reference does."""
+
+    beta: float = 0.1
+    """Higher keeps the model nearer its reference."""
+    loss: DPOLoss = "sigmoid"
+    """The variant, by TRL's name."""
+    label_smoothing: float = 0.0
+    """The share of labels taken to be wrong, for robust and exo_pair."""
+    sft_weight: float = 0.0
+    """Adds this much of SFT's loss on the chosen reply."""
+
+    columns = forms.COLUMNS
+    learning_rates = (1e-6, 1e-5)
+
+    def __post_init__(self) -> None:
+        try:
+            objectives.check_dpo(self.beta, self.loss, self.label_smoothing)
+        except ValueError as mistake:
+            raise UserError(f"{mistake}.") from None
+        if not self.sft_weight >= 0:
+            raise UserError(f"--sft-weight must be 0 or more, not {self.sft_weight}.")
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        return encoder.replies(forms.pair(row))
+
+    def objective(self, scores: Scores) -> Loss:
+        result = objectives.dpo(scores.pair(), beta=self.beta, loss=self.loss, label_smoothing=self.label_smoothing)
+        if not self.sft_weight:
+            return result
+        imitation = objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"]).losses
+        return Loss(result.losses + self.sft_weight * imitation, result.metrics | {"sft_loss": imitation.detach()})
+
+
+@dataclass(frozen=True)
+class IPO(DPO):
+    """Draws the preference margin per token to 1/(2β) (Azar et al., 2023)."""
+
+    loss: DPOLoss = "ipo"
+    """The variant, by TRL's name."""

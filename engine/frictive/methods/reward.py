@@ -1,0 +1,39 @@
+"""The Bradley-Terry reward model."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from frictive.data import forms
+from frictive.data.encoder import Encoder
+from frictive.data.example import Sequence
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.methods.method import Method
+from frictive.tree.scores import Scores
+from frictive_kernels import objectives
+from frictive_kernels.objectives import Loss
+
+
+@dataclass(frozen=True)
+class Reward(Method):
+    """Trains a scalar head to rate the chosen reply above the rejected one, by the row's `margin` if it has one."""
+
+    center_rewards: float = 0.0
+    """The weight of a penalty that keeps rewards around 0."""
+
+    columns = forms.COLUMNS
+    numbers = MappingProxyType({"margin": 0.0})
+    learning_rates = (1e-4, 1e-3)
+    uses_reference = False
+    scalar_head = True
+
+    def __post_init__(self) -> None:
+        if not self.center_rewards >= 0:
+            raise UserError(f"--center-rewards must be 0 or more, not {self.center_rewards}.")
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        return {name: one.rated(encoder.pad) for name, one in encoder.replies(forms.pair(row)).items()}
+
+    def objective(self, scores: Scores) -> Loss:
+        rewards = scores.logprob("chosen"), scores.logprob("rejected")
+        return objectives.bradley_terry(*rewards, margin=scores.numbers["margin"], centering=self.center_rewards)

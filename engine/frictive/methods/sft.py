@@ -1,0 +1,33 @@
+"""Supervised fine-tuning."""
+
+from dataclasses import dataclass
+
+from frictive.data import forms
+from frictive.data.encoder import Encoder
+from frictive.data.example import Sequence
+from frictive.data.messages import Chat
+from frictive.data.row import Row
+from frictive.methods.method import Method
+from frictive.tree.scores import Scores
+from frictive_kernels import objectives
+from frictive_kernels.objectives import Loss
+
+
+@dataclass(frozen=True)
+class SFT(Method):
+    """Trains a model to write the completion, each of the assistant's turns, or a FAAF row's φ and intervention."""
+
+    columns = forms.COLUMNS
+    uses_reference = False
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        match forms.demonstration(row):
+            case Chat() as conversation:
+                return {"chosen": encoder.conversation(conversation)}
+            case str() as text:
+                return {"chosen": encoder.document(text)}
+            case reply:
+                return encoder.replies(reply)
+
+    def objective(self, scores: Scores) -> Loss:
+        return objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"])

@@ -1,0 +1,172 @@
+"""Memory on one device, part by part, and the settings that fit. `frictive plan` and the trainer both use this."""
+
+from dataclasses import astuple, dataclass, replace
+
+from frictive.errors import UserError
+from frictive.training.deepspeed_config import Config, explicit
+from frictive.training.size import Size
+from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
+
+GIB = 2**30
+USABLE = 0.9  # of free memory; the rest is for fragmentation, and for the libraries' own buffers
+MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faster
+WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
+# A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
+WHOLE_SHARE = {"cuda": 0.4, "cpu": 0.1}
+GATHER_RATIO = 3  # keys along the tree's paths for each node, in a usual preference batch
+SUB_GROUP = 10**8  # weights that the optimiser updates at once
+
+
+@dataclass(frozen=True)
+class Machine:
+    ranks: int
+    memory: float  # bytes that each has free
+    device: str = "cuda"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Bytes on one device."""
+
+    weights: int
+    gradients: int
+    optimiser: int
+    activations: int
+    head: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Plan:
+    size: Size
+    machine: Machine
+    ds: Config
+    itemsize: int
+    whole: bool = False  # every rank keeps all the weights gathered
+    checkpointed_layers: int = 0
+    max_tokens: int = 0
+
+    @property
+    def stage(self) -> int:
+        return explicit(self.ds, "zero_optimization.stage") or 0
+
+    @property
+    def parts(self) -> Parts:
+        size, b, ranks = self.size, self.itemsize, self.machine.ranks
+        if self.whole:
+            weights = b * (size.weights + (size.trained // ranks if self.stage == 3 and ranks > 1 else 0))
+        else:  # its shards, the largest tensor, and a layer in use with another arriving
+            shards = 0 if self._offloads("param") else size.weights // ranks
+            weights = b * (shards + size.largest + 2 * size.weights // size.layers)
+        share = 0 if self._offloads("optimizer") else size.trained // ranks
+        gradients = 4 * share if self.stage >= 2 else b * size.trained
+        optimiser = 12 * (share if self.stage else size.trained)
+        head = (
+            min(MAX_MEMORY, self.max_tokens * size.vocabulary) * (not size.lora) + 3 * TILE_BYTES[self.machine.device]
+        )
+        # The head's gradient, and the copy of it that is reduced in fp32.
+        head += 0 if size.lora else (b + 4) * size.vocabulary * size.hidden
+        return Parts(weights, gradients, optimiser, self.max_tokens * self._bytes_per_token(), head)
+
+    @property
+    def fits(self) -> bool:
+        return self.parts.total <= USABLE * self.machine.memory
+
+    def sent(self, micro_batches: int) -> int:
+        """Bytes that each rank receives in a step."""
+        size, others = self.size, 1 - 1 / self.machine.ranks
+        gathered = size.trained if self.whole else 2 * micro_batches * size.weights
+        return int(others * self.itemsize * (gathered + micro_batches * size.trained))
+
+    def _offloads(self, what: str) -> bool:
+        return self.machine.device != "cpu" and offloads(self.ds, what)
+
+    def _bytes_per_token(self) -> int:
+        size, b = self.size, self.itemsize
+        normalised = 2 * size.hidden + (size.queries + size.keys) * size.qk_norm
+        norms = normalised * (4 if size.lora else 4 + b)
+        outputs = 2 if self.machine.device == "cpu" else 1
+        attention = b * (size.hidden + (1 + outputs) * size.queries + 2 * GATHER_RATIO * size.keys)
+        mlp = b * (3 * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
+        layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
+        backward = b * 3 * size.mlp + 12 * size.hidden
+        return max(kept, 1) * layer + self.checkpointed_layers * b * size.hidden + backward
+
+
+def offloads(ds: Config, what: str) -> bool:
+    return explicit(ds, f"zero_optimization.offload_{what}.device") in ("cpu", "nvme")
+
+
+def choose(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed_layers: int | None) -> Plan:
+    """The fastest plan that fits. `example` and `step` are tree tokens: the largest example's, and a rank's step's."""
+    if plan := _search(blank, example, step, max_tokens, checkpointed_layers):
+        return plan
+    least = replace(blank, max_tokens=max(example, min(max_tokens or 0, step)), checkpointed_layers=blank.size.layers)
+    least = replace(least, whole=_layouts(blank)[-1])
+    if checkpointed_layers is not None:
+        least = replace(least, checkpointed_layers=min(checkpointed_layers, blank.size.layers))
+    parts = ", ".join(f"{name} {amount / GIB:.1f}" for name, amount in vars(least.parts).items())
+    advice = "; or ".join(_remedies(blank, example)) or "a smaller model, or devices with more memory"
+    raise UserError(
+        f"This run needs {least.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
+        f"and {USABLE * blank.machine.memory / GIB:.1f} can be used. What would fit: {advice}."
+    )
+
+
+def _layouts(blank: Plan) -> list[bool]:
+    """Whether the weights stay whole: the choices, best first."""
+    if blank.stage < 3:
+        return [True]
+    threshold = explicit(blank.ds, "zero_optimization.stage3_param_persistence_threshold")
+    if threshold is not None or offloads(blank.ds, "param"):
+        return [False]
+    if blank.machine.ranks == 1:
+        return [True]
+    small = blank.size.weights * blank.itemsize <= WHOLE_SHARE[blank.machine.device] * blank.machine.memory
+    return [True, False] if small else [False]
+
+
+def _search(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed: int | None) -> Plan | None:
+    layers, most = blank.size.layers, MOST_TOKENS[blank.machine.device]
+    for whole in _layouts(blank):
+        wanted = min(step, max_tokens or (0 if whole or blank.machine.device == "cpu" else WORTH_A_GATHER))
+        for tokens in [max(example, wanted)] + [example] * (not max_tokens):
+            for count in range(layers + 1) if checkpointed is None else [min(checkpointed, layers)]:
+                plan = replace(blank, whole=whole, checkpointed_layers=count, max_tokens=tokens)
+                if plan.fits:
+                    larger = (replace(plan, max_tokens=more) for more in range(most, tokens, -256))
+                    return (
+                        replace(plan, max_tokens=max_tokens)
+                        if max_tokens
+                        else next((p for p in larger if p.fits), plan)
+                    )
+    return None
+
+
+def _remedies(blank: Plan, example: int) -> list[str]:
+    def fits(plan: Plan, tokens: int = example) -> bool:
+        return _search(plan, tokens, tokens, None, None) is not None
+
+    if fits(blank):
+        return ["leaving --max-tokens and --checkpointed-layers unset"]
+    size, machine, stage3 = blank.size, blank.machine, {"zero_optimization": {"stage": 3}}
+    offload = {
+        "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    }
+    lora = replace(size, lora=True, trained=16 * size.layers * (9 * size.hidden + 3 * size.mlp))
+    options = {
+        "--lora-r 16": not size.lora and fits(replace(blank, size=lora)),
+        "--precision bf16": fits(replace(blank, itemsize=2)),
+        "the packaged ZeRO-3 file, with no --ds": fits(replace(blank, ds=stage3)),
+        f"--ds zero3-offload.json, with {(16 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB of "
+        "host memory": fits(replace(blank, ds=offload)),
+        f"a --max-length that gives examples half as long (the largest has {example} tokens)": fits(
+            blank, example // 2
+        ),
+    }
+    counts = (machine.ranks * 2**power for power in range(1, 8) if machine.device != "cpu")
+    enough = next((count for count in counts if fits(replace(blank, machine=replace(machine, ranks=count)))), None)
+    return [remedy for remedy, works in (options | {f"{enough} GPUs": enough}).items() if works]

@@ -1,0 +1,92 @@
+"""Where a model's weights lie under ZeRO-3."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from frictive.training import deferred, ranks
+from frictive.training.deepspeed_config import Config
+
+# Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+import deepspeed
+
+T = TypeVar("T")
+
+warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # addressed to DeepSpeed
+deepspeed.utils.logger.setLevel(logging.ERROR)
+# Skips compiling a shared-memory all-reduce at the first start, which takes 40 s and needs ninja on PATH.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+class Root(nn.Module):
+    """The module that DeepSpeed is given. ZeRO-3 gathers weights only within its forward."""
+
+    model: nn.Module
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, *, whole: bool) -> None:
+        """If the model stays `whole` on every rank, DeepSpeed sees only the weights that train, as this module's own.
+
+        It then gathers once a step, with no hook on any layer, and a frozen base is never sent at all.
+        """
+        super().__init__()
+        if whole:
+            vars(self)["model"] = model
+            for index, parameter in enumerate(p for p in model.parameters() if p.requires_grad):
+                parameter.data = parameter.data.to(dtype)
+                self.register_parameter(f"weight{index}", parameter)
+        else:
+            self.model = model
+            _Sharder(model, dtype, config)
+            # Ranks route to different experts, and would wait for each other's gathers.
+            for module in model.modules():
+                if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
+                    deepspeed.utils.set_z3_leaf_module(module, True)
+
+    def forward(self, work: Callable[[nn.Module], T]) -> T:
+        return work(self.model)
+
+
+class _Sharder(deepspeed.zero.Init):
+    """Partitions a model whose weights are deferred. Each rank reads its own slices, and nothing is sent."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config) -> None:
+        deepspeed.init_distributed()
+        empties = {p: nn.Parameter(torch.empty(0, dtype=dtype), p.requires_grad) for p in model.parameters()}
+        self._sources = {empty: source for source, empty in empties.items()}
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, empties[parameter])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, deferred.read(buffer).to(ranks.device(), buffer.dtype, copy=True))
+        super().__init__(module=model, dtype=dtype, config_dict_or_path=config)
+
+    def _zero_init_param(self, parameter: Any) -> None:
+        source = self._sources.pop(parameter)
+        parameter.data = parameter.new_empty(source.shape)  # never written, so a CPU gives it no memory
+        self._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+        values = own_slice(deferred.read(source), parameter)
+        parameter.ds_tensor[: len(values)].copy_(values)
+
+
+def own_slice(values: Tensor, parameter: Any) -> Tensor:
+    """This rank's part of a tensor shaped like a sharded parameter. The last ranks' may be short."""
+    size = parameter.ds_tensor.numel()
+    return values.flatten()[ranks.rank() * size :][:size]
+
+
+def shape(parameter: Tensor) -> torch.Size:
+    """The whole parameter's, sharded or not."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def gathered(parameter: Tensor) -> Tensor:
+    """A copy on the first rank's CPU, for which every rank must ask."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().to("cpu" if ranks.rank() == 0 else "meta", copy=True)

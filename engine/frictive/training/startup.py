@@ -1,0 +1,126 @@
+"""From a prepared job to a loop that is ready for its first step."""
+
+import gc
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from frictive.data.example import Example
+from frictive.training import cpu, deepspeed_config, models, ranks
+from frictive.training.console import console
+from frictive.training.engine import Engine, Frozen
+from frictive.training.job import Job
+from frictive.training.loop import Loop
+from frictive.training.plan import GIB, SUB_GROUP, Machine, Plan, choose
+from frictive.training.policy import Policy
+from frictive.training.reference import Cache, Reference
+from frictive.training.sharding import Root
+from frictive.training.size import Size
+from frictive.training.source import Source
+from frictive.training.stopping import Watch
+from frictive.tree.probe import probe
+
+
+def start(job: Job, watch: Watch) -> tuple[Loop, dict[str, Any]]:
+    """Loads the policy and scores the reference. Returns the loop, and the facts of both for `run.json`."""
+    settings = job.settings
+    models.check_adapter(job.source, settings, job.method.scalar_head)
+    plan = _plan(job, Size.of(job.source.config, settings))
+    _announce(job, plan)
+    reference = _recall(job) if job.method.uses_reference else None
+    if reference and reference.missing and job.reference:
+        other = frozen(job, job.reference)
+        reference.compute(_used(job), other, watch)
+        other.engine.close()
+        del other
+        gc.collect()
+
+    began = time.perf_counter()
+    settings = replace(settings, checkpointed_layers=plan.checkpointed_layers)
+    pad = job.encoder.pad if job.method.scalar_head else None
+    model = models.load_policy(job.source, settings, on_disk=not plan.whole, reward_pad=pad)
+    ds = _deepspeed_config(job, plan)
+    root = Root(model, models.DTYPES[str(settings.precision)], ds, whole=plan.whole)
+    loading = {"load_seconds": time.perf_counter() - began, "load_peak_bytes": ranks.gather(ranks.peak_bytes())}
+    engine = Engine(root, ds, settings, len(job.steps), deepspeed_config.adam_options(job.ds))
+    policy = _policy(job, engine, plan)
+    if reference and reference.missing:
+        reference.compute(_used(job), policy, watch)
+    return Loop(job.method, engine, policy, reference), {
+        "deepspeed": ds,
+        "max_tokens": plan.max_tokens,
+        "checkpointed_layers": plan.checkpointed_layers,
+        "weights_whole": plan.whole,
+        "planned_bytes": vars(plan.parts),
+        **loading,
+        "layout": policy.scorer.layout,
+        "fused_head": policy.scorer.head is not None,
+        "reference_tokens_computed": reference.tokens_computed if reference else 0,
+        "reference_seconds": reference.seconds if reference else 0,
+    }
+
+
+def frozen(job: Job, source: Source) -> Policy:
+    """Another model, to score with."""
+    size = replace(Size.of(source.config, replace(job.settings, lora_r=0)), trained=0, lora=True, trains_mlp=False)
+    plan, dtype = _plan(job, size), models.DTYPES[str(job.settings.precision)]
+    ds = {key: value for key, value in _deepspeed_config(job, plan).items() if key != "scheduler"}
+    model = models.load(source, dtype, on_disk=not plan.whole).requires_grad_(False)
+    return _policy(job, Frozen(Root(model, dtype, ds, whole=plan.whole), ds), plan)
+
+
+def _plan(job: Job, size: Size) -> Plan:
+    machine = Machine(ranks.count(), ranks.free_bytes(), ranks.device().type)
+    blank = Plan(size, machine, job.ds, models.DTYPES[str(job.settings.precision)].itemsize)
+    largest = max(data.largest for data in job.datasets)
+    return choose(blank, largest, job.step_tokens, job.settings.max_tokens, job.settings.checkpointed_layers)
+
+
+def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
+    counts = {"steps": len(job.steps), "ranks": ranks.count(), "hidden": plan.size.hidden, "sub_group": SUB_GROUP}
+    return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, **counts)
+
+
+def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
+    if ranks.device().type == "cpu":
+        cpu.keep_freed_memory()
+        cpu.use_onednn(engine.model)
+    with torch.no_grad():
+        scorer = engine.run(partial(probe, longest=max(data.longest for data in job.datasets), device=ranks.device()))
+    engine.release()
+    if scorer.why_unshared:
+        console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
+    return Policy(engine, scorer, plan.max_tokens)
+
+
+def _recall(job: Job) -> Reference:
+    root, precision = Path(str(job.settings.cache_dir)), str(job.settings.precision)
+    if job.source.adapter and not job.reference and not job.settings.lora_r and precision != "fp32":
+        precision += "-merged"  # merging in 16 bits rounds the weights
+    reference = Reference(ranks.on_first(lambda: Cache.open(root, job.fingerprints["reference"], precision)))
+    reference.recall(_used(job))
+    return reference
+
+
+def _used(job: Job) -> Iterator[Example]:
+    yield from (job.data[row] for row in np.unique(np.concatenate(job.steps)))
+    yield from job.eval_data or ()
+
+
+def _announce(job: Job, plan: Plan) -> None:
+    settings = job.settings
+    console.print(
+        f"{job.method.name}: {len(job.steps)} steps of {settings.batch_size} rows on {ranks.count()} "
+        f"{ranks.device().type} rank(s), ZeRO-{plan.stage}, {settings.precision}, "
+        f"{plan.size.trained:,} of {plan.size.weights:,} weights\n"
+        f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {settings.warmup_steps} warm-up "
+        f"steps), weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
+        f"Memory: up to {plan.parts.total / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
+        f"{plan.checkpointed_layers} layers checkpointed and the weights {'whole' if plan.whole else 'sharded'}"
+    )

@@ -1,0 +1,121 @@
+import pytest
+
+from frictive.data import forms, friction
+from frictive.data.forms import ChatReplies, TextReplies, said
+from frictive.data.messages import Chat
+from frictive.data.row import Row
+from frictive.errors import UnusableRow, UserError
+
+ASKED = [{"role": "user", "content": "Why?"}]
+YES, NO = said("Yes."), said("No.")
+SIDES = {"chosen": "Yes.", "rejected": "No."}
+EARLIER = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}, *said("Ho")]
+
+
+def row(**fields):
+    return Row("a.jsonl, line 3", fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ASKED, "chosen": YES, "rejected": NO},
+        {"prompt": ASKED, **SIDES},
+        {"prompt": "Why?", "chosen": YES, "rejected": NO},
+        {"chosen": ASKED + YES, "rejected": ASKED + NO},
+        {"prompt": "Why?", "messages": ASKED + YES, "chosen": ASKED + YES, "rejected": ASKED + NO},
+        {
+            "conversations": [{"from": "human", "value": "Why?"}],
+            "chosen": {"from": "gpt", "value": "Yes."},
+            "rejected": {"from": "gpt", "value": "No."},
+        },
+        {"instruction": "Why?", "input": "", **SIDES},
+        {"context": "Why?", "belief_state": "B", "chosen_friction": "Yes.", "rejected_friction": "No."},
+    ],
+)
+def test_every_conversational_form_is_the_same_pair(fields):
+    assert forms.pair(row(**fields)) == ChatReplies(Chat(ASKED), {"chosen": YES, "rejected": NO})
+
+
+def test_alpaca_keeps_its_system_prompt_history_and_input():
+    alpaca = row(system="S", history=[["Hi", "Ho"]], instruction="Add.", input="1 2", output="Yes.")
+    asked = {"role": "user", "content": "Add.\n1 2"}
+    assert forms.demonstration(alpaca) == ChatReplies(Chat([*EARLIER, asked]), {"chosen": YES})
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"messages": ASKED + YES}, Chat(ASKED + YES)),
+        ({"prompt": "Why?", "messages": ASKED + YES}, Chat(ASKED + YES)),
+        ({"chosen": ASKED + YES, "rejected": ASKED + NO}, Chat(ASKED + YES)),
+        ({"prompt": "Q", "completion": " A"}, TextReplies("Q", {"chosen": " A"})),
+        ({"chosen": "Q: Yes", "rejected": "Q: No"}, TextReplies("Q:", {"chosen": " Yes"})),
+        ({"text": "All of it."}, "All of it."),
+        (
+            {"prompt": "Why?", "frictive_state": "B", **SIDES},
+            ChatReplies(Chat(ASKED), {"chosen": said("<frictive_state>B</frictive_state>\nYes.")}),
+        ),
+    ],
+)
+def test_what_sft_imitates(fields, expected):
+    assert forms.demonstration(row(**fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "identical"),
+        ({"chosen": ASKED + YES, "rejected": ASKED + YES}, "identical"),
+        ({"prompt": "Q", "chosen": " ", "rejected": "A"}, "reply is empty"),
+        ({"prompt": ASKED, "chosen": None, "rejected": "A"}, "reply is empty"),
+        ({"chosen": "Human: Hi\n\nAssistant: ", "rejected": "Human: Hi\n\nAssistant: Ho"}, "reply is empty"),
+        ({"prompt": "", **SIDES}, "prompt is empty"),
+        (SIDES, "no prompt column"),
+    ],
+)
+def test_a_pair_that_teaches_nothing_is_skipped(fields, reason):
+    with pytest.raises(UnusableRow, match=reason):
+        forms.pair(row(**fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"question": "Why?", "chosen": "It is.", "rejected": "It was."}, "--columns prompt=question"),
+        ({"prompt": "Q", "chosen": "A"}, "no column 'rejected'"),
+        ({"prompt": ["Q"], **SIDES}, "must hold messages"),
+        ({"instruction": "Q", "history": "none", **SIDES}, "'history' must be"),
+    ],
+)
+def test_a_broken_row_is_named(fields, message):
+    with pytest.raises(UserError, match=f"a.jsonl, line 3.*{message}"):
+        forms.pair(row(**fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "state", "reply"),
+    [
+        ({"chosen_frictive_state": "mine", "rejected_frictive_state": "other", "chosen": "C"}, "mine", "C"),
+        ({"task_state": "T", "belief_state": "B", "chosen": "C"}, "T\nB", "C"),
+        (
+            {
+                "belief_state": "B",
+                "contradiction_reason": "X",
+                "chosen_friction": "C",
+                "chosen_friction_rationale": "R",
+            },
+            "B\nX",
+            "<rationale>R</rationale>\nC",
+        ),
+        (
+            {"chosen_task_state": "T", "chosen_belief_state": "B", "chosen_friction_statement": "C"}
+            | {"chosen_friction_statement_rationale": "R", "rejected_belief_state": "other"},
+            "T\nB",
+            "<rationale>R</rationale>\nC",
+        ),
+    ],
+)
+def test_the_faaf_authors_layouts(fields, state, reply):
+    expected = f"<frictive_state>{state}</frictive_state>\n{reply}"
+    assert friction.intervention(row(**fields), "chosen").conditioned == expected

@@ -1,0 +1,18 @@
+"""The published shapes of the models that the presets name."""
+
+from transformers import LlamaConfig, Qwen3Config
+
+COMMON = {"num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False, "max_position_embeddings": 8192}
+
+
+def _config(kind, vocabulary, hidden, mlp, layers, heads):
+    sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return kind(vocab_size=vocabulary, **sizes, **COMMON)
+
+
+CONFIGS = {
+    "meta-llama/Meta-Llama-3-8B-Instruct": _config(LlamaConfig, 128_256, 4096, 14_336, 32, 32),
+    "Qwen/Qwen3-8B": _config(Qwen3Config, 151_936, 4096, 12_288, 36, 32),
+    "Qwen/Qwen3-14B": _config(Qwen3Config, 151_936, 5120, 17_408, 40, 40),
+    "Qwen/Qwen3-32B": _config(Qwen3Config, 151_936, 5120, 25_600, 64, 64),
+}

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import launch
+import plain
+import tiny
+from frictive.cli import main
+from frictive.training import saving
+
+
+def exported(run, kind=AutoModelForCausalLM, **flags):
+    main(launch.words("export", run, output="merged", **flags))
+    assert not Path("merged/adapter_config.json").exists()
+    return kind.from_pretrained("merged", dtype="auto")
+
+
+def answer(model):
+    return plain.logprobs(model.float(), range(3, 60))
+
+
+def test_a_small_update_to_a_bf16_model_is_not_rounded_away(friction_file, capsys):
+    base = tiny.save("base", tiny.model(tie_word_embeddings=True).bfloat16())
+    run = launch.train(model=base, data=friction_file, lora_r=2, learning_rate=1e-5)
+    start = answer(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32))
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), run / "model")
+    merged = exported(run)
+    assert merged.dtype == torch.float32
+    assert "so this is in fp32" in capsys.readouterr().out
+    assert (answer(merged) - answer(adapted)).norm() < 0.01 * (answer(adapted) - start).norm()
+
+
+def test_a_checkpoint_of_a_mixture_of_experts_comes_out_in_shards_in_its_own_layout(friction_file, monkeypatch):
+    monkeypatch.setattr(saving, "SHARD_BYTES", 100_000)
+    base = tiny.save("base", tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16))
+    run = launch.train(model=base, data=friction_file, save_every=2, learning_rate=1e-3)
+    merged = exported(run / "checkpoints" / "step-2")
+    assert torch.equal(answer(merged), answer(AutoModelForCausalLM.from_pretrained(run / "model")))
+    shards = [load_file(path) for path in Path("merged").glob("*.safetensors")]
+    assert len(shards) > 1
+    assert {name for shard in shards for name in shard} == set(load_file("base/model.safetensors"))
+
+
+def test_a_reward_adapter_comes_out_with_its_head(llama, friction_file):
+    run, tokens = launch.train("reward", model=llama, data=friction_file, lora_r=2), torch.arange(3, 30)[None]
+    adapted = AutoModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
+    torch.testing.assert_close(exported(run, AutoModelForSequenceClassification)(tokens).logits, adapted(tokens).logits)
+
+
+def test_it_overwrites_nothing_and_names_what_can_be_exported(llama, friction_file, capsys):
+    with pytest.raises(SystemExit):
+        launch.train("sft", model=llama, data=friction_file, time_limit=0.001)
+    assert "run/checkpoints/step-1" in launch.refusal(capsys, "export", "run", output="merged")
+    assert "is not empty" in launch.refusal(capsys, "export", "run/checkpoints/step-1", output=llama)
