@@ -5,6 +5,7 @@
 Every contestant's value and gradients are compared with Frictive's before it is timed.
 """
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -110,6 +111,7 @@ def plot(results: dict[str, dict[str, dict[str, float]]], title: str, path: Path
 def main(options: Options) -> None:
     if unknown := set(options.shapes) - set(SHAPES):
         raise SystemExit(f"No shape is called {unknown.pop()}. There are: {', '.join(SHAPES)}.")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every start
     cpu.keep_freed_memory()
     results, dtype = {}, getattr(torch, options.dtype)
     for shape, name in product(options.shapes, options.operations):

@@ -80,6 +80,7 @@ class Engine(Frozen):
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Each weight in fp32 and AdamW's moments of it, whole, whatever the ZeRO stage and the number of ranks."""
+        self._link_moments()
         for name, parameter in self._trained.items():
             for kind in ("master", *MOMENTS):
                 if not self._engine.zero_optimization():
@@ -90,6 +91,7 @@ class Engine(Frozen):
 
     def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
         """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
+        self._link_moments()
         for name, parameter in self._trained.items():
             for kind in ("master", *MOMENTS):
                 value = read(f"{name}/{kind}", shape(parameter))
@@ -113,6 +115,11 @@ class Engine(Frozen):
         halves, masters = (chain(*getattr(wrapper, name, [])) for name in ("fp16_groups", "fp32_groups"))
         master = dict(zip(halves, masters, strict=True)).get(parameter, parameter)
         return master if kind == "master" else self._adam.state[master].get(kind, torch.zeros_like(master))
+
+    def _link_moments(self) -> None:
+        """ZeRO 1 and 2 link only the first parameter group's moments to its weights."""
+        if self._engine.zero_optimization_stage() in (1, 2):
+            self._engine.optimizer._relink_hp_params_optimizer_state()
 
     def _loss_scaler(self) -> Any:
         wrapper = self._engine.optimizer

@@ -108,10 +108,8 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
 
 def merge(model: PeftModel) -> Any:
     """The base model with the adapter added in. A deferred weight stays deferred, and its sum is then fp32."""
-    if not any(isinstance(parameter, deferred.Deferred) for parameter in model.parameters()):
-        return model.merge_and_unload()
     for layer in model.modules():
-        if isinstance(layer, LoraLayer):
+        if isinstance(layer, LoraLayer) and any(isinstance(p, deferred.Deferred) for p in layer.parameters()):
             base = layer.get_base_layer()
             if layer.lora_variant or any(layer.lora_bias.values()) or not hasattr(base, "weight"):
                 raise UserError("Only plain LoRA is merged here. Merge this adapter with peft's merge_and_unload.")
@@ -119,7 +117,8 @@ def merge(model: PeftModel) -> Any:
                 model.config.tie_word_embeddings = False
             merged = deferred.Deferred(base.weight, partial(_merged, base.weight, layer))
             base.weight = nn.Parameter(merged, requires_grad=False)
-    return model.unload()
+            layer.merge = lambda *_, **__: None  # done
+    return model.merge_and_unload()
 
 
 def _merged(weight: Tensor, layer: Any) -> Tensor:
