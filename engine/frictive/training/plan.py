@@ -8,7 +8,7 @@ from frictive.training.size import Size
 from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
 
 GIB = 2**30
-USABLE = 0.9  # of free memory; the rest is for fragmentation, and for the libraries' own buffers
+USABLE = {"cuda": 0.9, "cpu": 0.7}  # of free memory; the rest is for fragmentation and the libraries' own buffers
 MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faster
 WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
 # A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
@@ -22,6 +22,10 @@ class Machine:
     ranks: int
     memory: float  # bytes that each has free
     device: str = "cuda"
+
+    @property
+    def usable(self) -> float:
+        return USABLE[self.device] * self.memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.parts.total <= USABLE * self.machine.memory
+        return self.parts.total <= self.machine.usable
 
     def sent(self, micro_batches: int) -> int:
         """Bytes that each rank receives in a step."""
@@ -112,7 +116,7 @@ def choose(blank: Plan, example: int, step: int, max_tokens: int | None, checkpo
     advice = "; or ".join(_remedies(blank, example)) or "a smaller model, or devices with more memory"
     raise UserError(
         f"This run needs {least.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
-        f"and {USABLE * blank.machine.memory / GIB:.1f} can be used. What would fit: {advice}."
+        f"and {blank.machine.usable / GIB:.1f} can be used. What would fit: {advice}."
     )
 
 
