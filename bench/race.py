@@ -19,7 +19,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 import tyro
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 import machine
 from frictive.data import forms, friction, samples
@@ -64,6 +66,34 @@ class Result:
     @property
     def step_seconds(self) -> float:
         return float(np.median(self.seconds[1:]))
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        torch.get_device_module(machine.DEVICE).synchronize()
+        self.seconds.append(time.perf_counter() - self.began)
+
+
+def trainer_arguments(folder: Path) -> dict[str, Any]:
+    """TRL at its fastest."""
+    return {
+        "output_dir": str(folder / "trl"),
+        "num_train_epochs": 1,
+        "gradient_checkpointing": False,
+        "bf16": PRECISION == "bf16",
+        "optim": "adamw_torch_fused",
+        "use_cpu": machine.DEVICE.type == "cpu",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
 
 
 def draw(race: Race) -> list[Row]:
@@ -114,9 +144,7 @@ def as_pairs(row: Row, method: str) -> list[dict[str, Any]]:
 
 
 def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str = "") -> Result:
-    import torch
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import DPOConfig, DPOTrainer
 
     from frictive.training import cpu
@@ -127,40 +155,22 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str
     if change == "oneDNN":
         cpu.use_onednn(model)
     config = DPOConfig(
-        output_dir=str(folder / "trl"),
+        **trainer_arguments(folder),
         loss_type=["ipo" if race.method == "faaf" else "sigmoid"],
         beta=0.5 if race.method == "faaf" else 0.1,
         max_length=race.max_length,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=race.batch_size * len(pairs) // len(rows) // micro_batch,
-        num_train_epochs=1,
         train_sampling_strategy="sequential",
         learning_rate=LEARNING_RATE,
         precompute_ref_log_probs=True,
-        gradient_checkpointing=False,
-        bf16=PRECISION == "bf16",
-        optim="adamw_torch_fused",
-        use_cpu=machine.DEVICE.type == "cpu",
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
     )
-    seconds = []
-
-    class Stopwatch(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.get_device_module(machine.DEVICE).synchronize()
-            seconds.append(time.perf_counter() - self.began)
-
+    stopwatch = Stopwatch()
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     kind = import_module("trl_dpo").TreeDPOTrainer if change == "subclass" else DPOTrainer
-    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[Stopwatch()])
+    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[stopwatch])
     trainer.train()
-    return Result(seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes())
+    return Result(stopwatch.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes())
 
 
 def main(race: Race) -> None:

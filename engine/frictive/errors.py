@@ -15,3 +15,7 @@ class Stopped(Exception):
     def __init__(self, cause: str, status: int) -> None:
         super().__init__(cause)
         self.status = status
+
+
+class RolloutError(UserError):
+    """A reward or a server failed. The weights are as the last step left them, so that step is saved."""

@@ -169,6 +169,34 @@ def grpo(
     return Loss(segment_sums(terms, offsets) / divisor, metrics)
 
 
+def ppo(
+    tokens: Completions,
+    values: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    *,
+    clip: float,
+    value_clip: float,
+    value_weight: float,
+    mean_length: float,
+) -> Loss:
+    """The clipped policy loss plus the clipped value loss, with every token weighed alike. The tensors are [M]."""
+    policy = grpo(tokens, beta=0, loss="dapo", clip=(clip, clip), level="token", mean_length=mean_length, max_length=None)
+    bounded = values.clamp(old_values - value_clip, old_values + value_clip)
+    errors = torch.maximum((values - returns).square(), (bounded - returns).square()) / 2
+    value_losses = segment_sums(errors, tokens.offsets) / mean_length
+    return Loss(policy.losses + value_weight * value_losses, policy.metrics | {"value_loss": value_losses.detach()})
+
+
+def gae(rewards: Tensor, values: Tensor, offsets: Tensor, *, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimates. A completion's value after its last token is 0. [M], [M], [B + 1] -> [M]"""
+    left = to_tokens(offsets[1:], offsets, len(values)) - torch.arange(len(values), device=values.device)
+    advantages = rewards + gamma * values.roll(-1) * (left > 1) - values
+    for reach in (2**power for power in range(len(values).bit_length())):  # each pass doubles the terms summed
+        advantages = advantages + (gamma * lam) ** reach * advantages.roll(-reach) * (left > reach)
+    return advantages
+
+
 def preference_metrics(margins: dict[str, Tensor]) -> dict[str, Tensor]:
     """`margin` and `accuracy`, under each suffix."""
     metrics = {f"margin{suffix}": margin.detach() for suffix, margin in margins.items()}

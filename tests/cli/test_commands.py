@@ -62,12 +62,12 @@ def test_a_run_leaves_its_files_and_is_not_repeated_or_overwritten(llama, capsys
     assert tiny.read(run / "metrics.jsonl") == [line]
 
 
-@pytest.mark.parametrize("method", ["faaf", "dpo", "ipo", "sft", "reward"])
+@pytest.mark.parametrize("method", ["faaf", "dpo", "ipo", "sft", "reward", "grpo", "ppo"])
 def test_without_data_a_recipe_demonstrates(llama, capsys, method):
     assert f'recipe("{method}")' in (launch.ROOT / "recipes" / f"{method}.py").read_text()
     run = launch.train(method, model=llama, max_steps=1)
     assert "demonstration" in capsys.readouterr().out
-    assert math.isfinite(launch.curve(run, "eval_loss")[0])
+    assert math.isfinite(launch.curve(run, "reward" if method in ("grpo", "ppo") else "eval_loss")[0])
 
 
 @pytest.mark.parametrize(

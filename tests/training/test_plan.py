@@ -1,15 +1,13 @@
 import json
-import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import tiny
 import torch
 import yaml
 from peft import LoraConfig, get_peft_model
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 import large
@@ -26,27 +24,6 @@ from frictive.tree.scoring import Head, Scorer
 
 LLAMA, *_, QWEN = large.CONFIGS.values()
 PRESETS = sorted((launch.ROOT / "recipes" / "presets").glob("*.yaml"))
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that new tensors held at once."""
-
-    def __init__(self, existing):
-        super().__init__()
-        self.seen, self.now, self.most = weakref.WeakSet(tensor.untyped_storage() for tensor in existing), 0, 0
-
-    def __torch_dispatch__(self, function, types, args, kwargs=None):
-        result = function(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if storage not in self.seen:
-                self.seen.add(storage)
-                self.add(storage.nbytes())
-                weakref.finalize(storage, self.add, -storage.nbytes())
-        return result
-
-    def add(self, amount):
-        self.now += amount
-        self.most = max(self.most, self.now)
 
 
 def faaf_tree():
@@ -82,7 +59,7 @@ def test_the_plan_is_near_what_the_true_model_takes_on_fake_tensors(monkeypatch,
         parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
 
     passes = faaf_tree()
-    with Peak(model.parameters()) as peak:
+    with tiny.Peak(model.parameters()) as peak:
         Scorer("tree", Head(1.0, None))(model.eval(), passes)[0].sum().backward()
     size = Size.of(config, Settings(lora_r=lora_r))
     parts = Plan(size, Machine(1, 0), {}, 2, True, checkpointed, passes[0].input_ids.numel()).parts

@@ -55,6 +55,17 @@ def test_what_is_kept_for_backward_does_not_grow_with_branches_times_prefix():
     assert 0 < sum(kept) < 5 * query.numel()
 
 
+def test_the_peak_for_each_node_does_not_grow_with_the_branches():
+    def peak(branches):
+        one, sees = forest(branches, 2000)
+        query, key, value = (torch.randn(len(sees), 2, 16, device=tiny.DEVICE, requires_grad=True) for _ in range(3))
+        with tiny.Peak([query, key, value]) as tracked:
+            attend(query, key, value, one.runs, Attention(0.3)).sum().backward()
+        return tracked.most / len(sees)
+
+    assert peak(48) < 1.2 * peak(12)
+
+
 def test_the_flash_call_suits_torchs_operator(monkeypatch):
     monkeypatch.setattr(attention, "FLASH_ATTN", False)
     runs = forest(3, 10, torch.device("cpu"))[0].runs

@@ -1,7 +1,6 @@
 """Flags from frozen dataclasses, and the same settings from a YAML file."""
 
 import difflib
-import importlib.util
 import inspect
 import sys
 from dataclasses import fields, make_dataclass
@@ -13,6 +12,7 @@ import yaml
 
 from frictive.errors import UserError
 from frictive.methods import METHODS, Method
+from frictive.plugins import module_at
 from frictive.training.settings import flag
 
 CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
@@ -59,13 +59,10 @@ def method_named(program: str, arguments: list[str]) -> type[Method]:
         sys.exit(0)
     if name in METHODS:
         return METHODS[name]
-    if not name.endswith(".py") or not (spec := importlib.util.spec_from_file_location("frictive_user_method", name)):
+    if not name.endswith(".py"):
         raise UserError(f"Name a method first.{_nearest(name, METHODS)}\n{usage}")
-    if not Path(name).is_file() or not spec.loader:
-        raise UserError(f"{name}: no such file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == spec.name]
+    module = module_at(name)
+    classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == module.__name__]
     methods = [kind for kind in classes if issubclass(kind, Method) and not inspect.isabstract(kind)]
     if len(methods) != 1:
         raise UserError(f"{name} must define one complete subclass of frictive.methods.Method, not {len(methods)}.")

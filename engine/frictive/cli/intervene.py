@@ -39,6 +39,7 @@ def show(options: Options) -> None:
     from frictive.friction.intervene import intervene
     from frictive.training.models import load
     from frictive.training.source import Source
+    from frictive.tree.probe import probe
 
     source = Source.find(options.model)
     encoder, account, dialogues = source.encoder(options.max_length), Account(), {}
@@ -56,9 +57,10 @@ def show(options: Options) -> None:
         print(account, file=sys.stderr)
 
     model = load(source, torch.bfloat16 if torch.cuda.is_available() else torch.float32)
+    layout = probe(model, encoder.max_length, model.device).layout
     waiting = iter(dialogues.items())
     while batch := dict(islice(waiting, options.batch_size)):
-        replies = intervene(model, encoder, list(batch.values()), options.max_new_tokens)
+        replies = intervene(model, layout, encoder, list(batch.values()), options.max_new_tokens)
         for (index, dialogue), reply in zip(batch.items(), replies, strict=True):
             if options.json:
                 print(json.dumps({"row": index} | asdict(reply)), flush=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from frictive.cli.flags import method_named, parse
 from frictive.data import samples
-from frictive.methods import FAAF
+from frictive.methods import FAAF, Online
 from frictive.training import ranks
 from frictive.training.console import console
 from frictive.training.settings import Settings
@@ -23,6 +23,10 @@ def main(arguments: list[str]) -> None:
         settings = replace(
             settings, data=samples.TRAIN, eval_data=settings.eval_data or samples.HELD_OUT, max_steps=steps
         )
+        if isinstance(method, Online):  # it learns to end its reply within a few words
+            small = {"reward": ("finished",), "max_new_tokens": 24, "batch_size": 2, "eval_data": None}
+            method = replace(method, **{k: v for k, v in small.items() if k not in given and hasattr(method, k)})
+            settings = replace(settings, **{k: v for k, v in small.items() if k not in given and hasattr(settings, k)})
         if settings.learning_rate is None:
             settings = replace(settings, learning_rate=DEMO_LEARNING_RATES[settings.lora_r > 0])
     elif "model" not in given:

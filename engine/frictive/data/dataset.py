@@ -9,7 +9,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, pairwise
 from multiprocessing import get_context
@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import xxhash
 
-from frictive.data.example import Example, Sequence
+from frictive.data.example import Example
 from frictive.data.row import Row
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
 
-Encode = Callable[[Row], tuple[dict[str, Sequence], dict[str, float]]]
+Encode = Callable[[Row], Example]
 CHUNK = 128  # rows that a worker takes at once
 BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could start
 
@@ -123,7 +123,7 @@ def _encode(chunk: list[tuple[int, Row]], encode: Encode | None = None) -> Outco
     outcomes: Outcomes = []
     for index, row in chunk:
         try:
-            outcomes.append((row.where, _store(Example(index, row.where, *(encode or _inherited[0])(row)))))
+            outcomes.append((row.where, _store(replace((encode or _inherited[0])(row), row=index))))
         except UnusableRow as reason:
             outcomes.append((row.where, str(reason)))
     return outcomes

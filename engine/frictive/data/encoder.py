@@ -77,6 +77,17 @@ class Encoder:
         prompt = self._fewer_turns(prompt, max(replies.items(), key=lambda item: len(sequences[item[0]].tokens))[1])
         return self._cut(self._whole(prompt, replies, leads), *self._oldest_turn(prompt))
 
+    def prompt(self, prompt: Chat | str, room: int) -> Sequence:
+        """To sample from, with `room` left for a completion."""
+        if isinstance(prompt, str):
+            whole = self.tokens.plain(prompt)
+            start = int(whole[0] == self.tokenizer.bos_token_id)
+            tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
+        else:
+            whole = self.tokens.rendered(self.template.render(self._escaped(prompt), open_turn=True))
+            tokens = whole if len(whole) + room <= self.max_length else self.opening(prompt, "", room)
+        return Sequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
+
     def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
         """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
         prompt = self._escaped(prompt)

@@ -1,6 +1,7 @@
 """What a row becomes: token sequences."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -30,3 +31,5 @@ class Example:
     where: str
     sequences: dict[str, Sequence]
     numbers: dict[str, float] = field(default_factory=dict)  # its weight, and what else the objective reads
+    per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
+    fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them

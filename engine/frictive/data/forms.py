@@ -14,7 +14,8 @@ SIDES = ("chosen", "rejected")
 CONVERSATION = ("messages", "conversations")
 COMPLETION = ("completion", "output", "response", "chosen")
 COLUMNS = friction.COLUMNS | {*CONVERSATION, *COMPLETION, "instruction", "input", "history", "text"}
-LIKE_A_PROMPT = ("question", "query", "input", "context", "problem")
+QUESTION = ("question", "query", "problem")
+LIKE_A_PROMPT = (*QUESTION, "input", "context")
 NO_PROMPT = "there is no prompt column, and the replies share no start"
 NO_REPLY = re.compile(r"\nAssistant:\s*\Z")  # how a transcript with an empty reply ends
 
@@ -56,6 +57,19 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
     if not (whole := text(row, "text")).strip():
         raise UnusableRow("the text is empty")
     return whole
+
+
+def prompt(row: Row) -> Chat | str:
+    """What to sample from. Only a `prompt` in plain text goes without the chat template."""
+    if friction.has_state(row):
+        return friction.dialogue(row)
+    name = column(row, "prompt", *CONVERSATION, "instruction", *QUESTION)
+    turns = messages(row, name, "user") if name in QUESTION else _prompt(row)
+    while turns and turns[-1]["role"] == "assistant":  # a reference answer
+        turns = turns[:-1]
+    if is_blank(turns):
+        raise UnusableRow("the prompt is empty")
+    return text(row, name) if name == "prompt" and not is_chat(row, name) and not row.fields.get("system") else chat(row, turns)
 
 
 def said(reply: str) -> list[Message]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
+from frictive.data.example import Example, Sequence
 from frictive.data.messages import number
 from frictive.data.row import Row
 from frictive.errors import UserError
@@ -40,8 +40,8 @@ class Method(ABC):
     def objective(self, scores: Scores) -> Loss:
         """One loss for each example. A step minimises their mean."""
 
-    def encode(self, row: Row, encoder: Encoder) -> tuple[dict[str, Sequence], dict[str, float]]:
+    def encode(self, row: Row, encoder: Encoder) -> Example:
         numbers = {name: number(row, name, default) for name, default in {"weight": 1.0, **self.numbers}.items()}
         if numbers["weight"] < 0:
             raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
-        return self.sequences(row, encoder), numbers
+        return Example(0, row.where, self.sequences(row, encoder), numbers)

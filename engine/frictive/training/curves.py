@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-PANELS = ("loss", "accuracy", "margin", "grad_norm")
+PANELS = ("loss", "reward", "accuracy", "margin", "grad_norm")
 
 
 def plot(lines: list[dict], title: str, path: Path) -> None:

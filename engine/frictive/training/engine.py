@@ -21,12 +21,19 @@ class Frozen:
     """A model that only scores."""
 
     def __init__(self, root: Root, config: Config) -> None:
-        self.model = root.model
+        self.model, self._unhooked = root.model, root.unhooked
         self._engine: Any = _initialize(root, config) if any(True for _ in root.parameters()) else root
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
         """work(model)"""
         return self._engine(work)
+
+    def run_alone(self, work: Callable[[nn.Module], T]) -> T:
+        """work(model), with every weight gathered once beforehand. Within it, ranks need not keep in step."""
+        if self._unhooked is None:
+            return self.run(work)
+        with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
+            return work(self._unhooked)
 
     def release(self) -> None:
         """Shards again whatever is gathered, as a forward pass that failed midway leaves it."""
@@ -40,7 +47,7 @@ class Frozen:
 
 class Engine(Frozen):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
-        self.model = root.model
+        self.model, self._unhooked = root.model, root.unhooked
         self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         groups = [
             {"params": [p for p in self._trained.values() if (len(shape(p)) > 1) == matrices], "weight_decay": decay}

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from frictive.errors import UserError
 
 FORMAT = 1
+METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
 _held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
 
 
@@ -31,6 +32,11 @@ class Folder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def served(self) -> Path:
+        """The weights that a vLLM server is to load."""
+        return self.path / ".served"
+
     def claim(self, identity: dict[str, Any]) -> dict[str, Any]:
         """Takes the folder for the run that `identity` describes. Returns its `run.json` so far, if any."""
         try:
@@ -44,7 +50,7 @@ class Folder:
         advice = "Pass another --output-dir, or delete that one."
         if not (self.path / "run.json").exists():
             if taken := [
-                name for name in ("model", "checkpoints", "metrics.jsonl", "curves.png") if (self.path / name).exists()
+                name for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png") if (self.path / name).exists()
             ]:
                 raise UserError(f"{self.path} already holds {taken[0]}, from something else. {advice}")
             return {}
@@ -68,20 +74,21 @@ class Folder:
     def describe(self, record: dict[str, Any]) -> None:
         self._replace("run.json", json.dumps({"format": FORMAT} | record, indent=2, default=str) + "\n")
 
-    def log(self, line: dict[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(line) + "\n")
+    def log(self, name: str, step: int, lines: list[dict[str, Any]]) -> None:
+        for line in lines:
+            with (self.path / name).open("a") as file:
+                file.write(json.dumps({"step": step} | line) + "\n")
 
-    def lines(self) -> list[dict[str, Any]]:
+    def lines(self, name: str) -> list[dict[str, Any]]:
         """A last line that a kill cut short is left out."""
-        path = self.path / "metrics.jsonl"
+        path = self.path / name
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def keep_metrics(self, steps: int) -> None:
+    def keep_logs(self, steps: int) -> None:
         """Drops the lines of later steps, which are about to be taken again."""
-        self._replace(
-            "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.lines() if line["step"] <= steps)
-        )
+        for name in (METRICS, COMPLETIONS):
+            if (self.path / name).exists():
+                self._replace(name, "".join(json.dumps(one) + "\n" for one in self.lines(name) if one["step"] <= steps))
 
     def _replace(self, name: str, content: str) -> None:
         draft = self.path / f".{name}"

@@ -16,7 +16,9 @@ from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
-from frictive.methods import Method
+from frictive.methods import Method, Online
+from frictive.rollout.rewards import Reward
+from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks
 from frictive.training.console import console
 from frictive.training.settings import Inputs, Settings
@@ -41,6 +43,7 @@ class Job:
     data: Dataset
     eval_data: Dataset | None
     steps: list[np.ndarray]
+    rewards: list[Reward]
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -48,6 +51,7 @@ class Job:
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
         identity |= {"method": self.method.name, **asdict(self.method), **deepspeed_config.adam_options(self.ds)}
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
+        identity.pop("vllm", None)  # a server may move
         identity["eval_data"] = self.eval_data and self.eval_data.digest
         return json.loads(json.dumps(identity, default=str))
 
@@ -56,9 +60,11 @@ class Job:
         return [data for data in (self.data, self.eval_data) if data]
 
     @property
-    def step_tokens(self) -> int:
-        """A rank's share of a step, at most."""
-        return max(data.largest for data in self.datasets) * math.ceil(self.settings.batch_size / ranks.count())
+    def tokens(self) -> tuple[int, int, int]:
+        """At most: in a sequence, in an example's tree, and in a rank's share of a step."""
+        new, count = (self.method.max_new_tokens, self.method.group_size) if isinstance(self.method, Online) else (0, 0)
+        longest, largest = max(data.longest for data in self.datasets), max(data.largest for data in self.datasets)
+        return longest + new, largest + new, (largest + count * new) * math.ceil(self.settings.batch_size / ranks.count())
 
 
 def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
@@ -68,6 +74,12 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     source = Source.find(settings.model)
     encoder = source.encoder(settings.max_length)
     reference = _reference(method, settings, encoder)
+    rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
+    if isinstance(method, Online) and not rewards:
+        raise UserError(f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer.")
+    for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
+        if not Source.find(name).is_reward_model:
+            raise UserError(f"--reward {name} is not a sequence classifier. recipes/reward.py trains one.")
     default_rate = method.learning_rates[settings.lora_r > 0]
     settings = replace(
         settings,
@@ -88,8 +100,8 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     fingerprints = dict.fromkeys(("model", "reference"), ranks.on_first(source.fingerprint))
     if reference:
         fingerprints["reference"] = ranks.on_first(reference.fingerprint)
-    steps = order.steps(np.array(data.prompts), settings)
-    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps)
+    steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
+    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards)
     if differing := {key for other in ranks.gather(job.identity) for key in other if other[key] != job.identity[key]}:
         raise UserError(
             f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
@@ -106,8 +118,8 @@ def read_dataset(name: str, split: str, method: Method, encoder: Encoder, inputs
 def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:
     if not settings.reference:
         return None
-    if not method.uses_reference:
-        raise UserError(f"{method.name} uses no reference, so --reference would do nothing.")
+    if not (method.beta if isinstance(method, Online) else method.uses_reference):
+        raise UserError(f"{method.name} uses no reference here, so --reference would do nothing.")
     source = Source.find(settings.reference)
     if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
         raise UserError(f"--reference {settings.reference} has another vocabulary than --model {settings.model}.")

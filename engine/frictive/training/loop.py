@@ -1,25 +1,40 @@
-"""The one training loop."""
+"""The one training loop. Methods differ only in the feed that gives it steps."""
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from frictive.data.dataset import Dataset
+from frictive.data.example import Example, Sequence
 from frictive.errors import UserError
 from frictive.methods import Method
 from frictive.training import ranks
 from frictive.training.engine import Engine
-from frictive.training.policy import MicroBatch, Policy, Reference
+from frictive.training.policy import MicroBatch, Policy
 from frictive.tree.scores import sequences_of
 
 Metrics = dict[str, float]
-EVALUATED_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[MicroBatch]  # this rank's
+    rows: int  # what the loss is a mean over, on all ranks, with any that were left out for having no gradient
+    metrics: Metrics = field(default_factory=dict)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    resumable: bool = True  # no later step uses these batches
+
+
+class Feed(Protocol):
+    def steps(self, done: int) -> Iterator[Step]:
+        """Those after the first `done`."""
+
+    def evaluate(self, data: Dataset, loop: "Loop") -> Metrics: ...
 
 
 @dataclass(frozen=True)
@@ -27,67 +42,55 @@ class Loop:
     method: Method
     engine: Engine
     policy: Policy
-    reference: Reference | None
+    feed: Feed
 
-    def train(self, data: Dataset, steps: list[np.ndarray]) -> Iterator[Metrics]:
-        """Takes the steps one by one. Each one's trees are built while the one before it runs."""
-        with ThreadPoolExecutor(1) as background:
-            upcoming = background.submit(self._split, data, steps[0]) if steps else None
-            for index, rows in enumerate(steps):
-                began = time.perf_counter()
-                batches = upcoming.result() if upcoming else []
-                upcoming = background.submit(self._split, data, steps[index + 1]) if index + 1 < len(steps) else None
-                metrics = self._measure(batches, len(rows), learn=True)
-                metrics["learning_rate"] = self.engine.learning_rate
-                if (norm := self.engine.step()) is not None:
-                    if not 0 <= norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
-                        raise _not_finite("gradient", [data[row].where for row in rows])
-                    metrics["grad_norm"] = norm
-                yield metrics | {"seconds": time.perf_counter() - began}
+    def train(self, done: int) -> Iterator[tuple[Step, Metrics]]:
+        began = time.perf_counter()
+        for step in self.feed.steps(done):
+            metrics = self.measure(step, learn=True) | step.metrics | {"learning_rate": self.engine.learning_rate}
+            if (norm := self.engine.step()) is not None:
+                if not 0 <= norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
+                    raise _not_finite("gradient", [example for batch in step.batches for example in batch.examples])
+                metrics["grad_norm"] = norm
+            yield step, metrics | {"seconds": time.perf_counter() - began}
+            began = time.perf_counter()
 
-    def idle_step(self, data: Dataset) -> None:
+    def evaluate(self, data: Dataset) -> Metrics:
+        with torch.no_grad():
+            return {f"eval_{name}": value for name, value in self.feed.evaluate(data, self).items()}
+
+    def idle_step(self) -> None:
         """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
-        for batch in self.policy.split([data[0]]):
-            self.engine.backward(self.policy.score(batch).token_logprobs.sum() * 0)
+        blank = Example(0, "", {"": Sequence(np.ones(2, np.int32), np.array([False, True]))})
+        for batch in self.policy.split([blank]):
+            scores = self.policy.score(batch)
+            self.engine.backward(sum(x.sum() for x in (scores.token_logprobs, scores.token_values) if x is not None) * 0)
         self.engine.step()
 
-    @torch.no_grad()
-    def evaluate(self, data: Dataset) -> Metrics:
-        means: Metrics = defaultdict(float)
-        for rows in np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE)):
-            for name, value in self._measure(self._split(data, rows), len(rows), learn=False).items():
-                if not name.startswith("tokens_"):
-                    means[f"eval_{name}"] += value * len(rows) / len(data)
-        return means
-
-    def _split(self, data: Dataset, rows: np.ndarray) -> list[MicroBatch]:
-        return self.policy.split([data[row] for row in rows], self.reference)
-
-    def _measure(self, batches: list[MicroBatch], rows: int, *, learn: bool) -> Metrics:
-        """Means over all `rows` of the step, so that neither the ranks nor the micro-batches change the result."""
-        sums, losses = [], []
-        for batch in batches:
+    def measure(self, step: Step, *, learn: bool) -> Metrics:
+        """Means over all rows of the step, so that neither the ranks nor the micro-batches change the result."""
+        sums, losses, counted = [], [], np.zeros(2)
+        for batch in step.batches:
             result = self.method.objective(self.policy.score(batch))
             loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts
             if learn:
-                self.engine.backward(loss / rows)
+                self.engine.backward(loss / step.rows)
             losses.append(result.losses.detach())
-            columns = [loss, *(values.sum() for values in result.metrics.values())]
-            counts = [sum(len(sequence.tokens) for sequence in sequences_of(batch.examples)), batch.tokens_computed]
-            sums.append((torch.stack(columns).detach().double() * batch.counts, np.array(counts) * batch.counts))
+            sums.append(torch.stack([loss, *(values.sum() for values in result.metrics.values())]).detach() * batch.counts)
+            flat = sum(len(sequence.tokens) for sequence in sequences_of(batch.examples))
+            counted += [flat * batch.counts, batch.tokens_computed]
 
-        # The step's first wait for the device.
-        measured, counted = torch.stack([pair[0] for pair in sums]).sum(0), sum(pair[1] for pair in sums)
+        measured = torch.stack(sums).double().sum(0)  # the step's first wait for the device is next
         *totals, flat, computed = ranks.total(torch.cat([measured, measured.new_tensor(counted)])).tolist()
         if not math.isfinite(totals[0]):
-            examples = [example for batch in batches for example in batch.examples]
-            mine = [one.where for one, finite in zip(examples, torch.cat(losses).isfinite(), strict=True) if not finite]
-            raise _not_finite("loss", sorted({where for places in ranks.gather(mine) for where in places}))
-        means = {name: total / rows for name, total in zip(["loss", *result.metrics], totals, strict=True)}
+            examples = [example for batch in step.batches for example in batch.examples]
+            raise _not_finite("loss", [one for one, ok in zip(examples, torch.cat(losses).isfinite(), strict=True) if not ok])
+        means = {name: total / step.rows for name, total in zip(["loss", *result.metrics], totals, strict=True)}
         return means | {"tokens_flat": int(flat), "tokens_computed": int(computed)}
 
 
-def _not_finite(what: str, places: list[str]) -> UserError:
+def _not_finite(what: str, mine: list[Example]) -> UserError:
+    places = sorted({where for wheres in ranks.gather([example.where for example in mine]) for where in wheres})
     more = f" and {len(places) - 8} more" if len(places) > 8 else ""
     return UserError(
         f"The {what} is not finite at {'; '.join(places[:8])}{more}. The run stops, and nothing of this step is saved. "

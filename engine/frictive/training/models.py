@@ -1,6 +1,8 @@
 """Loading a model, and choosing what of it trains."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 import transformers
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -18,7 +21,10 @@ from frictive.errors import UserError
 from frictive.training import deferred, ranks
 from frictive.training.settings import Settings
 from frictive.training.source import Source
+from frictive.tree.interface import replaced
+from frictive.tree.scoring import language_model
 
+STARTING_ADAPTER = "start"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -125,8 +131,35 @@ def _merged(weight: Tensor, layer: Any) -> Tensor:
     return deferred.read(weight).float() + layer.get_delta_weight("default").detach().float()
 
 
+def add_value_head(model: nn.Module) -> None:
+    inner = language_model(model)
+    hidden = inner.config.get_text_config().hidden_size
+    inner.value_head = nn.Linear(hidden, 1, device=inner.device, dtype=inner.dtype)
+    for parameter in inner.value_head.parameters():
+        nn.init.zeros_(parameter)
+
+
+def keep_starting_adapter(model: Any, source: Source) -> None:
+    if source.adapter:
+        model.load_adapter(source.adapter, STARTING_ADAPTER, torch_device="cpu")
+
+
+@contextmanager
+def as_it_started(model: Any) -> Iterator[None]:
+    """A LoRA policy as its own reference. PEFT's switches would also change which weights train."""
+    switch = ("_active_adapter", [STARTING_ADAPTER]) if STARTING_ADAPTER in model.peft_config else ("_disable_adapters", True)
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper):
+                stack.enter_context(replaced(layer, *switch))
+        yield
+
+
 def _checkpoint(layer: Any) -> None:
     """`transformers` checkpoints only in training mode."""
-    forward = layer.forward
     layer.checkpoint_fn = partial(checkpoint, use_reentrant=False)  # under this name the tree finds it
-    layer.forward = lambda *args, **kwargs: layer.checkpoint_fn(partial(forward, **kwargs), *args)
+    layer.forward = partial(_checkpointed, layer)
+
+
+def _checkpointed(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    return layer.checkpoint_fn(partial(type(layer).forward, layer, **kwargs), *args)

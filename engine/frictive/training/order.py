@@ -8,7 +8,7 @@ import numpy as np
 from frictive.training.settings import Settings
 
 
-def steps(prompts: np.ndarray, settings: Settings) -> list[np.ndarray]:
+def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.ndarray]:
     """`prompts` names each row's prompt. The last step of an epoch takes what is left, so each sees every row once."""
     rows = np.arange(len(prompts))
     leaders = rows  # the row whose place each row takes
@@ -21,5 +21,5 @@ def steps(prompts: np.ndarray, settings: Settings) -> list[np.ndarray]:
         return places[leaders].argsort(kind="stable")
 
     starts = range(0, len(rows), settings.batch_size)
-    batches = (one[start : start + settings.batch_size] for one in map(order, count()) for start in starts)
-    return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts))))
+    batches = (one[start : start + settings.batch_size] for one in map(order, count()) for start in starts for _ in range(repeats))
+    return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))

@@ -26,6 +26,7 @@ class MicroBatch:
     numbers: dict[str, Tensor]  # each [B]
     reference: Tensor | None
     mean_lengths: dict[str, float]
+    per_token: dict[str, Tensor]
 
     @property
     def tokens_computed(self) -> int:
@@ -62,12 +63,15 @@ class Policy:
                 },
                 on_device(np.concatenate([reference(one) for one in sequences]), device) if reference else None,
                 mean_lengths,
+                {
+                    name: on_device(np.concatenate([example.per_token[name] for example in members]), device)
+                    for name in stand_in.per_token
+                },
             )
             batches.append(batch)
         return batches
 
     def score(self, batch: MicroBatch) -> Scores:
-        [logprobs] = self.engine.run(partial(self.scorer, passes=batch.passes))
-        return Scores(
-            list(batch.mean_lengths), logprobs, batch.reference, batch.offsets, batch.mean_lengths, batch.numbers
-        )
+        logprobs, *values = self.engine.run(partial(self.scorer, passes=batch.passes))
+        constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
+        return Scores(list(batch.mean_lengths), logprobs, *constants, *values)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +15,9 @@ from torch import Tensor, distributed
 from frictive.errors import UserError
 
 T = TypeVar("T")
-# Ranks wait this long while the first one hashes or writes a large model.
-PATIENCE = timedelta(hours=1)
+PATIENCE = timedelta(hours=1)  # for tensors
+# Python objects go through a group of their own, on the CPU. Ranks wait there for slow work, such as a user's reward.
+PATIENCE_FOR_OBJECTS = timedelta(days=7)
 
 
 def start() -> None:
@@ -32,6 +34,12 @@ def start() -> None:
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     else:
         distributed.init_process_group(backend, timeout=PATIENCE)
+        _for_objects()
+
+
+@cache
+def _for_objects() -> Any:
+    return distributed.new_group(backend="gloo", timeout=PATIENCE_FOR_OBJECTS)
 
 
 def rank() -> int:
@@ -78,7 +86,7 @@ def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values: list[Any] = [value] * count()
     if count() > 1:
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, _for_objects())
     return values
 
 
@@ -93,7 +101,7 @@ def on_first(work: Callable[[], T]) -> T:
         except OSError as error:  # such as a full disk
             outcome[0] = UserError(f"{error.filename or 'A file of the run'}: {error.strerror}.")
     if count() > 1:
-        distributed.broadcast_object_list(outcome)
+        distributed.broadcast_object_list(outcome, group=_for_objects())
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]

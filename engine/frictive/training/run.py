@@ -1,14 +1,16 @@
 """A run, from a prepared job to a saved model."""
 
+import shutil
 import time
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from frictive.errors import RolloutError
 from frictive.training import checkpoints, curves, ranks, saving
 from frictive.training.console import console, progress
-from frictive.training.folder import Folder, default_folder
+from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
 from frictive.training.job import Job
 from frictive.training.loop import Loop, Metrics
 from frictive.training.sharding import gathered
@@ -16,7 +18,7 @@ from frictive.training.startup import start
 from frictive.training.stopping import Watch, watching
 
 PACKAGES = ("frictive", "torch", "triton", "transformers", "deepspeed", "peft")
-SHOWN = ("loss", "accuracy", "margin")
+SHOWN = ("loss", "accuracy", "margin", "reward")
 SAVE_INTERVAL = 1800.0  # seconds
 
 
@@ -38,10 +40,10 @@ def train(job: Job) -> Path:
 def _run(job: Job, folder: Folder, watch: Watch) -> None:
     checkpoint = ranks.on_first(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
-    loop, facts = start(job, watch)  # the reference is scored here, before a checkpoint replaces the weights
+    loop, facts = start(job, watch, folder.served)  # the reference is scored here, before a checkpoint replaces the weights
     if checkpoint:
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
-        loop.idle_step(job.data)
+        loop.idle_step()
         checkpoint.restore(loop.engine)
     record = {
         "finished": False,
@@ -56,38 +58,51 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
         **facts,
     }
     ranks.on_first(lambda: folder.describe(record))
-    ranks.on_first(lambda: folder.keep_metrics(done))
+    ranks.on_first(lambda: folder.keep_logs(done))
     _steps(job, loop, folder, watch, done)
 
     model = loop.engine.model
     weights = saving.weights_of(model, gathered)
     saving.publish(folder.model, partial(saving.write_model, model, weights, job.encoder.tokenizer), weights)
+    ranks.on_first(lambda: shutil.rmtree(folder.served, ignore_errors=True))
     title = f"{job.method.name} on {Path(job.settings.model).name}"
-    ranks.on_first(lambda: curves.plot(folder.lines(), title, folder.path / "curves.png"))
+    ranks.on_first(lambda: curves.plot(folder.lines(METRICS), title, folder.path / "curves.png"))
     record |= {"finished": True, "peak_bytes": ranks.gather(ranks.peak_bytes())}
     ranks.on_first(lambda: folder.describe(record))
 
 
 def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int) -> None:
-    settings, last, saved_at = job.settings, len(job.steps), time.monotonic()
-    with progress("step", last, done) as advance:
-        for step, metrics in enumerate(loop.train(job.data, job.steps[done:]), done + 1):
-            ranks.on_first(partial(folder.log, {"step": step} | metrics))
-            advance(1, _brief(metrics))
-            if job.eval_data and (step == last or _falls_on(step, settings.eval_every)):
-                held_out = loop.evaluate(job.eval_data)
-                ranks.on_first(partial(folder.log, {"step": step} | held_out))
-                console.print(f"held out, after step {step}: {_brief(held_out, 'eval_')}")
-            stop = watch.reason() if step < last else None
-            overdue = any(ranks.gather(step < last and time.monotonic() - saved_at > SAVE_INTERVAL))
-            if stop or overdue or _falls_on(step, settings.save_every):
-                checkpoints.save(
-                    folder.checkpoints, step, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints
-                )
-                saved_at = time.monotonic()
-            if stop:
-                console.print(f"Saved step {step} of {last} in {folder.checkpoints}")
-                raise stop
+    settings, last = job.settings, len(job.steps)
+    saved, saved_at, due = done, time.monotonic(), False
+
+    def save() -> None:
+        nonlocal saved, saved_at, due
+        checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
+        saved, saved_at, due = done, time.monotonic(), False
+
+    try:
+        with progress("step", last, done) as advance:
+            for step, metrics in loop.train(done):
+                done += 1
+                ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
+                ranks.on_first(partial(folder.log, COMPLETIONS, done, step.samples))
+                advance(1, _brief(metrics))
+                if job.eval_data and (done == last or _falls_on(done, settings.eval_every)):
+                    held_out = loop.evaluate(job.eval_data)
+                    ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
+                    console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
+                stop = watch.reason() if done < last and step.resumable else None
+                overdue = any(ranks.gather(done < last and time.monotonic() - saved_at > SAVE_INTERVAL))
+                due = due or overdue or _falls_on(done, settings.save_every)
+                if stop or (due and step.resumable):
+                    save()
+                if stop:
+                    console.print(f"Saved step {done} of {last} in {folder.checkpoints}")
+                    raise stop
+    except RolloutError:
+        if done > saved and step.resumable:
+            save()
+        raise
 
 
 def _falls_on(step: int, every: int | None) -> bool:

@@ -1,5 +1,6 @@
 """Where a model's weights lie under ZeRO-3."""
 
+import copy
 import logging
 import os
 import warnings
@@ -28,6 +29,7 @@ class Root(nn.Module):
     """The module that DeepSpeed is given. ZeRO-3 gathers weights only within its forward."""
 
     model: nn.Module
+    unhooked: nn.Module | None = None
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, *, whole: bool) -> None:
         """If the model stays `whole` on every rank, DeepSpeed sees only the weights that train, as this module's own.
@@ -43,6 +45,8 @@ class Root(nn.Module):
         else:
             self.model = model
             _Sharder(model, dtype, config)
+            # The same weights in modules that DeepSpeed will not hook.
+            vars(self)["unhooked"] = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
             # Ranks route to different experts, and would wait for each other's gathers.
             for module in model.modules():
                 if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):

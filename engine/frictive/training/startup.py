@@ -10,15 +10,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from frictive.data.example import Example
 from frictive.training import cpu, deepspeed_config, models, ranks
 from frictive.training.console import console
 from frictive.training.engine import Engine, Frozen
 from frictive.training.job import Job
-from frictive.training.loop import Loop
+from frictive.methods import Online
+from frictive.training.generation import FromServer, in_process
+from frictive.training.loop import Feed, Loop
+from frictive.training.offline import Rows
+from frictive.training.online import Rollouts
+from frictive.training.rating import RewardModel
+from frictive.tree.batch import lay_out
+from frictive.tree.scores import sequences_of
 from frictive.training.plan import GIB, SUB_GROUP, Machine, Plan, choose
-from frictive.training.policy import Policy
+from frictive.training.policy import MicroBatch, Policy
 from frictive.training.reference import Cache, Reference
 from frictive.training.sharding import Root
 from frictive.training.size import Size
@@ -27,11 +35,17 @@ from frictive.training.stopping import Watch
 from frictive.tree.probe import probe
 
 
-def start(job: Job, watch: Watch) -> tuple[Loop, dict[str, Any]]:
+def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     """Loads the policy and scores the reference. Returns the loop, and the facts of both for `run.json`."""
     settings = job.settings
     models.check_adapter(job.source, settings, job.method.scalar_head)
-    plan = _plan(job, Size.of(job.source.config, settings))
+    plan = _plan(job, size := Size.of(job.source.config, settings))
+    online = job.method if isinstance(job.method, Online) else None
+    if online:
+        generate = FromServer(online.vllm, served, job.encoder.tokenizer) if online.vllm else in_process
+        raters = {r.name: _reward_model(job, r.source) for r in job.rewards if isinstance(r.source, str)}
+        second = frozen(job, job.reference or job.source) if online.beta and (job.reference or not size.lora) else None
+        plan = _plan(job, size)  # in the memory that those leave
     _announce(job, plan)
     reference = _recall(job) if job.method.uses_reference else None
     if reference and reference.missing and job.reference:
@@ -45,6 +59,10 @@ def start(job: Job, watch: Watch) -> tuple[Loop, dict[str, Any]]:
     settings = replace(settings, checkpointed_layers=plan.checkpointed_layers)
     pad = job.encoder.pad if job.method.scalar_head else None
     model = models.load_policy(job.source, settings, on_disk=not plan.whole, reward_pad=pad)
+    if online and online.beta and not second:
+        models.keep_starting_adapter(model, job.source)
+    if online and online.has_values:
+        models.add_value_head(model)
     ds = _deepspeed_config(job, plan)
     root = Root(model, models.DTYPES[str(settings.precision)], ds, whole=plan.whole)
     loading = {"load_seconds": time.perf_counter() - began, "load_peak_bytes": ranks.gather(ranks.peak_bytes())}
@@ -52,7 +70,11 @@ def start(job: Job, watch: Watch) -> tuple[Loop, dict[str, Any]]:
     policy = _policy(job, engine, plan)
     if reference and reference.missing:
         reference.compute(_used(job), policy, watch)
-    return Loop(job.method, engine, policy, reference), {
+    feed: Feed = Rows(job, policy, reference)
+    if online:
+        policy = replace(policy, scorer=replace(policy.scorer, temperature=online.temperature, values=online.has_values))
+        feed = Rollouts(job, online, policy, generate, raters, partial(_as_reference, policy, second) if online.beta else None)
+    return Loop(job.method, engine, policy, feed), {
         "deepspeed": ds,
         "max_tokens": plan.max_tokens,
         "checkpointed_layers": plan.checkpointed_layers,
@@ -66,20 +88,37 @@ def start(job: Job, watch: Watch) -> tuple[Loop, dict[str, Any]]:
     }
 
 
-def frozen(job: Job, source: Source) -> Policy:
+def frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
     """Another model, to score with."""
     size = replace(Size.of(source.config, replace(job.settings, lora_r=0)), trained=0, lora=True, trains_mlp=False)
     plan, dtype = _plan(job, size), models.DTYPES[str(job.settings.precision)]
     ds = {key: value for key, value in _deepspeed_config(job, plan).items() if key != "scheduler"}
-    model = models.load(source, dtype, on_disk=not plan.whole).requires_grad_(False)
+    model = models.load(source, dtype, on_disk=not plan.whole, reward_pad=reward_pad).requires_grad_(False)
     return _policy(job, Frozen(Root(model, dtype, ds, whole=plan.whole), ds), plan)
+
+
+def _reward_model(job: Job, name: str) -> RewardModel:
+    source = Source.find(name)
+    encoder = source.encoder(None)
+    policy = frozen(job, source, encoder.pad)
+    return RewardModel(replace(policy, max_tokens=job.tokens[1] * 4), encoder)
+
+
+def _as_reference(policy: Policy, second: Policy | None, batch: MicroBatch) -> Tensor:
+    """On the policy's own micro-batch and at its temperature, so that equal weights give equal numbers."""
+    if second is None:
+        with models.as_it_started(policy.engine.model):
+            return policy.score(batch).token_logprobs
+    scorer = replace(second.scorer, temperature=policy.scorer.temperature)
+    if scorer.layout != policy.scorer.layout:
+        batch = replace(batch, passes=lay_out(sequences_of(batch.examples), scorer.layout, ranks.device()))
+    return replace(second, scorer=scorer).score(batch).token_logprobs
 
 
 def _plan(job: Job, size: Size) -> Plan:
     machine = Machine(ranks.count(), ranks.free_bytes(), ranks.device().type)
     blank = Plan(size, machine, job.ds, models.DTYPES[str(job.settings.precision)].itemsize)
-    largest = max(data.largest for data in job.datasets)
-    return choose(blank, largest, job.step_tokens, job.settings.max_tokens, job.settings.checkpointed_layers)
+    return choose(blank, *job.tokens[1:], job.settings.max_tokens, job.settings.checkpointed_layers)
 
 
 def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
@@ -92,7 +131,7 @@ def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
         cpu.keep_freed_memory()
         cpu.use_onednn(engine.model)
     with torch.no_grad():
-        scorer = engine.run(partial(probe, longest=max(data.longest for data in job.datasets), device=ranks.device()))
+        scorer = engine.run(partial(probe, longest=job.tokens[0], device=ranks.device()))
     engine.release()
     if scorer.why_unshared:
         console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")

@@ -2,8 +2,11 @@
 
 import importlib.util
 import inspect
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -15,8 +18,8 @@ from frictive_kernels.gather import gather_rows
 
 FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
 QUERY_BLOCK = 256
-# Gathered keys and values are kept for the backward pass up to this many times the queries' size, a fraction of
-# what a layer keeps anyway. Past it attention runs twice, so memory does not grow with branches × prefix length.
+# Gathered keys and values may be this many times the queries' size, a fraction of what a layer keeps anyway. Past it
+# they are gathered part by part, and again for the backward pass, so memory does not grow with branches × prefix.
 KEPT_GATHER = 6
 
 
@@ -30,6 +33,16 @@ class Runs:
     run_lengths: list[int]
     path_lengths: list[int]
     masks: dict[tuple, Tensor] = field(default_factory=dict)  # made by one layer, used by all
+
+    def parts(self, keys: int) -> Iterator["Runs"]:
+        """Consecutive runs, with paths of up to this many nodes in all."""
+        ends, first = [0, *accumulate(self.path_lengths)], 0
+        while first < len(self.run_lengths):
+            last = max(first + 1, bisect_right(ends, ends[first] + keys) - 1)
+            offsets = (x[first : last + 1] - x[first] for x in (self.run_offsets, self.path_offsets))
+            lengths = self.run_lengths[first:last], self.path_lengths[first:last]
+            yield Runs(self.paths[ends[first] : ends[last]], *offsets, *lengths, self.masks)  # type: ignore[arg-type]
+            first = last
 
 
 @dataclass(frozen=True)
@@ -48,14 +61,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     backend = flash if _suits_flash(query, value, attention) else by_run
 
-    def along_paths(query: Tensor, *pair: Tensor) -> Tensor:
+    def along_paths(runs: Runs, query: Tensor, *pair: Tensor) -> Tensor:
         key, value = (gather_rows(x.flatten(1), runs.paths).unflatten(1, x.shape[1:]) for x in pair)
         return backend(query, key, value, runs, attention)
 
-    gathered = len(runs.paths) * (key[0].numel() + value[0].numel())
-    if torch.is_grad_enabled() and gathered > KEPT_GATHER * query.numel():
-        return checkpoint(along_paths, query, key, value, use_reentrant=False, preserve_rng_state=attention.dropout > 0)
-    return along_paths(query, key, value)
+    allowed = KEPT_GATHER * query.numel() // (key[0].numel() + value[0].numel())
+    if len(runs.paths) <= allowed:
+        return along_paths(runs, query, key, value)
+    parts = list(runs.parts(allowed))
+    pieces = zip(parts, query.split([sum(part.run_lengths) for part in parts]), strict=True)
+    again = partial(checkpoint, along_paths, use_reentrant=False, preserve_rng_state=attention.dropout > 0)
+    return torch.cat([again(part, queries, key, value) for part, queries in pieces])
 
 
 def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
@@ -113,14 +129,14 @@ def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
 def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
     """The queries stand at the last of the keys."""
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
-    shape = (queries, keys, attention.window, query.dtype)
-    if shape not in runs.masks:
-        distance = torch.arange(keys - queries, keys, device=key.device)[:, None] - torch.arange(
-            keys, device=key.device
-        )
-        hidden = (distance < 0) | (distance >= (attention.window or keys))
-        runs.masks[shape] = query.new_zeros(queries, keys).masked_fill_(hidden, -torch.inf)
-    mask = runs.masks[shape]
+    kind = (attention.window, query.dtype)
+    if kind not in runs.masks or runs.masks[kind].shape[1] < keys:  # every block's mask is a corner of this one
+        width = 2 ** keys.bit_length()
+        places = torch.arange(width, device=key.device)
+        distance = torch.arange(width - QUERY_BLOCK, width, device=key.device)[:, None] - places
+        hidden = (distance < 0) | (distance >= (attention.window or width))
+        runs.masks[kind] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    mask = runs.masks[kind][-queries:, -keys:]
     if not attention.softcap:
         return scaled_dot_product_attention(
             query, key, value, mask, attention.dropout, scale=attention.scale, enable_gqa=heads != kv_heads

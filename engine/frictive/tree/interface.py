@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from frictive.tree.attention import Attention, Runs, attend
+from frictive.tree.attention import Attention
 
 NAME = "frictive_tree"
 # Where `transformers` and torch's checkpoint wrapper keep the function that checkpoints a layer.
@@ -55,20 +55,20 @@ def _attention(
     value: Tensor,
     attention_mask: Any,
     *,
-    runs: Runs | None = None,
+    attend: Callable[..., Tensor] | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if runs is None or not isinstance(attention_mask, Causal):
+    if attend is None or not isinstance(attention_mask, Causal):
         raise CannotShare("it builds its own attention mask")
     for name, option in options.items():
         if option is not None and name not in IGNORED and not name.startswith("output_"):
             raise CannotShare(f"its attention takes `{name}`")
     attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(query, key, value, runs, attention)[None], None
+    return attend(query, key, value, attention=attention)[None], None
 
 
 AttentionInterface.register(NAME, _attention)
@@ -91,7 +91,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def tree_attention(model: Any) -> Iterator[None]:
-    """Within this, the model takes the tree as its `runs` keyword.
+    """Within this, the model takes its attention function as the keyword `attend`.
 
     A layer checkpointed within it is on the tree again when the backward pass recomputes it, however much later.
     """

@@ -10,7 +10,7 @@ from torch import Tensor
 from frictive.data.example import Example, Sequence
 from frictive.tree.batch import on_device
 from frictive_kernels.objectives import Pair
-from frictive_kernels.segments import segment_sums
+from frictive_kernels.segments import segment_sums, to_tokens
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Scores:
     offsets: Tensor  # two segments a sequence: its lead, and the rest
     mean_lengths: dict[str, float]  # over the whole step, for losses that weigh every token of a step alike
     numbers: dict[str, Tensor]  # the examples' numeric columns
+    per_token: dict[str, Tensor]  # constants, each [M], which stay with the micro-batch from one update to the next
+    token_values: Tensor | None = None
 
     def length(self, name: str) -> Tensor:
         return self._of(name, self.offsets.diff()).sum(1)
@@ -39,6 +41,10 @@ class Scores:
 
     def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
         return Pair(self.logratio(chosen), self.logratio(rejected), self.length(chosen), self.length(rejected))
+
+    def for_each_token(self, values: Tensor) -> Tensor:
+        """[B] -> [M]"""
+        return to_tokens(values, self.offsets[:: 2 * len(self.names)].contiguous(), len(self.token_logprobs))
 
     @cached_property
     def _logratios(self) -> Tensor:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from frictive.tree.attention import attend
 from frictive.tree.batch import Layout, Pass
 from frictive.tree.interface import replaced, tree_attention
 from frictive_kernels.gather import gather_rows
@@ -34,9 +36,10 @@ class Scorer:
     head_memory: int = MAX_MEMORY
     temperature: float = 1.0
     entropy: bool = False
+    values: bool = False  # from the model's `value_head`
 
     def __call__(self, model: nn.Module, passes: list[Pass]) -> Columns:
-        """The log-probabilities, then the entropies if asked for: fp32 [scored tokens], sequence after sequence.
+        """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
@@ -45,11 +48,22 @@ class Scorer:
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def _score(self, model: nn.Module, one: Pass) -> Columns:
+        if not self.values:
+            return self._logprobs(model, one)
+        inner, values = language_model(model), []
+
+        def estimate(_: nn.Module, hidden: tuple[Tensor]) -> None:
+            values.append(_take(inner.value_head(hidden[0].flatten(0, 1)[one.places]).flatten(), one.rows))
+
+        with head_of(inner).register_forward_pre_hook(estimate):
+            return *self._logprobs(model, one), *values
+
+    def _logprobs(self, model: nn.Module, one: Pass) -> Columns:
         inner = language_model(model)
         linear, head = head_of(inner), self.head
         inputs: dict[str, Any] = {"input_ids": one.input_ids, "attention_mask": one.attention_mask, "use_cache": False}
         if one.runs is not None:
-            inputs |= {"position_ids": one.depths, "runs": one.runs}
+            inputs |= {"position_ids": one.depths, "attend": partial(attend, runs=one.runs)}
 
         def fused(hidden: Tensor) -> Columns:
             assert head

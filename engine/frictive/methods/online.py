@@ -1,0 +1,86 @@
+"""What the methods that learn from their own samples have in common."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from frictive.data import forms
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example, Sequence
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.methods.method import Method
+from frictive.tree.scores import Scores
+from frictive_kernels.objectives import Completions
+from frictive_kernels.segments import segment_sums
+
+SAMPLER_RATIO_CAP = 3.0
+
+
+@dataclass(frozen=True)
+class Online(Method):
+    """A row is a prompt. The objective sees its completions, each an example with one sequence, "completion"."""
+
+    reward: tuple[str, ...] = ()
+    """Each is FILE.py:FUNCTION, a reward model, or one of answer, format and finished; add =WEIGHT to weigh it."""
+    group_size: int = 8
+    """Completions of each prompt."""
+    max_new_tokens: int = 256
+    """The longest completion."""
+    temperature: float = 1.0
+    """For sampling and scoring alike."""
+    updates: int = 1
+    """Optimiser steps on each rollout."""
+    beta: float = 0.0
+    """The weight of the KL penalty. With 0, no reference is needed."""
+    epsilon: float = 0.2
+    """The ratio is clipped at 1 ± ε."""
+    mask_truncated: bool = False
+    """Do not learn from completions that --max-new-tokens cut off."""
+    vllm: str | None = None
+    """The URL of a vLLM server to sample from. By default, this process samples."""
+
+    columns = forms.COLUMNS | {*forms.QUESTION, "answer"}
+    learning_rates = (1e-6, 1e-5)
+    uses_reference = False  # not a cached one
+    has_values: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon"):
+            if not getattr(self, name) > 0:
+                raise UserError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}.")
+        if not self.beta >= 0:
+            raise UserError(f"--beta must be 0 or more, not {self.beta}.")
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        return {"prompt": encoder.prompt(forms.prompt(row), self.max_new_tokens)}
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        prompt = forms.prompt(row)
+        fields = row.fields | {"prompt": prompt if isinstance(prompt, str) else prompt.messages}
+        return replace(super().encode(row, encoder), fields=fields)
+
+    @abstractmethod
+    def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the objective gets as each completion's `credit`, and whether it has a gradient. All [prompts, G]"""
+
+    def targets(self, scores: Scores) -> dict[str, Tensor]:
+        """With values: constants for each token, from the policy that sampled. `advantages` are then whitened."""
+        raise NotImplementedError
+
+    def sampler_metrics(self, scores: Scores) -> dict[str, Tensor]:
+        """How far a server's log-probabilities lie from ours, a token."""
+        if "sampled" not in scores.per_token:
+            return {}
+        gaps = (scores.per_token["old"] - scores.per_token["sampled"]).abs()
+        return {"sampler_gap": segment_sums(gaps, scores.offsets[::2].contiguous()) / scores.length("completion")}
+
+    def completions(self, scores: Scores, advantages: Tensor, reference: Tensor | None) -> Completions:
+        # The first update's own log-probabilities are the old ones, so its ratio is exactly 1.
+        old = scores.per_token.setdefault("old", scores.token_logprobs.detach())
+        if "sampled" in scores.per_token:  # a server's numerics differ from ours
+            advantages = advantages * (old - scores.per_token["sampled"]).exp().clamp(max=SAMPLER_RATIO_CAP)
+        return Completions(scores.token_logprobs, old, reference, advantages, scores.offsets[::2].contiguous())

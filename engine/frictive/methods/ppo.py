@@ -1,0 +1,61 @@
+"""Proximal Policy Optimisation (Schulman et al., 2017), with a value head on the policy's own pass."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frictive.errors import UserError
+from frictive.methods.online import Online
+from frictive.tree.scores import Scores
+from frictive_kernels import objectives
+from frictive_kernels.objectives import Loss
+
+
+@dataclass(frozen=True)
+class PPO(Online):
+    """Raises the probability of the tokens after which the reward is higher than a learnt value expected."""
+
+    beta: float = 0.02
+    """Each token's reward loses this much of its log-ratio to the reference. With 0, no reference is needed."""
+    gamma: float = 1.0
+    """The discount."""
+    gae_lambda: float = 0.95
+    """GAE's λ."""
+    value_weight: float = 0.1
+    """Of the value loss."""
+    value_clip: float = 0.2
+    """How far a value may move from the rollout's before its loss stops falling."""
+
+    has_values = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (0 <= self.gamma <= 1 and 0 <= self.gae_lambda <= 1 and self.value_weight >= 0 and self.value_clip > 0):
+            raise UserError("--gamma and --gae-lambda must be from 0 to 1, and --value-weight and --value-clip positive.")
+
+    def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.nan_to_num(rewards), ~np.isnan(rewards)
+
+    def targets(self, scores: Scores) -> dict[str, Tensor]:
+        assert scores.token_values is not None
+        offsets, values, reference = scores.offsets[::2].contiguous(), scores.token_values, scores.token_reference
+        rewards = torch.zeros_like(values) if reference is None else self.beta * (reference - scores.token_logprobs)
+        rewards[offsets[1:] - 1] += scores.numbers["credit"]
+        advantages = objectives.gae(rewards, values, offsets, gamma=self.gamma, lam=self.gae_lambda)
+        return {"advantages": advantages, "returns": advantages + values, "values": values}
+
+    def objective(self, scores: Scores) -> Loss:
+        assert scores.token_values is not None
+        fixed = scores.per_token
+        return objectives.ppo(
+            self.completions(scores, fixed["advantages"], scores.token_reference),
+            scores.token_values,
+            fixed["values"],
+            fixed["returns"],
+            clip=self.epsilon,
+            value_clip=self.value_clip,
+            value_weight=self.value_weight,
+            mean_length=scores.mean_lengths["completion"],
+        ).with_metrics(self.sampler_metrics(scores))

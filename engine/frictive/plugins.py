@@ -1,0 +1,20 @@
+"""Python files of the user's own: methods and rewards."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from frictive.errors import UserError
+
+
+def module_at(name: str) -> ModuleType:
+    """As when the file is run, it can import those beside it."""
+    path = Path(name).resolve()
+    specification = importlib.util.spec_from_file_location(f"frictive_user_{path.stem}", path)
+    if not path.is_file() or not specification or not specification.loader:
+        raise UserError(f"{name}: no such file.")
+    sys.path.append(str(path.parent))
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module

@@ -1,0 +1,84 @@
+"""vLLM needs a GPU, so this is a local server with its routes and fields, which samples with `transformers`."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import launch
+import online
+import plain
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer({"object": "list", "data": [{"id": "base", "object": "model"}]})
+
+    def do_POST(self):
+        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        server.keys.add(self.headers["Authorization"])
+        match self.path, body:
+            case "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}:
+                server.models["base"], server.stale = AutoModelForCausalLM.from_pretrained(path), True
+            case "/reset_prefix_cache", _:
+                server.stale = False
+            case "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path} if name not in server.models:
+                server.models[name] = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(server.base), path)
+            case "/v1/unload_lora_adapter", {"lora_name": name}:
+                del server.models[name]
+            case "/v1/completions", {"return_token_ids": True, "logprobs": 0} if not server.stale:
+                prompts = [prompt for prompt in body["prompt"] for _ in range(body["n"])]
+                torch.manual_seed(body["seed"])
+                return self.answer({"choices": [self.complete(body, *pair) for pair in enumerate(prompts)]})
+            case _:
+                return self.send_error(400)
+        return self.answer({})
+
+    def complete(self, body, index, prompt):
+        model = self.server.models[body["model"]]
+        options = {"max_new_tokens": body["max_tokens"], "eos_token_id": body["stop_token_ids"], "top_k": body["top_k"]}
+        whole = model.generate(input_ids=torch.tensor([prompt]), do_sample=True, **options)[0].tolist()
+        logprobs = (plain.logprobs(model, whole)[len(prompt) - 1 :] + self.server.offset).tolist()
+        return {"index": index, "text": "", "token_ids": whole[len(prompt) :], "logprobs": {"token_logprobs": logprobs}}
+
+    def answer(self, content):
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.base, server.stale, server.offset, server.keys = online.model("model"), False, 0.0, set()
+        server.models = {"base": AutoModelForCausalLM.from_pretrained(server.base)}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def train(server, folder="run", **more):
+    flags = {"model": server.base, "data": tiny.write("rows.jsonl", online.rows()), "reward": online.REWARD}
+    return launch.train("grpo", folder, **online.FLAGS | flags | more, vllm=f"http://127.0.0.1:{server.server_port}")
+
+
+@pytest.mark.parametrize("lora_r", [0, 2])
+def test_the_server_samples_from_the_weights_of_each_step(server, monkeypatch, lora_r):
+    monkeypatch.setenv("OPENAI_API_KEY", "for another service")
+    run = train(server, lora_r=lora_r, learning_rate=1e-2)
+    assert min(launch.curve(run, "grad_norm")) > 0
+    assert launch.curve(run, "sampler_gap") == pytest.approx([0] * 4, abs=1e-5)
+    assert len(server.models) == 1 + bool(lora_r)
+    assert server.keys == {"Bearer none"}
+
+
+@pytest.mark.parametrize(("offset", "factor"), [(0.5, 0.60653), (-2.0, 3.0)])
+def test_the_servers_own_log_probabilities_are_corrected_for_up_to_a_cap(server, offset, factor):
+    [exact] = launch.curve(train(server, "exact", max_steps=1), "grad_norm")
+    server.offset = offset
+    assert launch.curve(train(server, max_steps=1), "grad_norm") == [pytest.approx(factor * exact, rel=1e-3)]
