@@ -198,8 +198,8 @@ def test_a_broken_reward_is_named_with_its_row_and_the_run_resumes(flags, capsys
 
 
 def test_a_reward_may_take_longer_than_the_ranks_timeout(flags):
-    Path("slow").write_text("7")
+    Path("slow").write_text("12")
     script = "import sys, datetime\nfrom frictive.training import ranks\nfrom frictive.cli import main\n"
-    Path("hasty.py").write_text(script + "ranks.PATIENCE = datetime.timedelta(seconds=5)\nmain(sys.argv[1:])")
+    Path("hasty.py").write_text(script + "ranks.PATIENCE = datetime.timedelta(seconds=10)\nmain(sys.argv[1:])")
     launch.on_two_ranks("hasty.py", *launch.words("train", "grpo", **flags | {"max_steps": 1}, output_dir="run"))
     assert launch.record("run")["finished"]
