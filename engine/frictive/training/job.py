@@ -72,6 +72,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     settings = replace(
         settings,
         max_length=encoder.max_length,
+        group_by_prompt=settings.group_by_prompt and (settings.shuffle or "group_by_prompt" in given),
         learning_rate=default_rate if settings.learning_rate is None else settings.learning_rate,
         precision=settings.precision or ("bf16" if torch.cuda.is_available() else "fp32"),
         cache_dir=settings.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive",

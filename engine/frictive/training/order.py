@@ -11,15 +11,19 @@ from frictive.training.settings import Settings
 def steps(prompts: np.ndarray, settings: Settings) -> list[np.ndarray]:
     """`prompts` names each row's prompt. The last step of an epoch takes what is left, so each sees every row once."""
     rows = np.arange(len(prompts))
-    leaders = rows  # the row whose place each row takes
-    if settings.group_by_prompt:
-        _, first, group = np.unique(prompts, return_index=True, return_inverse=True)
-        leaders = first[group]
 
     def order(epoch: int) -> np.ndarray:
-        places = np.random.default_rng([settings.seed, epoch]).permutation(rows) if settings.shuffle else rows
-        return places[leaders].argsort(kind="stable")
+        shuffled = np.random.default_rng([settings.seed, epoch]).permutation(rows) if settings.shuffle else rows
+        return shuffled[_grouped(prompts[shuffled], max(2, settings.batch_size // 2))] if settings.group_by_prompt else shuffled
 
     starts = range(0, len(rows), settings.batch_size)
     batches = (one[start : start + settings.batch_size] for one in map(order, count()) for start in starts)
     return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts))))
+
+
+def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:
+    """An order in which rows move up behind an earlier one with their prompt, in runs of at most `most`."""
+    by_prompt = prompts.argsort(kind="stable")
+    places = np.arange(len(prompts))
+    within = places - np.searchsorted(prompts[by_prompt], prompts[by_prompt])
+    return by_prompt[by_prompt[places - within % most].argsort(kind="stable")]

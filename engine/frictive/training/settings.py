@@ -73,8 +73,8 @@ class Settings(Inputs):
     """Rows in an optimiser step, over all ranks."""
     shuffle: bool = True
     """Shuffle the rows anew for each epoch."""
-    group_by_prompt: bool = False
-    """Keep rows with the same prompt side by side, so that they share it in a step."""
+    group_by_prompt: bool = True
+    """Keep rows with one prompt side by side, up to half a batch, so that they share it. Off with --no-shuffle."""
     seed: int = 0
     """Sets the order of the rows and any new weights."""
 
