@@ -8,7 +8,7 @@ run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: $(READY)
 	$(BIN)/pytest -m install

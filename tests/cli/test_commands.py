@@ -104,6 +104,12 @@ def test_flags_win_over_the_config_file(llama, friction_file):
     assert (settings["learning_rate"], settings["beta"], settings["shuffle"]) == (1e-3, 2, False)
 
 
+def test_a_repeated_list_flag_adds_up(llama, capsys):
+    data = tiny.write("rows.jsonl", [{"q": "One?", "a": " Two."}])
+    main(["inspect", "sft", "--columns", "prompt=q", "--model", llama, "--columns=completion=a", "--data", data])
+    assert "One?⟦ Two.<|im_end|>⟧" in capsys.readouterr().out
+
+
 def test_a_method_of_the_users_own(llama, friction_file):
     Path("mine.py").write_text(OWN_METHOD)
     run = launch.train("mine.py", model=llama, data=friction_file, target=3, max_steps=1)

@@ -5,8 +5,9 @@ import importlib.util
 import inspect
 import sys
 from dataclasses import fields, make_dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import tyro
 import yaml
@@ -27,6 +28,7 @@ def parse(
     """
     known = {field.name: field for kind in kinds for field in fields(kind)}
     arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    arguments = _joined(arguments, {name for name, field in known.items() if get_origin(field.type) is tuple})
     given = {_name(word) for word in arguments if word.startswith("--")}
     if "--config" in arguments[:-1]:
         path = Path(arguments[arguments.index("--config") + 1])
@@ -74,6 +76,20 @@ def method_named(program: str, arguments: list[str]) -> type[Method]:
 
 def _name(word: str) -> str:
     return word.removeprefix("--").replace("-", "_").removeprefix("no_")
+
+
+def _joined(arguments: list[str], lists: set[str]) -> list[str]:
+    """`--columns a=b --columns c=d` means both, where the parser would keep the last."""
+    rest: list[str] = []
+    collected: dict[str, list[str]] = {}
+    target = rest
+    for word in arguments:
+        if word.startswith("--") and _name(word) in lists:
+            target = collected.setdefault(_name(word), [word])
+        else:
+            target = rest if word.startswith("--") else target
+            target.append(word)
+    return [*rest, *chain(*collected.values())]
 
 
 def _read_config(path: Path, known: dict[str, Any]) -> dict[str, Any]:
