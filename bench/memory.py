@@ -17,11 +17,11 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, Literal
 
-import machine
 import torch
 import tyro
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+import machine
 from frictive.data import samples
 from frictive.methods import FAAF
 from frictive.training import ranks

@@ -170,7 +170,9 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str
     kind = import_module("trl_dpo").TreeDPOTrainer if change == "subclass" else DPOTrainer
     trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[stopwatch])
     trainer.train()
-    return Result(stopwatch.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes())
+    return Result(
+        stopwatch.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes()
+    )
 
 
 def main(race: Race) -> None:

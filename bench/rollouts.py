@@ -16,9 +16,9 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any, Literal
 
-import machine
 import tyro
 
+import machine
 from frictive.data import samples
 from frictive.training.settings import DEMO_MODEL
 
@@ -73,18 +73,22 @@ def frictive(options: Options, folder: Path) -> list[dict]:
         "learning-rate": LEARNING_RATE,
         "max-new-tokens": options.max_new_tokens,
     }
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={options.ranks}"] * (options.ranks > 1)
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={options.ranks}"] * (
+        options.ranks > 1
+    )
     recipe = Path(__file__).parents[1] / "recipes" / f"{options.method}.py"
-    subprocess.run([sys.executable, *launcher, recipe, "--no-shuffle", *(f"--{k}={v}" for k, v in flags.items())], check=True)
+    subprocess.run(
+        [sys.executable, *launcher, recipe, "--no-shuffle", *(f"--{k}={v}" for k, v in flags.items())], check=True
+    )
     return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
 
 
 def trl(options: Options, folder: Path) -> list[dict]:
     from datasets import Dataset
-    from race import Stopwatch, trainer_arguments
     from trl import GRPOConfig, GRPOTrainer
 
     from frictive.training import cpu
+    from race import Stopwatch, trainer_arguments
 
     cpu.keep_freed_memory()
     config = GRPOConfig(
@@ -109,7 +113,9 @@ def main(options: Options) -> None:
         if options.what == "race":
             lines["trl"] = process.submit(trl, options, Path(folder)).result()
     kept = ("seconds", "completion_length", "reward")
-    result: dict[str, Any] = {name: {k: [round(x[k], 3) for x in steps] for k in kept if k in steps[0]} for name, steps in lines.items()}
+    result: dict[str, Any] = {
+        name: {k: [round(x[k], 3) for x in steps] for k in kept if k in steps[0]} for name, steps in lines.items()
+    }
     if options.what == "race":  # the first step warms up
         result["speed_up"] = median(result["trl"]["seconds"][1:]) / median(result["frictive"]["seconds"][1:])
         print(f"TRL's step takes {result['speed_up']:.2f}× as long")
@@ -117,7 +123,9 @@ def main(options: Options) -> None:
         rewards = result["frictive"]["reward"]
         print(f"Reward: {mean(rewards[:2]):.2f} in the first two steps, {mean(rewards[-5:]):.2f} in the last five")
     case = f"{options.prompt_tokens}-tokens" if options.what == "race" else f"{options.ranks}-ranks"
-    machine.save(machine.RESULTS / f"{options.what}-{options.method}-{case}-{machine.DEVICE.type}.json", asdict(options) | result)
+    machine.save(
+        machine.RESULTS / f"{options.what}-{options.method}-{case}-{machine.DEVICE.type}.json", asdict(options) | result
+    )
 
 
 if __name__ == "__main__":

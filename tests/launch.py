@@ -39,7 +39,7 @@ def on_two_ranks(script, *arguments):
     if torch.cuda.device_count() == 1:
         pytest.skip("needs two GPUs, or none")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}/tests:{ROOT}/examples"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
         [*command, "--nproc-per-node=2", script, *arguments],
         env=environment,

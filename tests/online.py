@@ -8,7 +8,14 @@ from pathlib import Path
 import tiny
 
 REWARD = f"{__file__}:low_tokens"
-FLAGS = {"max_steps": 4, "batch_size": 3, "group_size": 4, "max_new_tokens": 6, "learning_rate": 2e-3, "no_shuffle": True}
+FLAGS = {
+    "max_steps": 4,
+    "batch_size": 3,
+    "group_size": 4,
+    "max_new_tokens": 6,
+    "learning_rate": 2e-3,
+    "no_shuffle": True,
+}
 ENDS = [2, *range(100, tiny.VOCABULARY, 9)]
 
 

@@ -181,7 +181,9 @@ def ppo(
     mean_length: float,
 ) -> Loss:
     """The clipped policy loss plus the clipped value loss, with every token weighed alike. The tensors are [M]."""
-    policy = grpo(tokens, beta=0, loss="dapo", clip=(clip, clip), level="token", mean_length=mean_length, max_length=None)
+    policy = grpo(
+        tokens, beta=0, loss="dapo", clip=(clip, clip), level="token", mean_length=mean_length, max_length=None
+    )
     bounded = values.clamp(old_values - value_clip, old_values + value_clip)
     errors = torch.maximum((values - returns).square(), (bounded - returns).square()) / 2
     value_losses = segment_sums(errors, tokens.offsets) / mean_length

@@ -3,11 +3,7 @@
 import copy
 from pathlib import Path
 
-import launch
-import online
-import plain
 import pytest
-import tiny
 import torch
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
@@ -15,6 +11,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from trl import GRPOConfig, GRPOTrainer
 
+import launch
+import online
+import plain
+import tiny
 from frictive.methods import GRPO
 
 SHARDED = '{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}'
@@ -90,7 +90,9 @@ def plain_ppo(folder, beta=0.1, gamma=0.9, lam=0.8):
     for step in range(4):
         if step % 2 == 0:
             rows = online.rows()[step // 2 * 3 :][:3]
-            episodes = [(tokenizer.encode(r["prompt"]), t, r["scale"]) for r in rows for t in online.seen(step, r["prompt"])]
+            episodes = [
+                (tokenizer.encode(r["prompt"]), t, r["scale"]) for r in rows for t in online.seen(step, r["prompt"])
+            ]
             old, advantages = [], []
             for prompt, tokens, scale in episodes:
                 old.append([x.detach() for x in scored(policy, prompt, tokens)])
@@ -128,7 +130,9 @@ def test_two_ranks_with_a_stop_between_give_one_ranks_run(flags):
         "grpo": {"updates": 2, "beta": 0.1, "lora_r": 2, "batch_size": 1, "checkpointed_layers": 1},
         "ppo": {"updates": 2, "reward": rater},
     }
-    commands = [launch.words("train", k, **flags | v, ds="ds.json", output_dir=k, max_tokens=60) for k, v in runs.items()]
+    commands = [
+        launch.words("train", k, **flags | v, ds="ds.json", output_dir=k, max_tokens=60) for k, v in runs.items()
+    ]
     launch.commands_on_two_ranks([command + stop for command in commands for stop in (["--time-limit=0.01"], [])])
     for method, options in runs.items():
         alone = launch.train(method, f"{method}-alone", **flags | options)
@@ -164,12 +168,16 @@ def test_the_first_updates_ratio_is_exactly_one_in_bf16(flags):
 def test_groups_without_a_gradient_are_not_computed(flags):
     tokens = launch.curve(launch.train("grpo", **flags | {"max_steps": 1}), "tokens_flat")
     assert tokens < launch.curve(launch.train("grpo", "with-kl", **flags | {"max_steps": 1}, beta=0.1), "tokens_flat")
-    assert launch.curve(launch.train("grpo", "flat", **flags | {"reward": online.REWARD + "=0"}), "grad_norm") == [0] * 4
+    assert (
+        launch.curve(launch.train("grpo", "flat", **flags | {"reward": online.REWARD + "=0"}), "grad_norm") == [0] * 4
+    )
 
 
 def test_nearly_equal_rewards_give_small_advantages_and_equal_ones_none():
     nan = float("nan")
-    rewards = torch.tensor([[0.1] * 3, [0.1, 0.1, 0.1 + 1e-9], [nan, 0, 1], [nan, nan, 1], [nan] * 3], dtype=torch.float64)
+    rewards = torch.tensor(
+        [[0.1] * 3, [0.1, 0.1, 0.1 + 1e-9], [nan, 0, 1], [nan, nan, 1], [nan] * 3], dtype=torch.float64
+    )
     advantages, learns = GRPO().credit(rewards.numpy())
     assert abs(advantages[1]).max() < 1e-4
     assert advantages[2] == pytest.approx([0, -(0.5**0.5), 0.5**0.5], abs=1e-3)

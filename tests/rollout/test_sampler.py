@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import tiny
 import torch
 
+import tiny
 from frictive.rollout.sampler import Sampling, sample
 from frictive.tree.probe import probe
 

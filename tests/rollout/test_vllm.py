@@ -4,14 +4,15 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import launch
-import online
-import plain
 import pytest
-import tiny
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
+
+import launch
+import online
+import plain
+import tiny
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tiny
 import torch
 import yaml
 from peft import LoraConfig, get_peft_model
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import large
 import launch
+import tiny
 from frictive.cli import main
 from frictive.data.example import Sequence
 from frictive.training import deepspeed_config, models, ranks

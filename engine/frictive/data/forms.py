@@ -69,7 +69,11 @@ def prompt(row: Row) -> Chat | str:
         turns = turns[:-1]
     if is_blank(turns):
         raise UnusableRow("the prompt is empty")
-    return text(row, name) if name == "prompt" and not is_chat(row, name) and not row.fields.get("system") else chat(row, turns)
+    return (
+        text(row, name)
+        if name == "prompt" and not is_chat(row, name) and not row.fields.get("system")
+        else chat(row, turns)
+    )
 
 
 def said(reply: str) -> list[Message]:

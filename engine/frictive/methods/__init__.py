@@ -9,5 +9,13 @@ from frictive.methods.ppo import PPO
 from frictive.methods.reward import Reward
 from frictive.methods.sft import SFT
 
-METHODS: dict[str, type[Method]] = {"faaf": FAAF, "dpo": DPO, "ipo": IPO, "sft": SFT, "reward": Reward, "grpo": GRPO, "ppo": PPO}
+METHODS: dict[str, type[Method]] = {
+    "faaf": FAAF,
+    "dpo": DPO,
+    "ipo": IPO,
+    "sft": SFT,
+    "reward": Reward,
+    "grpo": GRPO,
+    "ppo": PPO,
+}
 __all__ = ["DPO", "FAAF", "GRPO", "IPO", "METHODS", "PPO", "SFT", "Method", "Online", "Reward"]

@@ -33,7 +33,9 @@ class PPO(Online):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (0 <= self.gamma <= 1 and 0 <= self.gae_lambda <= 1 and self.value_weight >= 0 and self.value_clip > 0):
-            raise UserError("--gamma and --gae-lambda must be from 0 to 1, and --value-weight and --value-clip positive.")
+            raise UserError(
+                "--gamma and --gae-lambda must be from 0 to 1, and --value-weight and --value-clip positive."
+            )
 
     def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.nan_to_num(rewards), ~np.isnan(rewards)

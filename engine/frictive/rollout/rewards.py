@@ -72,7 +72,9 @@ def _find(what: str) -> tuple[str, Callable | str]:
             raise UserError(f"--reward {what}: {path} has no function {name!r}.")
         return name, function
     if what.endswith(".py") or not ("/" in what or Path(what).is_dir()):
-        raise UserError(f"--reward takes FILE.py:FUNCTION, a reward model, or {', '.join(builtin.BY_NAME)}; not {what!r}.")
+        raise UserError(
+            f"--reward takes FILE.py:FUNCTION, a reward model, or {', '.join(builtin.BY_NAME)}; not {what!r}."
+        )
     return "model", what
 
 
@@ -96,7 +98,9 @@ def _call(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndar
 
     def failure(what: str, examples: list[Example]) -> RolloutError:
         where = "; ".join(dict.fromkeys(example.where for example in examples))
-        return RolloutError(f"The reward {reward.name} {what}, at {where:.400}. Mend it, and run the same command again.")
+        return RolloutError(
+            f"The reward {reward.name} {what}, at {where:.400}. Mend it, and run the same command again."
+        )
 
     try:
         result = reward.source(**copy.deepcopy(arguments))

@@ -81,7 +81,9 @@ class _Draft:
         rows = []
         for row, (index, token) in enumerate(zip(self.live, picked.tolist(), strict=True)):
             self.tokens[index].append(token)
-            if not (token in sampling.ends or self.step == sampling.max_new_tokens or sampling.stop(self.tokens[index])):
+            if not (
+                token in sampling.ends or self.step == sampling.max_new_tokens or sampling.stop(self.tokens[index])
+            ):
                 rows.append(row)
         self.live = [self.live[row] for row in rows]
         return picked, rows
@@ -97,7 +99,9 @@ def _on_tree(model: nn.Module, prompts: list[np.ndarray], draft: _Draft) -> None
 
     def logits_of(tokens: Tensor, positions: Tensor, attend: Callable) -> Tensor:
         mask = torch.ones_like(tokens)
-        return model(input_ids=tokens, attention_mask=mask, position_ids=positions, attend=attend, use_cache=False).logits[0]
+        return model(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, attend=attend, use_cache=False
+        ).logits[0]
 
     with tree_attention(inner):
         with head_of(inner).register_forward_pre_hook(lambda _, hidden: hidden[0][:, nodes[:, -1]]):

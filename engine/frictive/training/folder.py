@@ -50,7 +50,9 @@ class Folder:
         advice = "Pass another --output-dir, or delete that one."
         if not (self.path / "run.json").exists():
             if taken := [
-                name for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png") if (self.path / name).exists()
+                name
+                for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png")
+                if (self.path / name).exists()
             ]:
                 raise UserError(f"{self.path} already holds {taken[0]}, from something else. {advice}")
             return {}

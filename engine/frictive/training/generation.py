@@ -12,7 +12,9 @@ from frictive.training.policy import Policy
 from frictive.training.sharding import gathered
 
 
-def in_process(policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
+def in_process(
+    policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling
+) -> list[list[Completion]]:
     mine = slice(ranks.rank(), None, ranks.count())
     options = {"prompts": prompts[mine], "seeds": seeds[mine], "sampling": sampling, "max_tokens": policy.max_tokens}
     shares = ranks.gather(policy.engine.run_alone(partial(sample, layout=policy.scorer.layout, **options)))  # type: ignore[arg-type]
@@ -30,7 +32,9 @@ class FromServer:
 
     _server: Any
 
-    def __call__(self, policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
+    def __call__(
+        self, policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling
+    ) -> list[list[Completion]]:
         model = policy.engine.model
         weights = saving.weights_of(model, gathered)
         saving.publish(self._folder, partial(saving.write_model, model, weights, self._tokenizer), weights)

@@ -64,7 +64,11 @@ class Job:
         """At most: in a sequence, in an example's tree, and in a rank's share of a step."""
         new, count = (self.method.max_new_tokens, self.method.group_size) if isinstance(self.method, Online) else (0, 0)
         longest, largest = max(data.longest for data in self.datasets), max(data.largest for data in self.datasets)
-        return longest + new, largest + new, (largest + count * new) * math.ceil(self.settings.batch_size / ranks.count())
+        return (
+            longest + new,
+            largest + new,
+            (largest + count * new) * math.ceil(self.settings.batch_size / ranks.count()),
+        )
 
 
 def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
@@ -76,7 +80,9 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     reference = _reference(method, settings, encoder)
     rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
     if isinstance(method, Online) and not rewards:
-        raise UserError(f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer.")
+        raise UserError(
+            f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
+        )
     for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
         if not Source.find(name).is_reward_model:
             raise UserError(f"--reward {name} is not a sequence classifier. recipes/reward.py trains one.")

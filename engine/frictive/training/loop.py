@@ -64,7 +64,9 @@ class Loop:
         blank = Example(0, "", {"": Sequence(np.ones(2, np.int32), np.array([False, True]))})
         for batch in self.policy.split([blank]):
             scores = self.policy.score(batch)
-            self.engine.backward(sum(x.sum() for x in (scores.token_logprobs, scores.token_values) if x is not None) * 0)
+            self.engine.backward(
+                sum(x.sum() for x in (scores.token_logprobs, scores.token_values) if x is not None) * 0
+            )
         self.engine.step()
 
     def measure(self, step: Step, *, learn: bool) -> Metrics:
@@ -76,7 +78,9 @@ class Loop:
             if learn:
                 self.engine.backward(loss / step.rows)
             losses.append(result.losses.detach())
-            sums.append(torch.stack([loss, *(values.sum() for values in result.metrics.values())]).detach() * batch.counts)
+            sums.append(
+                torch.stack([loss, *(values.sum() for values in result.metrics.values())]).detach() * batch.counts
+            )
             flat = sum(len(sequence.tokens) for sequence in sequences_of(batch.examples))
             counted += [flat * batch.counts, batch.tokens_computed]
 
@@ -84,7 +88,9 @@ class Loop:
         *totals, flat, computed = ranks.total(torch.cat([measured, measured.new_tensor(counted)])).tolist()
         if not math.isfinite(totals[0]):
             examples = [example for batch in step.batches for example in batch.examples]
-            raise _not_finite("loss", [one for one, ok in zip(examples, torch.cat(losses).isfinite(), strict=True) if not ok])
+            raise _not_finite(
+                "loss", [one for one, ok in zip(examples, torch.cat(losses).isfinite(), strict=True) if not ok]
+            )
         means = {name: total / step.rows for name, total in zip(["loss", *result.metrics], totals, strict=True)}
         return means | {"tokens_flat": int(flat), "tokens_computed": int(computed)}
 

@@ -147,7 +147,11 @@ def keep_starting_adapter(model: Any, source: Source) -> None:
 @contextmanager
 def as_it_started(model: Any) -> Iterator[None]:
     """A LoRA policy as its own reference. PEFT's switches would also change which weights train."""
-    switch = ("_active_adapter", [STARTING_ADAPTER]) if STARTING_ADAPTER in model.peft_config else ("_disable_adapters", True)
+    switch = (
+        ("_active_adapter", [STARTING_ADAPTER])
+        if STARTING_ADAPTER in model.peft_config
+        else ("_disable_adapters", True)
+    )
     with ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper):

@@ -14,10 +14,19 @@ def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.
 
     def order(epoch: int) -> np.ndarray:
         shuffled = np.random.default_rng([settings.seed, epoch]).permutation(rows) if settings.shuffle else rows
-        return shuffled[_grouped(prompts[shuffled], max(2, settings.batch_size // 2))] if settings.group_by_prompt else shuffled
+        return (
+            shuffled[_grouped(prompts[shuffled], max(2, settings.batch_size // 2))]
+            if settings.group_by_prompt
+            else shuffled
+        )
 
     starts = range(0, len(rows), settings.batch_size)
-    batches = (one[start : start + settings.batch_size] for one in map(order, count()) for start in starts for _ in range(repeats))
+    batches = (
+        one[start : start + settings.batch_size]
+        for one in map(order, count())
+        for start in starts
+        for _ in range(repeats)
+    )
     return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))
 
 

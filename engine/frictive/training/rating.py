@@ -28,7 +28,11 @@ class RewardModel:
         for index, (group, text) in enumerate((group, text) for group in groups for text in group.texts):
             prompt = group.example.fields["prompt"]
             plain = isinstance(prompt, str)
-            row = forms.TextReplies(prompt, {"": text}) if plain else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
+            row = (
+                forms.TextReplies(prompt, {"": text})
+                if plain
+                else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
+            )
             with suppress(UnusableRow):
                 examples.append(Example(index, "", {"": self.encoder.replies(row)[""].rated(self.encoder.pad)}))
         mine = {}

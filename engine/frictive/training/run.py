@@ -40,7 +40,9 @@ def train(job: Job) -> Path:
 def _run(job: Job, folder: Folder, watch: Watch) -> None:
     checkpoint = ranks.on_first(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
-    loop, facts = start(job, watch, folder.served)  # the reference is scored here, before a checkpoint replaces the weights
+    loop, facts = start(
+        job, watch, folder.served
+    )  # the reference is scored here, before a checkpoint replaces the weights
     if checkpoint:
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
         loop.idle_step()

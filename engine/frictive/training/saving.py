@@ -54,7 +54,11 @@ def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[
     """What is saved of a model: of tied weights the first, with an adapter only that, and no value head."""
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in seen and "value_head." not in name and (tensor.requires_grad or not isinstance(model, PeftModel)):
+        if (
+            id(tensor) not in seen
+            and "value_head." not in name
+            and (tensor.requires_grad or not isinstance(model, PeftModel))
+        ):
             seen.add(id(tensor))
             yield name, fetch(tensor)
 
@@ -63,7 +67,9 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
     """So that `transformers`, or `peft` for an adapter, loads it alone."""
     tokenizer.save_pretrained(folder)
     if isinstance(model, PeftModel):
-        model.save_pretrained(folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False)
+        model.save_pretrained(
+            folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False
+        )
         return
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)

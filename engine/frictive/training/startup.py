@@ -13,26 +13,26 @@ import torch
 from torch import Tensor
 
 from frictive.data.example import Example
+from frictive.methods import Online
 from frictive.training import cpu, deepspeed_config, models, ranks
 from frictive.training.console import console
 from frictive.training.engine import Engine, Frozen
-from frictive.training.job import Job
-from frictive.methods import Online
 from frictive.training.generation import FromServer, in_process
+from frictive.training.job import Job
 from frictive.training.loop import Feed, Loop
 from frictive.training.offline import Rows
 from frictive.training.online import Rollouts
-from frictive.training.rating import RewardModel
-from frictive.tree.batch import lay_out
-from frictive.tree.scores import sequences_of
 from frictive.training.plan import GIB, SUB_GROUP, Machine, Plan, choose
 from frictive.training.policy import MicroBatch, Policy
+from frictive.training.rating import RewardModel
 from frictive.training.reference import Cache, Reference
 from frictive.training.sharding import Root
 from frictive.training.size import Size
 from frictive.training.source import Source
 from frictive.training.stopping import Watch
+from frictive.tree.batch import lay_out
 from frictive.tree.probe import probe
+from frictive.tree.scores import sequences_of
 
 
 def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
@@ -72,8 +72,12 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
         reference.compute(_used(job), policy, watch)
     feed: Feed = Rows(job, policy, reference)
     if online:
-        policy = replace(policy, scorer=replace(policy.scorer, temperature=online.temperature, values=online.has_values))
-        feed = Rollouts(job, online, policy, generate, raters, partial(_as_reference, policy, second) if online.beta else None)
+        policy = replace(
+            policy, scorer=replace(policy.scorer, temperature=online.temperature, values=online.has_values)
+        )
+        feed = Rollouts(
+            job, online, policy, generate, raters, partial(_as_reference, policy, second) if online.beta else None
+        )
     return Loop(job.method, engine, policy, feed), {
         "deepspeed": ds,
         "max_tokens": plan.max_tokens,
