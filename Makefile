@@ -22,11 +22,11 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python bench/micro.py
 
-# The kernel, tree and training tests run on the GPU when there is one.
-gpu-check: $(READY)
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "no CUDA device"'
-	$(BIN)/pytest tests/kernels tests/tree tests/training/test_loop.py
-	$(BIN)/python bench/micro.py
+# Offline, so it uses .venv if that is ready and else $(PYTHON), which must have the dependencies.
+gpu-check: CHECKER := $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+gpu-check:
+	$(CHECKER) -c 'import frictive.tree._native' || $(CHECKER) -m pip install --no-index --no-deps --no-build-isolation -e .
+	$(CHECKER) bench/gpu_check.py
 
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 	test -d .venv || $(PYTHON) -m venv .venv

@@ -19,16 +19,7 @@ from frictive.tree.batch import lay_out
 from frictive_kernels import objectives
 from frictive_kernels.objectives import Pair
 from machine import DEVICE
-
-
-@dataclass(frozen=True)
-class Shape:
-    hidden: int
-    vocabulary: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    length: int  # of each of the 8 sequences
+from shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,8 @@ def loss(name: str, shape: Shape, dtype: torch.dtype) -> Problem:
     targets[:, : int(shape.length * (0 if "head" in name else 0.9 if name == "faaf" else 0.5))] = -100
     lengths, advantages = (targets >= 0).sum(1), torch.linspace(-1, 2, 8, device=DEVICE)
     with torch.no_grad():
-        reference = fused.linear_logprobs(hidden, weight, targets) + (targets >= 0) * advantages[:, None] / 50
+        near = 0 if "head" in name else fused.linear_logprobs(hidden, weight, targets)
+        reference = near + (targets >= 0) * advantages[:, None] / 50
 
     def ours(**options: int) -> Tensor:
         if "head" in name:

@@ -19,15 +19,15 @@ from typing import Any, Literal
 
 import torch
 import tyro
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import machine
+import random_model
 from frictive.data import samples
 from frictive.methods import FAAF
 from frictive.training import ranks
 from frictive.training.job import prepare
 from frictive.training.plan import GIB, Machine, Plan
-from frictive.training.settings import DEMO_MODEL, Settings
+from frictive.training.settings import Settings
 from frictive.training.size import Size
 
 RUNS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0, "HuggingFaceTB/SmolLM2-360M-Instruct": 16}  # with LoRA's rank
@@ -69,17 +69,7 @@ def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
 
 
 def loading(folder: str) -> dict[str, Any]:
-    shape = {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=128_256, num_hidden_layers=4, **shape))
-    model = model.bfloat16().to_empty(device="cpu").requires_grad_(False)
-    for weight in model.parameters():
-        weight.uniform_(-0.03, 0.03) if weight.dim() > 1 else weight.fill_(1)
-    whole = sum(weight.nbytes for weight in model.parameters())
-    model.save_pretrained(f"{folder}/model")
-    AutoTokenizer.from_pretrained(DEMO_MODEL).save_pretrained(f"{folder}/model")
-    del model, weight
-
+    whole = random_model.save(Path(folder, "model"), layers=4)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     flags = f"--model model --data {samples.TRAIN} --lora-r 8 --precision bf16 --max-steps 2 --batch-size 2"
     recipe = [Path(__file__).resolve().parents[1] / "recipes/faaf.py", "--output-dir=run", "--cache-dir=cache"]

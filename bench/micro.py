@@ -21,31 +21,25 @@ from torch import Tensor
 
 import contestants
 import machine
-from contestants import Problem, Shape
+from contestants import Problem
 from frictive.training import cpu
 from machine import DEVICE
+from shapes import SHAPES
 
-SHAPES = {
-    "smollm2-135m": Shape(576, 49_152, 9, 3, 64, 128),
-    "odd-small": Shape(333, 50_257, 5, 1, 40, 77),
-    "llama-3-8b": Shape(4096, 128_256, 32, 8, 128, 1024),
-    "qwen3-32b": Shape(5120, 151_936, 64, 8, 128, 1024),
-    "131k": Shape(4096, 131_072, 32, 8, 128, 1024),
-    "odd": Shape(2880, 50_257, 12, 4, 80, 777),
-}
 ON_GPU = DEVICE.type == "cuda"
 Operation = Literal["head", "frozen head", "faaf", "dpo", "ipo", "grpo", "attention"]
 
 
 @dataclass(frozen=True)
 class Options:
-    shapes: tuple[str, ...] = tuple(SHAPES)[2:] if ON_GPU else tuple(SHAPES)[:2]
-    """Any of smollm2-135m, odd-small, llama-3-8b, qwen3-32b, 131k and odd."""
+    shapes: tuple[str, ...] = tuple(SHAPES)[2:6] if ON_GPU else tuple(SHAPES)[:2]
+    """Any of smollm2-135m, odd-small, llama-3-8b, qwen3-32b, 131k, odd and toy."""
     operations: tuple[Operation, ...] = ("head", "frozen head", "faaf", "dpo", "ipo", "grpo", "attention")
     dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16" if ON_GPU else "float32"
     only: tuple[str, ...] = ()
     """Run these peers alone."""
-    repeats: int = 20 if ON_GPU else 3
+    repeats: int = 10 if ON_GPU else 3
+    """With 0, only memory is measured."""
     output: Path | None = None
     """The JSON file; the plot goes beside it. By default, under bench/results."""
 
@@ -73,21 +67,31 @@ def with_peak(function: Callable[[], Tensor], leaves: list[Tensor]) -> tuple[lis
 
 def measure(problem: Problem, options: Options) -> dict[str, dict[str, float]]:
     chosen = {k: v for k, v in problem.contestants.items() if k == "frictive" or k in (options.only or [k])}
-    expected, peaks = answer(chosen["frictive"], problem.leaves), {}
-    for name, function in chosen.items():
-        answer(function, problem.leaves)  # compiles
-        results, peaks[name] = with_peak(function, problem.leaves)
+    expected, peaks = [], {}
+    for name, function in list(chosen.items()):
+        try:
+            if options.repeats:
+                answer(function, problem.leaves)  # compiles
+            results, peaks[name] = with_peak(function, problem.leaves)
+        except (ImportError, RuntimeError) as error:  # a missing back end, or too little memory
+            if name == "frictive":
+                raise
+            print(f"  {name} did not run: {error!s:.200}")
+            del chosen[name]
+            continue
+        expected = expected or results
         for ours, theirs in zip(expected, results, strict=True):
-            error = (theirs.float() - ours.float()).norm() / ours.float().norm()
-            if not error < (1e-4 if options.dtype == "float32" else 3e-2):
-                raise SystemExit(f"{name} and frictive disagree by {error:.2g}")
+            error_size = (theirs.float() - ours.float()).norm() / ours.float().norm()
+            if not error_size < (1e-4 if options.dtype == "float32" else 3e-2):
+                raise SystemExit(f"{name} and frictive disagree by {error_size:.2g}")
     seconds: dict[str, list[float]] = {name: [] for name in chosen}
     for _, (name, function) in product(range(options.repeats), chosen.items()):  # in turns, so drift hits all alike
         began = time.perf_counter()
         answer(function, problem.leaves)
         seconds[name].append(time.perf_counter() - began)
     return {
-        name: {"ms": round(1000 * median(seconds[name]), 2), "mib": round(peaks[name] / 2**20, 1)} for name in chosen
+        name: {"ms": round(1000 * median(seconds[name] or [0]), 2), "mib": round(peaks[name] / 2**20, 1)}
+        for name in chosen
     }
 
 
@@ -117,10 +121,10 @@ def main(options: Options) -> None:
     for shape, name in product(options.shapes, options.operations):
         build = contestants.attention if name == "attention" else lambda *a, name=name: contestants.loss(name, *a)
         torch.compiler.reset()
-        results[f"{name}, {shape}"] = result = measure(build(SHAPES[shape], dtype), options)
         print(f"{name}, {shape}")
+        results[f"{name}, {shape}"] = result = measure(build(SHAPES[shape], dtype), options)
         for contestant, figures in result.items():
-            ratio = figures["ms"] / result["frictive"]["ms"]
+            ratio = figures["ms"] / (result["frictive"]["ms"] or 1)
             print(f"  {contestant:<24}{figures['ms']:10.1f} ms {ratio:6.2f}× {figures['mib']:9.0f} MiB", flush=True)
     path = options.output or machine.RESULTS / f"kernels-{options.dtype}-{DEVICE.type}.json"
     shapes = {name: asdict(SHAPES[name]) for name in options.shapes}

@@ -21,6 +21,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import tyro
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import machine
@@ -47,6 +48,7 @@ class Race:
     steps: int = 4
     """Timed steps. One more comes first, to warm up."""
     batch_size: int = 8
+    lora_r: int = 0
     max_length: int = 1024
     """Longer rows are left out, since the two shorten them differently."""
     trl_micro_batches: tuple[int, ...] = (1, 2)
@@ -55,6 +57,7 @@ class Race:
     subclass: bool = False
     """Also run TRL's trainer as examples/trl_dpo.py subclasses it."""
     seed: int = 0
+    results: Path = machine.RESULTS
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,7 @@ def frictive(race: Race, rows: list[Row], folder: Path) -> Result:
         cache_dir=folder / "cache",
         batch_size=race.batch_size,
         shuffle=False,
+        lora_r=race.lora_r,
         learning_rate=LEARNING_RATE,
         precision=PRECISION,
     )
@@ -150,7 +154,9 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str
     from frictive.training import cpu
 
     pairs = [pair for row in rows for pair in as_pairs(row, race.method)]
-    model = AutoModelForCausalLM.from_pretrained(race.model, dtype=torch.float32).to(machine.DEVICE)
+    dtype = torch.bfloat16 if race.lora_r and PRECISION == "bf16" else torch.float32  # what trains needs fp32 masters
+    model = AutoModelForCausalLM.from_pretrained(race.model, dtype=dtype, device_map=machine.DEVICE)
+    lora = LoraConfig(r=race.lora_r, lora_alpha=2 * race.lora_r, target_modules="all-linear") if race.lora_r else None
     cpu.keep_freed_memory()
     if change == "oneDNN":
         cpu.use_onednn(model)
@@ -168,7 +174,7 @@ def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str
     stopwatch = Stopwatch()
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     kind = import_module("trl_dpo").TreeDPOTrainer if change == "subclass" else DPOTrainer
-    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[stopwatch])
+    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[stopwatch], peft_config=lora)
     trainer.train()
     return Result(
         stopwatch.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes()
@@ -191,16 +197,17 @@ def main(race: Race) -> None:
     if race.subclass:
         results["trl, with the example subclass"] = run(trl, race.batch_size, "subclass")
 
-    compared = 1 if race.method == "faaf" else None  # FAAF and its stand-in are one loss only until the first update
+    # FAAF and its stand-in, or two adapters drawn at random, give one loss only until the first update.
+    compared = 1 if race.method == "faaf" or race.lora_r else None
     for name, result in results.items():
         tolerance = 1e-4 if PRECISION == "fp32" else 0.05
         np.testing.assert_allclose(result.losses[:compared], ours.losses[:compared], atol=tolerance, err_msg=name)
         ratio = result.step_seconds / ours.step_seconds
         print(f"{name:<45}{result.step_seconds:7.2f} s a step {ratio:6.2f}× {result.peak_bytes / 2**30:6.1f} GiB")
     machine.save(
-        machine.RESULTS / f"race-{race.method}-{race.name}-{machine.DEVICE.type}.json",
+        race.results / f"race-{race.method}-{race.name}-{machine.DEVICE.type}.json",
         {
-            "race": asdict(race) | {"data": Path(race.data).name, "precision": PRECISION},
+            "race": asdict(race) | {"data": Path(race.data).name, "results": None, "precision": PRECISION},
             "speed_up": theirs[fastest].step_seconds / ours.step_seconds,
             "results": {name: asdict(result) for name, result in results.items()},
         },

@@ -3,7 +3,7 @@
 Tiling the vocabulary lets each slice of the weight's gradient come from a single product, so it accumulates in fp32
 with no fp32 copy of the weight. What the forward pass saves sets the number of products in all:
 
-    2   frozen head: the direction d logprob / d hidden, which the backward pass only scales
+    2   frozen head: each row's softmax · weight, which the backward pass only scales
     3   the logits, when they fit in `max_memory`
     4   nothing; the backward pass computes the logits again
 """
@@ -94,6 +94,13 @@ class _Sweep:
         )
         return out
 
+    def without_targets(self, tile: Tensor, span: slice) -> Tensor:
+        """Their terms nearly cancel in the gradient where the model is sure, so they are added later, in fp32."""
+        words, width = self.targets.words, tile.shape[1]
+        places = self.targets.rows * width + (words - span.start).clamp(0, width - 1)
+        outside = (words < span.start) | (words >= span.stop)
+        return tile.view(-1).scatter_reduce_(0, places, outside.to(tile.dtype), "prod").view_as(tile)
+
     def _bias(self, span: slice) -> Tensor | None:
         return None if self.bias is None else self.bias[span]
 
@@ -115,26 +122,42 @@ def _forward(
     sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
     zeros = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
     state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(words)))
-    saved = zeros.new_empty(_logits_kept(len(hidden) * len(weight), save, max_memory))
-    expected = zeros.new_zeros(hidden.shape) if save == "direction" else None  # Σ exp(s) · slope · weight
+    if save == "direction":
+        saved = zeros.new_zeros(hidden.numel() + 2 * len(words))
+        expected, slopes, shares = _direction(saved, hidden)
+    else:
+        saved = zeros.new_empty(_logits_kept(len(hidden) * len(weight), save, max_memory))
 
     for span, weights in sweep:
         tile = product(sweep.hidden, weights.T)
         before = state.peak.clone()
         sweep.absorb(tile, span, state)
-        if len(saved):
-            sweep.stored(saved, span).copy_(tile)
-        if expected is not None:
+        if save == "direction":
             expected *= (before - state.peak).exp_()[:, None]
-            add_product(expected, sweep.gradient(tile, span, state.peak, Upstream(zeros + 1), in_place=True), weights)
+            terms = sweep.gradient(tile, span, state.peak, Upstream(zeros + 1), in_place=True)
+            add_product(expected, sweep.without_targets(terms, span), weights)
+        elif len(saved):
+            sweep.stored(saved, span).copy_(tile)
 
-    if expected is not None:
-        expected = expected.div_(-state.total[:, None])[rows]
-        slope = sweep.transform.slope(state.picked) * torch.ones_like(state.picked)
-        saved = expected.addcmul_(weight[words].to(hidden.dtype), slope[:, None]).flatten()
+    if save == "direction":
+        pairs = rows * len(weight) + words
+        ascending = pairs.sort().values
+        copies = torch.searchsorted(ascending, pairs, right=True) - torch.searchsorted(ascending, pairs)
+        expected /= state.total[:, None]
+        slopes += sweep.transform.slope(state.picked)
+        shares += (state.picked - state.peak[rows]).exp() / state.total[rows] / copies
     logprobs = (state.picked - state.peak[rows]) - state.total.log()[rows]
     entropies = zeros if state.moment is None else state.total.log() - state.moment / state.total
     return logprobs, entropies, state.peak, state.total, saved
+
+
+def _direction(saved: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Σ p · slope · weight over the words that are not a row's targets [R, H]; the targets' slopes, and their p [M].
+
+    A word that is a row's target several times has its p split among them.
+    """
+    slopes, shares = saved[hidden.numel() :].view(2, (len(saved) - hidden.numel()) // 2)
+    return saved[: hidden.numel()].view(hidden.shape), slopes, shares
 
 
 def _logits_kept(logits: int, save: str, max_memory: int) -> int:
@@ -189,7 +212,7 @@ def _backward(
 def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     rows, (*_, save, max_memory) = hidden.shape[0], rest
     if save == "direction":
-        saved = words.shape[0] * hidden.shape[1]
+        saved = rows * hidden.shape[1] + 2 * words.shape[0]
     elif isinstance(logits := rows * weight.shape[0], int):
         saved = _logits_kept(logits, save, max_memory)
     else:
@@ -220,7 +243,7 @@ def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | 
     if grad_logprobs is None:
         grad_logprobs = peak.new_zeros(words.shape)
     if ctx.save == "direction" and grad_entropies is None:
-        return _scale_directions(hidden, rows, saved, grad_logprobs), *[None] * 9
+        return _scale_directions(hidden, weight, words, rows, saved, grad_logprobs), *[None] * 9
     needs = list(ctx.needs_input_grad[:3])
     problem = (hidden, weight, bias, words, rows, ctx.outer, ctx.inner)
     logits = saved if ctx.save == "logits" else None
@@ -229,9 +252,14 @@ def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | 
 
 
 @operator("head_scale_directions")
-def _scale_directions(hidden: Tensor, rows: Tensor, directions: Tensor, grad_logprobs: Tensor) -> Tensor:
-    scaled = directions.view(-1, hidden.shape[1]) * grad_logprobs[:, None]
-    return sum_rows(scaled, rows, len(hidden)).to(hidden.dtype)
+def _scale_directions(
+    hidden: Tensor, weight: Tensor, words: Tensor, rows: Tensor, saved: Tensor, grad: Tensor
+) -> Tensor:
+    expected, slopes, shares = _direction(saved, hidden)
+    by_row = sum_rows(grad[:, None], rows, len(hidden))
+    factors = (grad - by_row[rows, 0] * shares) * slopes
+    own = sum_rows(weight[words].to(hidden.dtype).float().mul_(factors[:, None]), rows, len(hidden))
+    return own.addcmul_(expected, by_row, value=-1).to(hidden.dtype)
 
 
 _scale_directions.register_fake(lambda hidden, *rest: hidden.new_empty(hidden.shape))

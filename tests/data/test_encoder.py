@@ -129,6 +129,18 @@ def test_a_template_that_drops_earlier_thinking_is_followed():
     assert scored_text(tokenizer, sequence) == ["46<|im_end|>\n", "<think>\n\n</think>\n\nYes.<|im_end|>\n"]
 
 
+@pytest.mark.parametrize("tokenizer", [with_template("qwen3"), tiny.tokenizer(None)], ids=["qwen3", "none"])
+def test_a_reply_is_continued_from_where_training_had_it(tokenizer):
+    opening = Encoder(tokenizer, 2048).opening(Chat([USER]), "<state>A</state>\n", 8).tolist()
+    assert opening == reply(tokenizer, [USER], "<state>A</state>\nWhy?").tokens[: len(opening)].tolist()
+    assert tokenizer.decode(opening).endswith("</state>\n")
+
+
+def test_tool_calls_that_the_template_would_drop_are_skipped():
+    with pytest.raises(UnusableRow, match="no place for tool calls"):
+        Encoder(smollm(), 2048).conversation(Chat([USER, CALL]))
+
+
 def test_a_long_conversation_keeps_its_latest_exchanges():
     turns = [turn for i in range(300) for turn in (USER, *said(f"Answer {i}."))]
     sequence = Encoder(smollm(), 70).conversation(Chat([SYSTEM, *turns]))

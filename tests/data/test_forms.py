@@ -30,6 +30,8 @@ def row(**fields):
             "rejected": {"from": "gpt", "value": "No."},
         },
         {"instruction": "Why?", "input": "", **SIDES},
+        {"prompt": "Why?", "system": "", **SIDES},
+        {"prompt": None, "context": "Why?", "belief_state": "B", **SIDES},
         {"context": "Why?", "belief_state": "B", "chosen_friction": "Yes.", "rejected_friction": "No."},
     ],
 )
@@ -50,7 +52,15 @@ def test_alpaca_keeps_its_system_prompt_history_and_input():
         ({"prompt": "Why?", "messages": ASKED + YES}, Chat(ASKED + YES)),
         ({"chosen": ASKED + YES, "rejected": ASKED + NO}, Chat(ASKED + YES)),
         ({"prompt": "Q", "completion": " A"}, TextReplies("Q", {"chosen": " A"})),
-        ({"chosen": "Q: Yes", "rejected": "Q: No"}, TextReplies("Q:", {"chosen": " Yes"})),
+        (
+            {"chosen": "Q\nAssistant: It is", "rejected": "Q\nAssistant: It was"},
+            TextReplies("Q\nAssistant:", {"chosen": " It is"}),
+        ),
+        (
+            {"instruction": "Why?", "context": "C", "response": "Yes.", "system": float("nan")},
+            ChatReplies(Chat([{"role": "user", "content": "Why?\nC"}]), {"chosen": YES}),
+        ),
+        ({"prompt": EARLIER[:1] + ASKED, "chosen": ASKED + YES}, Chat(EARLIER[:1] + ASKED + YES)),
         ({"text": "All of it."}, "All of it."),
         (
             {"prompt": "Why?", "frictive_state": "B", **SIDES},
@@ -97,6 +107,7 @@ def test_a_broken_row_is_named(fields, message):
     ("fields", "state", "reply"),
     [
         ({"chosen_frictive_state": "mine", "rejected_frictive_state": "other", "chosen": "C"}, "mine", "C"),
+        ({"chosen_frictive_state": None, "frictive_state": "ours", "chosen": "C"}, "ours", "C"),
         ({"task_state": "T", "belief_state": "B", "chosen": "C"}, "T\nB", "C"),
         (
             {

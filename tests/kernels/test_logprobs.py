@@ -60,9 +60,14 @@ def assert_close(ours, theirs, tolerance=2e-5):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "softcap": 5.0}])
-def test_the_error_is_no_larger_than_plain_pytorchs(mode, dtype, options):
-    inputs = problem(rows=24, size=96, dtype=dtype)
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7, "softcap": 30.0}])
+@pytest.mark.parametrize("sure", [False, True])
+def test_the_error_is_no_larger_than_plain_pytorchs(mode, dtype, options, sure):
+    hidden, weight, bias, targets = inputs = problem(rows=24, size=96, dtype=dtype)
+    if sure:  # of the target, so that its gradient is a small difference of large terms
+        towards = weight[targets].float()
+        hidden.copy_(towards / towards.square().sum(1, keepdim=True) * 13 * options.get("temperature", 1))
+        bias /= 10
     truth = exact(*inputs, mode, **options)
     ours, plain = (results(function, *inputs, mode, **options) for function in (fused, full_logits))
     assert ours["logprobs"].dtype == torch.float32
@@ -199,5 +204,9 @@ def test_the_package_imports_only_torch_and_triton():
 def test_more_than_two_to_the_31_logits(monkeypatch):
     monkeypatch.setattr(head, "TILE_BYTES", {"cuda": 2**34})
     hidden, weight, bias, targets = problem(24_000, 64, 131_072, torch.bfloat16)
-    ours = results(fused, hidden, weight, bias, targets)["logprobs"][-50:]
-    assert_close(ours, exact(hidden[-50:], weight, bias, targets[-50:])["logprobs"], 1e-4)
+    targets[:-50] = 0
+    last = torch.arange(len(hidden), device=DEVICE) >= len(hidden) - 50
+    ours = linear_logprobs(hidden.requires_grad_(), weight, targets, bias.requires_grad_(), max_memory=2**40)[last]
+    theirs = full_logits(hidden[last].double(), weight.double(), targets[last], bias.double())[0]
+    assert_close(ours, theirs, 1e-4)
+    assert_close(*(torch.autograd.grad(values.sum(), (hidden, bias)) for values in (ours, theirs)), 2e-2)

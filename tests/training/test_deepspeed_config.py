@@ -38,6 +38,14 @@ def test_a_scheduler_in_the_file_sets_the_rate(llama, friction_file):
     assert (rates[0], rates[-1]) == (0, 1e-3)
 
 
+def test_a_trainers_file_with_an_automatic_warm_up_and_overlap(llama, friction_file):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
+    Path("ds.json").write_text(
+        json.dumps({"scheduler": scheduler, "zero_optimization": {"stage": 1, "overlap_comm": True}})
+    )
+    assert launch.record(launch.train(model=llama, data=friction_file, ds="ds.json"))["finished"]
+
+
 def test_a_norm_of_zero_turns_clipping_off(llama, friction_file):
     flags = {"model": llama, "data": friction_file, "learning_rate": 1e-2, "max_steps": 3, "batch_size": 2, "beta": 5}
     off, high, on = (launch.curve(launch.train(output_dir=f"{n}", max_grad_norm=n, **flags)) for n in (0, 1e9, 1))

@@ -45,7 +45,24 @@ def test_a_checkpoint_of_a_mixture_of_experts_comes_out_in_shards_in_its_own_lay
     assert {name for shard in shards for name in shard} == set(load_file("base/model.safetensors"))
 
 
+def test_an_adapter_on_a_mixture_of_experts_is_as_large_as_planned_and_merges(friction_file, capsys):
+    base = tiny.save("base", tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16))
+    run = launch.train(model=base, data=friction_file, lora_r=2, learning_rate=1e-2)
+    trained = sum(weight.numel() for weight in load_file(run / "model/adapter_model.safetensors").values())
+    assert f"{trained:,} of" in capsys.readouterr().out
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run / "model")
+    torch.testing.assert_close(answer(exported(run)), answer(adapted))
+
+
+def test_an_adapter_trained_in_bf16_is_saved_unrounded(llama, friction_file):
+    run = launch.train(model=llama, data=friction_file, lora_r=2, precision="bf16", save_every=2)
+    state = load_file(run / "checkpoints/step-2/state.safetensors")
+    for name, weight in load_file(run / "model/adapter_model.safetensors").items():
+        assert torch.equal(weight, state[name.replace(".weight", ".default.weight/master")])
+
+
 def test_a_reward_adapter_comes_out_with_its_head(llama, friction_file):
+    llama = launch.train("reward", "first", model=llama, data=friction_file) / "model"
     run, tokens = launch.train("reward", model=llama, data=friction_file, lora_r=2), torch.arange(3, 30)[None]
     adapted = AutoModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
     torch.testing.assert_close(exported(run, AutoModelForSequenceClassification)(tokens).logits, adapted(tokens).logits)

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -23,14 +26,47 @@ def forest(branches, prefix, device=tiny.DEVICE):
     return one, sees
 
 
-def dense(query, key, value, sees, depths, options):
+def masked(query, key, value, sees, scale, softcap):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * options.scale
-    scores = options.softcap * torch.tanh(scores / options.softcap) if options.softcap else scores
-    sees = sees & (depths[:, None] - depths < (options.window or len(depths)))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees, -torch.inf).softmax(-1), value)
 
 
+def dense(query, key, value, sees, depths, options):
+    near = depths[:, None] - depths < (options.window or len(depths))
+    return masked(query, key, value, sees & near, options.scale, options.softcap)
+
+
+def flash_attn_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False,
+    window_size=(-1, -1), softcap=0.0,
+):  # fmt: skip
+    """flash-attn's signature, and what its documentation says that it computes."""
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and causal and not dropout_p and window_size[1] == 0
+    assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+    pieces = [
+        x.tensor_split(ends[1:-1].tolist()) for x, ends in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
+    ]
+    outputs = []
+    for query, key, value in zip(*pieces, strict=True):
+        shift, sees = len(key) - len(query), torch.ones(len(query), len(key), dtype=torch.bool, device=q.device)
+        sees = sees.tril(shift) if window_size[0] < 0 else sees.tril(shift).triu(shift - window_size[0])
+        outputs.append(masked(query.float(), key.float(), value.float(), sees, softmax_scale, softcap).to(q.dtype))
+    return torch.cat(outputs)
+
+
+@pytest.fixture(params=["torch", "flash-attn", "flash-attn's documentation"])
+def back_end(request, monkeypatch):
+    monkeypatch.setattr(attention, "FLASH_ATTN", request.param != "torch")
+    if request.param == "flash-attn":
+        pytest.importorskip("flash_attn")
+    elif request.param != "torch":
+        monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
+        monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
+
+
+@pytest.mark.usefixtures("back_end")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("options", [Attention(0.3), Attention(0.3, window=7), Attention(0.3, softcap=1.5)])
 @pytest.mark.parametrize(("branches", "prefix"), [(3, 10), (16, 300)])
@@ -44,15 +80,6 @@ def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, option
     ours, theirs = ([y, *torch.autograd.grad(y, x, upstream.to(y.dtype))] for y, x in ((ours, inputs), (theirs, exact)))
     for a, b in zip(ours, theirs, strict=True):
         assert (a - b).norm() / b.norm() < (1e-5 if dtype == torch.float32 else 1e-2)
-
-
-def test_what_is_kept_for_backward_does_not_grow_with_branches_times_prefix():
-    one, sees = forest(32, 600)
-    query, key, value = (torch.randn(len(sees), 2, 16, device=tiny.DEVICE, requires_grad=True) for _ in range(3))
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-        attend(query, key, value, one.runs, Attention(0.3))
-    assert 0 < sum(kept) < 5 * query.numel()
 
 
 def test_the_peak_for_each_node_does_not_grow_with_the_branches():

@@ -61,6 +61,13 @@ def test_scoring_gives_the_models_own_answer(kind, layout, changes):
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("roberta", {"is_decoder": True, "initializer_range": 0.02}), ("mamba", {})]
+)
+def test_bf16_leads_to_the_same_choice(kind, changes):
+    assert probe(tiny.model(kind, **changes).to(tiny.DEVICE, torch.bfloat16), 80, tiny.DEVICE).layout == "padded"
+
+
 def test_dynamic_rope_is_refused_where_it_has_no_one_answer():
     with pytest.raises(UserError, match="up to 40 tokens"):
         probe(tiny.model(rope_parameters=DYNAMIC_ROPE, max_position_embeddings=40), 80, torch.device("cpu"))

@@ -26,4 +26,4 @@ def main(arguments: list[str]) -> None:
 
     from frictive.training.export import export
 
-    export(options.run, options.output, options.precision)
+    export(options.run, options.output.resolve(), options.precision)

@@ -31,10 +31,11 @@ def parse(
     arguments = _joined(arguments, {name for name, field in known.items() if get_origin(field.type) is tuple})
     given = {_name(word) for word in arguments if word.startswith("--")}
     if "--config" in arguments[:-1]:
+        flagged = set(given)
         path = Path(arguments[arguments.index("--config") + 1])
         others = {field.name: field for kind in METHODS.values() for field in fields(kind) if ignore_other_keys}
         for name, value in _read_config(path, others | known).items():
-            if name in known and name not in given:
+            if name in known and name not in given and (name, "epochs" in flagged) != ("max_steps", True):
                 arguments += _as_flags(name, value)
                 given.add(name)
     for name in given - {*known, "config", "help"}:

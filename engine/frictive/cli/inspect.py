@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> None:
         lengths += [len(sequence.tokens) for sequence in sequences]
         scored += sum(sequence.scored_count for sequence in sequences)
         nodes += tree_size(sequences)
-    console.print(account)
+    console.print(str(account))
     console.print(
         f"Sequences: median {np.median(lengths):.0f} tokens, longest {max(lengths)}; "
         f"{scored / sum(lengths):.0%} of tokens scored"

@@ -47,8 +47,7 @@ def main(arguments: list[str]) -> None:
     blank = Plan(size, Machine(options.gpus, options.gpu_memory * GIB), ds, 4 if settings.precision == "fp32" else 2)
     plan = choose(blank, row, step, settings.max_tokens, settings.checkpointed_layers)
     sent = plan.sent(math.ceil(step / max(row, plan.max_tokens // row * row)))
-    passes = (2 if size.lora else 3) + plan.checkpointed_layers / size.layers
-    compute = 2 * passes * size.weights * step / MATMUL_RATE
+    compute = (plan.flops(step) + 2 * size.active * step * plan.checkpointed_layers / size.layers) / MATMUL_RATE
     if options.json:
         choices = {name: getattr(plan, name) for name in ("max_tokens", "checkpointed_layers", "whole")}
         figures = {"total": plan.parts.total, "sent_per_step": sent, "compute_seconds": compute}

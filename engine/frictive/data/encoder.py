@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from frictive.data.example import Sequence
-from frictive.data.forms import ChatReplies, TextReplies
+from frictive.data.forms import ChatReplies, TextReplies, said
 from frictive.data.messages import Chat, Message, is_blank
 from frictive.data.template import Template
 from frictive.data.tokens import Tokens, common_prefix
 from frictive.errors import UnusableRow
+
+CUT = "\ufdd1"  # a noncharacter, which no template strips
 
 
 class Encoder:
@@ -22,8 +24,8 @@ class Encoder:
     and the replies stay whole.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
+    def __init__(self, tokenizer: Any, max_length: int, vocabulary: int = 2**31) -> None:
+        self.tokenizer, self.max_length, self.vocabulary = tokenizer, max_length, vocabulary
         self.template = Template(tokenizer)
         self.tokens = Tokens(tokenizer, self.template.frame)
         self.pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -94,7 +96,10 @@ class Encoder:
         start = self.tokens.escape(start)
 
         def tokens_of(chat: Chat) -> np.ndarray:
-            return self.tokens.rendered(self.template.render(chat, open_turn=True) + start)
+            if not start:
+                return self.tokens.rendered(self.template.render(chat, open_turn=True))
+            # As in training, where a template may put something of its own before a reply.
+            return self.tokens.rendered(self.template.render(chat, said(start + CUT)).rpartition(CUT)[0])
 
         prompt = _latest(prompt, lambda chat: len(tokens_of(chat)) + room <= self.max_length)
         tokens = tokens_of(prompt)
@@ -171,7 +176,7 @@ def _scored_after(prompt: np.ndarray, wholes: dict[str, np.ndarray]) -> dict[str
 def _latest(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:
     """The system prompt with as many of the latest exchanges as fit, and at least the last."""
     starts = [i for i, message in enumerate(chat.messages) if message["role"] == "user"]
-    system = [message for message in chat.messages[:1] if message["role"] == "system"]
+    system = [message for message in chat.messages[:1] if message["role"] in ("system", "developer")]
     if not starts or fits(chat):
         return chat
 

@@ -18,6 +18,7 @@ Record = tuple[str, dict[str, Any]]  # a row's place, and its columns as the fil
 MAX_ARRAY_SIZE = 500_000_000  # characters of a JSON array, which is parsed whole
 EXTENSION = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(\.gz)?|parquet)$", re.IGNORECASE)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_STRUCTURE = {"role", "content", "from", "function", "parameters"}  # keys of a message or a tool
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 
@@ -99,7 +100,7 @@ def _read_array(file: str, stream: TextIO) -> Iterator[Record]:
 
 
 def _cell(where: str, text: str) -> Any:
-    """The text, or the JSON array of objects that it holds."""
+    """The text, or the JSON array of messages or tools that it holds."""
     if not text.lstrip().startswith("["):
         return text
     try:
@@ -108,7 +109,7 @@ def _cell(where: str, text: str) -> Any:
         if _MESSAGES.match(text):  # pandas writes Python's repr, and a model must not be trained on that
             raise UserError(f"{where}: the messages are {_json_fault(error)}. Write them with json.dumps.") from error
         return text
-    if not value or not all(isinstance(item, dict) for item in value):
+    if not value or not all(isinstance(item, dict) and item.keys() & _STRUCTURE for item in value):
         return text
     _check_value(where, value)
     return value

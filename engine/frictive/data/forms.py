@@ -17,7 +17,8 @@ COLUMNS = friction.COLUMNS | {*CONVERSATION, *COMPLETION, "instruction", "input"
 QUESTION = ("question", "query", "problem")
 LIKE_A_PROMPT = (*QUESTION, "input", "context")
 NO_PROMPT = "there is no prompt column, and the replies share no start"
-NO_REPLY = re.compile(r"\nAssistant:\s*\Z")  # how a transcript with an empty reply ends
+LAST_TURN = "\nAssistant:"
+NO_REPLY = re.compile(rf"{LAST_TURN}\s*\Z")  # how a transcript with an empty reply ends
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,13 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
         return chat(row, messages(row, name, "assistant"))
     if _has_prompt(row, name):
         return _replies(row, {"chosen": name})
-    if name == "chosen" and "rejected" in row.fields:
-        return _replies(row, {side: side for side in SIDES}, keep=("chosen",))
-    if not (whole := text(row, "text")).strip():
+    if name == "chosen":  # a whole transcript
+        start, marker, last = text(row, name).rpartition(LAST_TURN)
+        if marker and not last.strip():
+            raise UnusableRow("a reply is empty")
+        if marker:
+            return TextReplies(start + marker, {"chosen": last})
+    if not (whole := text(row, "text", "chosen")).strip():
         raise UnusableRow("the text is empty")
     return whole
 
@@ -71,7 +76,7 @@ def prompt(row: Row) -> Chat | str:
         raise UnusableRow("the prompt is empty")
     return (
         text(row, name)
-        if name == "prompt" and not is_chat(row, name) and not row.fields.get("system")
+        if name == "prompt" and not is_chat(row, name) and "system" not in row.fields
         else chat(row, turns)
     )
 
@@ -80,17 +85,17 @@ def said(reply: str) -> list[Message]:
     return [{"role": "assistant", "content": reply}]
 
 
-def _replies(row: Row, names: dict[str, str], keep: tuple[str, ...] = SIDES) -> ChatReplies | TextReplies:
+def _replies(row: Row, names: dict[str, str]) -> ChatReplies | TextReplies:
     """`names` gives the column of each reply."""
     if friction.has_state(row):
         return ChatReplies(friction.dialogue(row), {side: said(friction.reply(row, side)) for side in names})
     first = column(row, names["chosen"])
     explicit = _has_prompt(row, first)
     conversational = any(is_chat(row, name) for name in ("prompt", *CONVERSATION, *names.values()))
-    if conversational or (explicit and ("prompt" not in row.fields or row.fields.get("system"))):
+    if conversational or (explicit and ("prompt" not in row.fields or "system" in row.fields)):
         turns = {side: messages(row, name, "assistant") for side, name in names.items()}
         prompt = _prompt(row) if explicit else _shared_turns(*turns.values())
-        turns = {side: one[0 if explicit else len(prompt) :] for side, one in turns.items() if side in keep}
+        turns = {side: one[0 if explicit else len(prompt) :] for side, one in turns.items()}
         if any(map(is_blank, turns.values())):
             raise UnusableRow("a reply is empty")
         if is_blank(prompt):
@@ -98,7 +103,7 @@ def _replies(row: Row, names: dict[str, str], keep: tuple[str, ...] = SIDES) -> 
         return ChatReplies(chat(row, prompt), turns)
     texts = {side: text(row, name) for side, name in names.items()}
     start = text(row, "prompt") if explicit else _shared_start(*texts.values())
-    texts = {side: one[0 if explicit else len(start) :] for side, one in texts.items() if side in keep}
+    texts = {side: one[0 if explicit else len(start) :] for side, one in texts.items()}
     if any(not one.strip() or NO_REPLY.search(start[-20:] + one) for one in texts.values()):
         raise UnusableRow("a reply is empty")
     if not start.strip():
@@ -126,7 +131,9 @@ def _prompt(row: Row) -> list[Message]:
     history = row.fields.get("history") or []
     if not isinstance(history, list) or not all(isinstance(x, list) and [*map(type, x)] == [str, str] for x in history):
         raise UserError(f"{row.where}: 'history' must be a list of [instruction, reply] pairs.")
-    asked = "\n".join(filter(None, (text(row, name) for name in ("instruction", "input") if name in row.fields)))
+    asked = "\n".join(
+        filter(None, (text(row, name) for name in ("instruction", "input", "context") if name in row.fields))
+    )
     earlier = [turn for user, reply in history for turn in ({"role": "user", "content": user}, *said(reply))]
     return [*earlier, {"role": "user", "content": asked}]
 

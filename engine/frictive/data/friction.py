@@ -67,7 +67,7 @@ def _text_of(row: Row, name: str) -> str:
 def _state(row: Row, side: str) -> str:
     """A side's own columns come before shared ones, and a whole state before its parts."""
     for parts in (("frictive_state",), STATE_PARTS):
-        names = [f"{side}_{part}" if f"{side}_{part}" in row.fields else part for part in parts]
-        if present := [name for name in names if name in row.fields]:
-            return "\n".join(filter(None, (text(row, name).strip() for name in present)))
-    return text(row, "frictive_state", "belief_state")  # names what is missing
+        owned = [(text(row, name).strip() for name in (f"{side}_{part}", part) if name in row.fields) for part in parts]
+        if state := "\n".join(filter(None, (next(filter(None, texts), "") for texts in owned))):
+            return state
+    return "" if has_state(row) else text(row, "frictive_state", "belief_state")  # names what is missing

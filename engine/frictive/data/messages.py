@@ -21,8 +21,8 @@ class Chat:
 
 
 def column(row: Row, *names: str) -> str:
-    """The first of these columns that the row has."""
-    for name in names:
+    """The first of these columns that the row has, and if possible one that is not null."""
+    for name in sorted(names, key=lambda name: row.fields.get(name) is None):
         if name in row.fields:
             return name
     raise UserError(
@@ -36,7 +36,7 @@ def text(row: Row, *names: str) -> str:
     value = row.fields[name]
     if isinstance(value, list | dict | bool):
         raise UserError(f"{row.where}: {name!r} must be text, not a {type(value).__name__}.")
-    return "" if value is None else str(value)
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
 
 
 def number(row: Row, name: str, default: float) -> float:
@@ -67,6 +67,8 @@ def chat(row: Row, turns: list[Message]) -> Chat:
     """These turns with the row's `system`, `tools` and `chat_template_kwargs`."""
     if "system" in row.fields and text(row, "system") and not (turns and turns[0]["role"] == "system"):
         turns = messages(row, "system", "system") + turns
+    if is_chat(row, "prompt") and turns and turns[0]["role"] != "system":  # a whole conversation may leave it there
+        turns = [turn for turn in messages(row, "prompt", "user")[:1] if turn["role"] == "system"] + turns
     options = _structure(row, "chat_template_kwargs", dict)
     tools = _structure(row, "tools", list)
     if not all(isinstance(tool, dict) for tool in tools):
@@ -75,7 +77,11 @@ def chat(row: Row, turns: list[Message]) -> Chat:
 
 
 def is_blank(turns: list[Message]) -> bool:
-    return not any(turn["content"].strip() or turn.get("tool_calls") for turn in turns if turn["role"] != "system")
+    return not any(
+        turn["content"].strip() or turn.get("tool_calls")
+        for turn in turns
+        if turn["role"] not in ("system", "developer")
+    )
 
 
 def _message(item: Any, where: str) -> Message:

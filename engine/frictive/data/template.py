@@ -59,6 +59,8 @@ class Template:
         return self._tokenizer.get_chat_template(None, options.get("tools"))
 
     def _render(self, turns: list[Message], options: dict[str, Any]) -> tuple[str, list[tuple[int, int]]]:
+        if any(turn.get("tool_calls") for turn in turns) and "tool_calls" not in self._source(options):
+            raise UnusableRow("the chat template has no place for tool calls")
         if not self._takes_system and len(turns) > 1 and turns[0]["role"] == "system":
             turns = [turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]]
         try:

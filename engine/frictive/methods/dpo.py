@@ -37,6 +37,10 @@ class DPO(Method):
         if not self.sft_weight >= 0:
             raise UserError(f"--sft-weight must be 0 or more, not {self.sft_weight}.")
 
+    @property
+    def aimed_margin(self) -> float:
+        return 1.0  # `margin` includes β
+
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         return encoder.replies(forms.pair(row))
 

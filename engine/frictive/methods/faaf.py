@@ -33,6 +33,10 @@ class FAAF(Method):
         if not self.beta > 0:
             raise UserError(f"--beta must be above 0, not {self.beta}.")
 
+    @property
+    def aimed_margin(self) -> float:
+        return 1 / self.beta
+
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         prompt = friction.dialogue(row)
         sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}

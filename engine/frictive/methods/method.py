@@ -29,6 +29,11 @@ class Method(ABC):
         return type(self).__name__.lower()
 
     @property
+    def aimed_margin(self) -> float | None:
+        """The size of `margin` at which the loss has done its work, to hold rounding noise against."""
+        return None
+
+    @property
     def known_columns(self) -> frozenset[str]:
         return self.columns | {*self.numbers, "weight", "system", "tools", "chat_template_kwargs"}
 
@@ -44,4 +49,7 @@ class Method(ABC):
         numbers = {name: number(row, name, default) for name, default in {"weight": 1.0, **self.numbers}.items()}
         if numbers["weight"] < 0:
             raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
-        return Example(0, row.where, self.sequences(row, encoder), numbers)
+        sequences = self.sequences(row, encoder)
+        if (token := max(sequence.tokens.max() for sequence in sequences.values())) >= encoder.vocabulary:
+            raise UserError(f"{row.where}: the tokenizer gives token {token}, but the model has {encoder.vocabulary}.")
+        return Example(0, row.where, sequences, numbers)

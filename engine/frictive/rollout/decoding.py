@@ -54,7 +54,7 @@ class Cache:
             layer.keys, layer.values = layer.keys[rows], layer.values[rows]
 
     def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each completion's rows times its prompt's matrix. [live, kv, r, a], [prompts, kv, a, b] -> [live, kv, r, b]"""
+        """Each completion's rows times its prompt's matrix. [live, kv, r, a], [P, kv, a, b] -> [live, kv, r, b]"""
         grid = rows.new_zeros(len(matrices), rows.shape[1], self._count, *rows.shape[2:])
         grid[self._prompt, :, self._member] = rows
         return (grid.flatten(2, 3) @ matrices).unflatten(2, (self._count, -1))[self._prompt, :, self._member]

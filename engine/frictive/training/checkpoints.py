@@ -22,7 +22,6 @@ from frictive.errors import UserError
 from frictive.training import deferred, ranks, saving
 from frictive.training.console import console
 from frictive.training.engine import Engine
-from frictive.training.sharding import gathered
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -48,7 +47,7 @@ class Checkpoint:
 
 
 def save(folder: Path, step: int, engine: Engine, tokenizer: Any, keep: int) -> None:
-    weights, state, counters = saving.weights_of(engine.model, gathered), engine.state(), engine.counters()
+    weights, state, counters = engine.weights(), engine.state(), engine.counters()
 
     def write(draft: Path) -> None:
         saving.write_model(engine.model, weights, tokenizer, draft / "model")

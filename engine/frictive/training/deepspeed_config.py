@@ -106,13 +106,15 @@ def complete(
         "sub_group_size": sub_group,
         "warmup_min_lr": 0,
         "warmup_max_lr": settings.learning_rate,
-        "warmup_num_steps": settings.warmup_steps,
+        "warmup_num_steps": max(1, settings.warmup_steps),
         "total_num_steps": steps,
     }
     config = _filled(config, autos)
     config.pop("optimizer", None)  # DeepSpeed would compile its own at start-up
     for kind in ("bf16", "fp16"):
         config[kind] = config.get(kind, {}) | {"enabled": settings.precision == kind}
+    if explicit(config, "zero_optimization.stage") == 1:  # it cannot overlap when we call the step
+        config["zero_optimization"]["overlap_comm"] = False
     if explicit(config, "zero_optimization.stage") in (2, 3):
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     return config | {

@@ -5,13 +5,15 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import get_scheduler
 
 from frictive.errors import UserError
 from frictive.training.deepspeed_config import Config
+from frictive.training.saving import weights_of
 from frictive.training.settings import Settings
-from frictive.training.sharding import Root, deepspeed, own_slice, shape
+from frictive.training.sharding import Root, deepspeed, gathered, own_slice, shape
 
 T = TypeVar("T")
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -79,7 +81,7 @@ class Engine(Frozen):
         """With `state`, all that a later step depends on."""
         scaler = self._loss_scaler()
         return {
-            "updates": max((int(state["step"]) for state in self._adam.state.values()), default=0),
+            "updates": max((int(state["step"]) for state in self._adam.state.values() if state), default=0),
             "learning_rates": [group["lr"] for group in self._adam.param_groups],
             "schedule": self._engine.lr_scheduler.state_dict(),
             "loss_scaler": {k: v for k, v in vars(scaler).items() if isinstance(v, int | float)} if scaler else {},
@@ -90,11 +92,12 @@ class Engine(Frozen):
         self._link_moments()
         for name, parameter in self._trained.items():
             for kind in ("master", *MOMENTS):
-                if not self._engine.zero_optimization():
-                    value = self._unsharded(parameter, kind)
-                else:
-                    value = _zero_get(parameter, kind)
-                yield f"{name}/{kind}", value.detach().reshape(shape(parameter))
+                yield f"{name}/{kind}", self._whole(parameter, kind)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """To save. An adapter's are the fp32 masters, since 16 bits can round away much of a small update."""
+        adapter = isinstance(self.model, PeftModel)
+        return weights_of(self.model, (lambda p: self._whole(p, "master").cpu().clone()) if adapter else gathered)
 
     def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
         """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
@@ -116,6 +119,12 @@ class Engine(Frozen):
         self._engine.lr_scheduler.load_state_dict(counters["schedule"])
         if scaler := self._loss_scaler():
             vars(scaler).update(counters["loss_scaler"])
+
+    def _whole(self, parameter: Tensor, kind: str) -> Tensor:
+        if kind != "master" and not any(self._adam.state.values()):  # fp16 has overflowed in every step so far
+            return torch.zeros(shape(parameter))
+        value = _zero_get(parameter, kind) if self._engine.zero_optimization() else self._unsharded(parameter, kind)
+        return value.detach().reshape(shape(parameter))
 
     def _unsharded(self, parameter: Tensor, kind: str) -> Tensor:
         wrapper = self._engine.optimizer  # in 16 bits it holds the fp32 copies
@@ -150,5 +159,5 @@ def _zero_set(parameter: Any, kind: str, value: Tensor) -> None:
 def _initialize(root: Root, config: Config, **training: Any) -> Any:
     try:
         return deepspeed.initialize(model=root, config=config, **training)[0]
-    except (ValueError, deepspeed.runtime.config.DeepSpeedConfigError) as error:
+    except (ValueError, AssertionError, deepspeed.runtime.config.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses these settings: {error!s:.400}") from None

@@ -19,14 +19,14 @@ from frictive.errors import UserError
 from frictive.methods import Method, Online
 from frictive.rollout.rewards import Reward
 from frictive.rollout.rewards import parse as parse_rewards
-from frictive.training import deepspeed_config, order, ranks
+from frictive.training import deepspeed_config, order, ranks, trackers
 from frictive.training.console import console
 from frictive.training.settings import Inputs, Settings
 from frictive.training.source import Source
 
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
-    *("model", "reference", "data", "eval_data", "columns", "ds", "output_dir", "cache_dir"),
+    *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
     *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
 
@@ -73,6 +73,7 @@ class Job:
 
 def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     """`given` names the settings that the user chose, which the DeepSpeed file may not contradict."""
+    trackers.check(settings.report_to)
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, ranks.count())
     source = Source.find(settings.model)

@@ -15,6 +15,7 @@ from frictive.errors import UserError
 from frictive.methods import Method
 from frictive.training import ranks
 from frictive.training.engine import Engine
+from frictive.training.meter import Meter
 from frictive.training.policy import MicroBatch, Policy
 from frictive.tree.scores import sequences_of
 
@@ -43,6 +44,7 @@ class Loop:
     engine: Engine
     policy: Policy
     feed: Feed
+    meter: Meter
 
     def train(self, done: int) -> Iterator[tuple[Step, Metrics]]:
         began = time.perf_counter()
@@ -52,7 +54,10 @@ class Loop:
                 if not 0 <= norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
                     raise _not_finite("gradient", [example for batch in step.batches for example in batch.examples])
                 metrics["grad_norm"] = norm
-            yield step, metrics | {"seconds": time.perf_counter() - began}
+            yield (
+                step,
+                metrics | self.meter(metrics["tokens_flat"], metrics["tokens_computed"], time.perf_counter() - began),
+            )
             began = time.perf_counter()
 
     def evaluate(self, data: Dataset) -> Metrics:
@@ -74,6 +79,8 @@ class Loop:
         sums, losses, counted = [], [], np.zeros(2)
         for batch in step.batches:
             result = self.method.objective(self.policy.score(batch))
+            if "margin" in result.metrics:
+                result = result.with_metrics({"margin_squared": result.metrics["margin"].square()})
             loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts
             if learn:
                 self.engine.backward(loss / step.rows)

@@ -22,7 +22,7 @@ from frictive.training import deferred, ranks
 from frictive.training.settings import Settings
 from frictive.training.source import Source
 from frictive.tree.interface import replaced
-from frictive.tree.scoring import language_model
+from frictive.tree.scoring import head_of, is_reward_model, language_model
 
 STARTING_ADAPTER = "start"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -66,9 +66,11 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
             )
         if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
             raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
+        saved_whole = source.adapter and PeftConfig.from_pretrained(source.adapter).modules_to_save
+        _read_in(model, ["score", *(saved_whole or ())])
         if source.adapter:
             model = PeftModel.from_pretrained(model, source.adapter, is_trainable=True, torch_device="cpu")
-    except (OSError, ValueError, SafetensorError, NotImplementedError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"{source.adapter or source.base} cannot be loaded as {kind.__name__}: {error!s:.300}"
         ) from None
@@ -82,6 +84,10 @@ def check_adapter(source: Source, settings: Settings, scalar_head: bool) -> None
     config = PeftConfig.from_pretrained(source.adapter)
     if not isinstance(config, LoraConfig):
         raise UserError(f"{source.adapter} is not a LoRA adapter. Merge it into its base model first.")
+    if settings.lora_alpha not in (None, config.lora_alpha) or (
+        settings.lora_targets and set(settings.lora_targets) != set(config.target_modules or ())
+    ):
+        raise UserError(f"{source.adapter} keeps its own --lora-alpha and --lora-targets. Leave them out.")
     if settings.lora_r and (config.r != settings.lora_r or (config.task_type == "SEQ_CLS") != scalar_head):
         raise UserError(
             f"{source.adapter} is a {config.task_type} adapter of rank {config.r}, and goes on training only as that "
@@ -100,7 +106,7 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
             task_type="CAUSAL_LM" if reward_pad is None else "SEQ_CLS",
             r=settings.lora_r,
             lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
-            target_modules=list(settings.lora_targets) or "all-linear",
+            target_modules=list(settings.lora_targets) or _every_linear_layer(model),
         )
         try:
             model = get_peft_model(model, config)
@@ -112,6 +118,23 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
     return model.eval()
 
 
+def _every_linear_layer(model: Any) -> str | list[str]:
+    """For a mixture of experts, PEFT's shorthand would also adapt every expert and the router."""
+    if not any(name.endswith(".experts") for name, _ in model.named_modules()):
+        return "all-linear"
+    return [name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one is not head_of(model)]
+
+
+def _read_in(model: nn.Module, names: list[str]) -> None:
+    """PEFT copies and overwrites the modules that an adapter holds whole, so they cannot stay on disk."""
+    for name, module in model.named_modules():
+        for parameter in module.parameters() if name.endswith(tuple(names)) else ():
+            if isinstance(parameter, deferred.Deferred):
+                real = nn.Parameter(deferred.read(parameter).to(parameter.dtype, copy=True))
+                for owner in model.modules():
+                    owner._parameters.update({key: real for key, p in owner._parameters.items() if p is parameter})
+
+
 def merge(model: PeftModel) -> Any:
     """The base model with the adapter added in. A deferred weight stays deferred, and its sum is then fp32."""
     for layer in model.modules():
@@ -119,12 +142,16 @@ def merge(model: PeftModel) -> Any:
             base = layer.get_base_layer()
             if layer.lora_variant or any(layer.lora_bias.values()) or not hasattr(base, "weight"):
                 raise UserError("Only plain LoRA is merged here. Merge this adapter with peft's merge_and_unload.")
-            if base is model.get_output_embeddings() or base is model.get_input_embeddings():
-                model.config.tie_word_embeddings = False
-            merged = deferred.Deferred(base.weight, partial(_merged, base.weight, layer))
-            base.weight = nn.Parameter(merged, requires_grad=False)
+            weight = deferred.Deferred(base.weight, partial(_merged, base.weight, layer))
+            base.weight = nn.Parameter(weight, requires_grad=False)
             layer.merge = lambda *_, **__: None  # done
-    return model.merge_and_unload()
+    merged = model.merge_and_unload()
+    if (
+        not is_reward_model(merged)
+        and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight
+    ):
+        merged.config.tie_word_embeddings = False  # the adapter has changed one of the two
+    return merged
 
 
 def _merged(weight: Tensor, layer: Any) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass, replace
 from frictive.errors import UserError
 from frictive.training.deepspeed_config import Config, explicit
 from frictive.training.size import Size
+from frictive.tree.attention import KEPT_GATHER
 from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
 
 GIB = 2**30
@@ -13,7 +14,6 @@ MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faste
 WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
 # A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
 WHOLE_SHARE = {"cuda": 0.4, "cpu": 0.1}
-GATHER_RATIO = 3  # keys along the tree's paths for each node, in a usual preference batch
 SUB_GROUP = 10**8  # weights that the optimiser updates at once
 
 
@@ -85,6 +85,16 @@ class Plan:
         gathered = size.trained if self.whole else 2 * micro_batches * size.weights
         return int(others * self.itemsize * (gathered + micro_batches * size.trained))
 
+    @property
+    def tokens_with_full_logits(self) -> int:
+        """For a head that cannot be fused."""
+        body = self._bytes_per_token()
+        return self.max_tokens * body // (body + (self.itemsize + 12) * self.size.vocabulary)
+
+    def flops(self, tokens: int) -> float:
+        """Of the matrix products that the layers need for these tokens, without any recomputation."""
+        return (4 if self.size.lora else 6) * self.size.active * tokens
+
     def _offloads(self, what: str) -> bool:
         return self.machine.device != "cpu" and offloads(self.ds, what)
 
@@ -92,11 +102,14 @@ class Plan:
         size, b = self.size, self.itemsize
         normalised = 2 * size.hidden + (size.queries + size.keys) * size.qk_norm
         norms = normalised * (4 if size.lora else 4 + b)
-        outputs = 2 if self.machine.device == "cpu" else 1
-        attention = b * (size.hidden + (1 + outputs) * size.queries + 2 * GATHER_RATIO * size.keys)
+        # The queries, the output (which dense attention copies), and the most keys and values that are kept.
+        flash = self.machine.device == "cuda" and b == 2
+        attention = b * (
+            size.hidden + size.queries * (2 + KEPT_GATHER["flash"] if flash else 3 + KEPT_GATHER["by_run"])
+        )
         mlp = b * (3 * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
         layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
-        backward = b * 3 * size.mlp + 12 * size.hidden
+        backward = b * 2 * size.mlp + 12 * size.hidden
         return max(kept, 1) * layer + self.checkpointed_layers * b * size.hidden + backward
 
 
@@ -165,7 +178,7 @@ def _remedies(blank: Plan, example: int) -> list[str]:
         "--lora-r 16": not size.lora and fits(replace(blank, size=lora)),
         "--precision bf16": fits(replace(blank, itemsize=2)),
         "the packaged ZeRO-3 file, with no --ds": fits(replace(blank, ds=stage3)),
-        f"--ds zero3-offload.json, with {(16 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB of "
+        f"--ds zero3-offload.json, with {(20 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB of "
         "host memory": fits(replace(blank, ds=offload)),
         f"a --max-length that gives examples half as long (the largest has {example} tokens)": fits(
             blank, example // 2

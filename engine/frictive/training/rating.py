@@ -25,7 +25,7 @@ class RewardModel:
     def __call__(self, groups: list[Group]) -> np.ndarray:
         """NaN for a completion that is too long for it."""
         examples, rewards = [], np.full((len(groups), len(groups[0].texts)), np.nan)
-        for index, (group, text) in enumerate((group, text) for group in groups for text in group.texts):
+        for index, (group, text) in enumerate((one, text) for one in groups for text in one.texts):
             prompt = group.example.fields["prompt"]
             plain = isinstance(prompt, str)
             row = (

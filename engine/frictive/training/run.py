@@ -2,18 +2,18 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from frictive.errors import RolloutError
-from frictive.training import checkpoints, curves, ranks, saving
+from frictive.training import checkpoints, curves, ranks, saving, trackers
 from frictive.training.console import console, progress
 from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
 from frictive.training.job import Job
 from frictive.training.loop import Loop, Metrics
-from frictive.training.sharding import gathered
 from frictive.training.startup import start
 from frictive.training.stopping import Watch, watching
 
@@ -61,10 +61,11 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     }
     ranks.on_first(lambda: folder.describe(record))
     ranks.on_first(lambda: folder.keep_logs(done))
-    _steps(job, loop, folder, watch, done)
+    with trackers.reporting(job.settings.report_to, folder.path, job.identity, done) as report:
+        _steps(job, loop, folder, watch, done, report)
 
     model = loop.engine.model
-    weights = saving.weights_of(model, gathered)
+    weights = loop.engine.weights()
     saving.publish(folder.model, partial(saving.write_model, model, weights, job.encoder.tokenizer), weights)
     ranks.on_first(lambda: shutil.rmtree(folder.served, ignore_errors=True))
     title = f"{job.method.name} on {Path(job.settings.model).name}"
@@ -73,7 +74,7 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     ranks.on_first(lambda: folder.describe(record))
 
 
-def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int) -> None:
+def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable) -> None:
     settings, last = job.settings, len(job.steps)
     saved, saved_at, due = done, time.monotonic(), False
 
@@ -86,11 +87,14 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int) -> Non
         with progress("step", last, done) as advance:
             for step, metrics in loop.train(done):
                 done += 1
+                metrics |= _rounding_noise(job, metrics) if done == 1 else {}
+                report(done, metrics)
                 ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
                 ranks.on_first(partial(folder.log, COMPLETIONS, done, step.samples))
                 advance(1, _brief(metrics))
                 if job.eval_data and (done == last or _falls_on(done, settings.eval_every)):
                     held_out = loop.evaluate(job.eval_data)
+                    report(done, held_out)
                     ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
                     console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
                 stop = watch.reason() if done < last and step.resumable else None
@@ -105,6 +109,17 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int) -> Non
         if done > saved and step.resumable:
             save()
         raise
+
+
+def _rounding_noise(job: Job, metrics: Metrics) -> Metrics:
+    """In the first step the policy is its reference, so any margin is rounding."""
+    aimed = job.method.aimed_margin
+    if job.settings.precision == "fp32" or job.reference or not aimed:
+        return {}
+    noise = metrics["margin_squared"] ** 0.5
+    advice = " Lower --beta, or use --precision fp32." if noise > aimed / 5 else ""
+    console.print(f"{job.settings.precision} rounding moves a margin by {noise:.2g}; the aim is {aimed:.2g}.{advice}")
+    return {"margin_noise": noise, "margin_aimed_at": aimed}
 
 
 def _falls_on(step: int, every: int | None) -> bool:

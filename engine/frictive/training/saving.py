@@ -65,7 +65,10 @@ def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[
 
 def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> None:
     """So that `transformers`, or `peft` for an adapter, loads it alone."""
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+        raise OSError(str(error)) from error
     if isinstance(model, PeftModel):
         model.save_pretrained(
             folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False

@@ -103,6 +103,9 @@ class Settings(Inputs):
     checkpointed_layers: int | None = None
     """How many layers recompute their activations in the backward pass. By default, as few as fit."""
 
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also log the metrics there. By default, nothing leaves the machine."""
+
     save_every: int | None = None
     """Steps between checkpoints. One is also saved every half hour."""
     keep_checkpoints: int = 2

@@ -19,6 +19,7 @@ ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn"
 class Size:
     weights: int
     trained: int
+    active: int  # that one token meets in the layers
     largest: int  # tensor
     layers: int
     hidden: int
@@ -55,9 +56,18 @@ class Size:
         hidden, heads = text.hidden_size, first("num_attention_heads") or 1
         head_size = first("head_dim") or hidden // heads
         routed = first("num_experts_per_tok") * (first("moe_intermediate_size", "intermediate_size") + hidden)
+        used = first("num_experts_per_tok") / (first("num_experts", "num_local_experts", "n_routed_experts") or 1)
+        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
         return cls(
             weights=sum(sizes) + sum(adapted.values()),
             trained=sum(adapted.values()) if settings.lora_r else sum(sizes),
+            active=int(
+                sum(
+                    p.numel() * (used if ".experts." in name else 1)
+                    for name, p in model.named_parameters()
+                    if p not in ends
+                )
+            ),
             largest=max(sizes),
             layers=text.num_hidden_layers,
             hidden=hidden,

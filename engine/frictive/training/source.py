@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
@@ -32,7 +33,7 @@ class Source:
                 base = cls.find(json.loads(adapter.read_text())["base_model_name_or_path"])
                 return cls(base.base, name, base.config)
             return cls(name, None, AutoConfig.from_pretrained(name))
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, StrictDataclassError) as error:
             raise UserError(f"{name} is not a model folder or a Hub id that can be read: {_gist(error)}") from None
 
     def encoder(self, max_length: int | None) -> Encoder:
@@ -46,9 +47,8 @@ class Source:
             raise UserError(f"{name} has no tokenizer that can be read: {_gist(error)}") from None
         if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"{name} needs a tokenizer.json. Save the model's tokenizer into it.")
-        if len(tokenizer) > (words := self.config.get_text_config().vocab_size) and tokenizer.eos_token_id >= words:
-            raise UserError(f"The tokenizer of {name} has {len(tokenizer)} tokens, but the model only {words}.")
-        return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH))
+        words = self.config.get_text_config().vocab_size
+        return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH), words)
 
     @property
     def is_reward_model(self) -> bool:
@@ -90,4 +90,4 @@ def _file(model: str, name: str) -> Path | None:
 
 
 def _gist(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return " ".join(str(error).split())[:300]

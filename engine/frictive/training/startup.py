@@ -20,6 +20,7 @@ from frictive.training.engine import Engine, Frozen
 from frictive.training.generation import FromServer, in_process
 from frictive.training.job import Job
 from frictive.training.loop import Feed, Loop
+from frictive.training.meter import Meter
 from frictive.training.offline import Rows
 from frictive.training.online import Rollouts
 from frictive.training.plan import GIB, SUB_GROUP, Machine, Plan, choose
@@ -33,6 +34,7 @@ from frictive.training.stopping import Watch
 from frictive.tree.batch import lay_out
 from frictive.tree.probe import probe
 from frictive.tree.scores import sequences_of
+from frictive.tree.scoring import is_reward_model, language_model
 
 
 def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
@@ -78,9 +80,9 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
         feed = Rollouts(
             job, online, policy, generate, raters, partial(_as_reference, policy, second) if online.beta else None
         )
-    return Loop(job.method, engine, policy, feed), {
+    return Loop(job.method, engine, policy, feed, Meter(plan.flops(1))), {
         "deepspeed": ds,
-        "max_tokens": plan.max_tokens,
+        "max_tokens": policy.max_tokens,
         "checkpointed_layers": plan.checkpointed_layers,
         "weights_whole": plan.whole,
         "planned_bytes": vars(plan.parts),
@@ -139,7 +141,8 @@ def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
     engine.release()
     if scorer.why_unshared:
         console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
-    return Policy(engine, scorer, plan.max_tokens)
+    fused = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))
+    return Policy(engine, scorer, plan.max_tokens if fused else plan.tokens_with_full_logits)
 
 
 def _recall(job: Job) -> Reference:

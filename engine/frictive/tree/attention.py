@@ -20,7 +20,7 @@ FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
 QUERY_BLOCK = 256
 # Gathered keys and values may be this many times the queries' size, a fraction of what a layer keeps anyway. Past it
 # they are gathered part by part, and again for the backward pass, so memory does not grow with branches × prefix.
-KEPT_GATHER = 6
+KEPT_GATHER = {"flash": 2, "by_run": 6}  # flash attention costs little to repeat
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
         key, value = (gather_rows(x.flatten(1), runs.paths).unflatten(1, x.shape[1:]) for x in pair)
         return backend(query, key, value, runs, attention)
 
-    allowed = KEPT_GATHER * query.numel() // (key[0].numel() + value[0].numel())
+    allowed = KEPT_GATHER[backend.__name__] * query.numel() // (key[0].numel() + value[0].numel())
     if len(runs.paths) <= allowed:
         return along_paths(runs, query, key, value)
     parts = list(runs.parts(allowed))

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from frictive.data.example import Sequence
 from frictive.tree.batch import lay_out, on_device
-from frictive.tree.probe import probe, rope_depends_on_length
-from frictive.tree.scoring import Scorer, head_of, language_model
+from frictive.tree.probe import depends_on_length, probe
+from frictive.tree.scoring import Scorer, head_of, is_reward_model, language_model
 from frictive_kernels.logprobs import UNSCORED
 
 _probed: WeakKeyDictionary[nn.Module, dict[tuple, Scorer]] = WeakKeyDictionary()
@@ -34,6 +34,8 @@ def tree_logprobs(
     """
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
+    if is_reward_model(language_model(model)):
+        raise TypeError("expected a causal language model, not a sequence classifier")
     tokens, real, scored = _checked(language_model(model), input_ids, labels, attention_mask)
     scorer = _scorer(model, int(real.sum(1).max()), input_ids.device)
     if scorer.layout != "alone":  # what follows a row's last scored token changes nothing
@@ -75,7 +77,7 @@ def _sequence(tokens: np.ndarray, scored: np.ndarray) -> Sequence:
 def _scorer(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     inner = language_model(model)
     known = _probed.setdefault(inner, {})
-    case = (type(head_of(inner)), rope_depends_on_length(inner.config.get_text_config(), longest))
+    case = (type(head_of(inner)), depends_on_length(inner.config.get_text_config(), longest))
     if case not in known:
         known[case] = probe(model, longest, device)
         if why := known[case].why_unshared:

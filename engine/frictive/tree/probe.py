@@ -5,6 +5,7 @@ The config rules out what a short input cannot show. Then a probe compares each 
 
 import math
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     sequences = _forking_sequences(config, is_reward_model(inner))
     with inner.get_decoder().register_forward_hook(lambda _, __, output: tolerances.append(_tolerance(output[0]))):
         plain = torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
-    tolerance = max(tolerances, default=TOLERANCE.get(inner.dtype, 1e-4))
+    tolerance = max([TOLERANCE.get(inner.dtype, 1e-4), *tolerances])
 
     def objection(layout: Layout) -> str:
         try:
@@ -46,15 +47,24 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
             return f"it does not run on the tree ({type(failure).__name__}: {failure})"
         return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
 
-    if rope_depends_on_length(config, longest):
-        return Scorer("alone", head, "its RoPE changes with the longest position in a batch")
-    if not (why := _mixes_outside_attention(inner) or objection("tree")):
+    if why := depends_on_length(config, longest):
+        return Scorer("alone", head, why)
+    why = _mixes_outside_attention(inner) or objection("tree") or _counts_otherwise(model, sequences[0].tokens, device)
+    if not why:
         return Scorer("tree", head)
     if not objection("padded"):
         return Scorer("padded", head, why)
     if is_reward_model(inner) or (_plain(model, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
         raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
     return Scorer("alone", None if objection("alone") else head, why)
+
+
+def _counts_otherwise(model: nn.Module, ids: np.ndarray, device: torch.device) -> str:
+    """Exact, so that 16-bit rounding cannot hide it."""
+    tokens, depths = torch.from_numpy(ids).long().to(device)[None], torch.arange(len(ids), device=device)[None]
+    call = partial(model, input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+    own, again, ours = call().logits, call().logits, call(position_ids=depths).logits
+    return "" if (ours - own).abs().max() <= 4 * (again - own).abs().max() else "its positions do not count from 0"
 
 
 def _tolerance(hidden: Tensor) -> float:
@@ -88,7 +98,14 @@ def _mixes_outside_attention(model: Any) -> str:
     return ""
 
 
-def rope_depends_on_length(config: Any, longest: int) -> bool:
+def depends_on_length(config: Any, longest: int) -> str:
+    """Why a sequence's result would change with the others in its batch, if it would."""
+    if getattr(config, "keep_window_size", longest) < longest:
+        return "it picks the keys to attend to by the batch's length"
+    return "its RoPE changes with the longest position in a batch" if _rope_switches(config, longest) else ""
+
+
+def _rope_switches(config: Any, longest: int) -> bool:
     """LongRoPE switches frequencies for the whole batch once one position passes a limit."""
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:

@@ -1,0 +1,33 @@
+"""How fast a step was, and how much memory it took."""
+
+import time
+
+import torch
+
+from frictive.training import ranks
+from frictive_kernels.backend import product
+
+
+class Meter:
+    def __init__(self, flops_per_token: float) -> None:
+        self._flops_per_token, self._peak = flops_per_token, sum(ranks.gather(_product_rate()))
+
+    def __call__(self, tokens_flat: float, tokens_computed: float, seconds: float) -> dict[str, float]:
+        return {
+            "seconds": seconds,
+            "tokens_per_second": tokens_flat / seconds,
+            "share_of_peak_flops": self._flops_per_token * tokens_computed / seconds / self._peak,
+            "peak_memory_bytes": max(ranks.gather(ranks.peak_bytes())),
+        }
+
+
+def _product_rate() -> float:
+    """FLOP/s in a large matrix product, measured: in bf16 on a GPU, and in fp32 on a CPU."""
+    device = ranks.device()
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
+    matrix, seconds = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype), []
+    for _ in range(4):
+        began = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
