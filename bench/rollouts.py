@@ -40,7 +40,7 @@ class Options:
 
 
 def uses_the_word(completions: list, **_: Any) -> list[float]:
-    return [float(" with " in completion[0]["content"]) for completion in completions]
+    return [float(" was " in completion[0]["content"]) for completion in completions]
 
 
 def varied(completion_ids: list, **_: Any) -> list[float]:

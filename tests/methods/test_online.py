@@ -145,7 +145,7 @@ def test_two_ranks_with_a_stop_between_give_one_ranks_run(flags):
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(rater), tiny.tokenizer()
     for line in tiny.read("ppo/completions.jsonl"):
         expected = model(**tokenizer(line["prompt"] + line["completion"] + "<|im_end|>", return_tensors="pt")).logits
-        assert line["rewards"]["model"] in (None, pytest.approx(expected.item(), abs=1e-4))
+        assert line["rewards"]["model"] == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_under_lora_the_reference_is_the_starting_adapter_without_a_second_model(flags, monkeypatch):
@@ -203,6 +203,15 @@ def test_a_broken_reward_is_named_with_its_row_and_the_run_resumes(flags, capsys
     launch.main(command)
     assert launch.record("run")["resumed_after_step"] == 1
     assert launch.curve("run", "reward") == [2 * value for value in launch.curve("run", "reward_low_tokens")]
+
+
+def test_a_column_that_only_some_rows_have_is_none_in_the_others(flags):
+    rows = [{"question": "One and one?", "answer": "#### 2"}, {"question": "Say hello."}]
+    flags |= {"data": tiny.write("rows.jsonl", rows), "reward": "answer", "batch_size": 1, "max_steps": 2}
+    assert ["reward_answer" in line for line in tiny.read(launch.train("grpo", **flags) / "metrics.jsonl")] == [
+        True,
+        False,
+    ]
 
 
 def test_a_reward_may_take_longer_than_the_ranks_timeout(flags):

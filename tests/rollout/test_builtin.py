@@ -12,10 +12,17 @@ from frictive.rollout import builtin
         ("<think>It is 72.</think> I do not know.", "72", 0),
         (r"\boxed{0.5}", r"\frac{1}{2}", 1),
         ("-3", -3, 1),
+        ("It is 10-3", "-3", 0),
+        ("\\boxed{72}\n#### Note 5", "72", 1),
+        (r"\boxed{2 \sqrt{3} + 1}", r"2\sqrt{3}+1", 1),
+        (r"\boxed{2 \sqrt{3} + 1}", "1", 0),
+        ("1", "x^2 + 2x + 1", 0),
+        (r"\boxed{\text{Paris}}", "paris", 1),
+        ("1/0", "3", 0),
         ("3", None, None),
     ],
 )
-def test_answers_are_compared_as_mathematics(completion, gold, expected):
+def test_answers_are_compared_by_value_or_as_text(completion, gold, expected):
     assert builtin.answer([[{"role": "assistant", "content": completion}]], answer=[gold]) == [expected]
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from typing import Any
 
 from frictive.cli.flags import method_named, parse
 from frictive.data import samples
@@ -24,7 +25,7 @@ def main(arguments: list[str]) -> None:
             settings, data=samples.TRAIN, eval_data=settings.eval_data or samples.HELD_OUT, max_steps=steps
         )
         if isinstance(method, Online):  # it learns to end its reply within a few words
-            small = {"reward": ("finished",), "max_new_tokens": 24, "batch_size": 2, "eval_data": None}
+            small: dict[str, Any] = {"reward": ("finished",), "max_new_tokens": 24, "batch_size": 2, "eval_data": None}
             method = replace(method, **{k: v for k, v in small.items() if k not in given and hasattr(method, k)})
             settings = replace(settings, **{k: v for k, v in small.items() if k not in given and hasattr(settings, k)})
         if settings.learning_rate is None:

@@ -66,8 +66,9 @@ class Dataset:
 
     def __init__(self, rows: Iterable[Row], encode: Encode, workers: int = 1) -> None:
         self.account = Account()
-        self.longest = self.largest = self.nodes = 0  # tokens in a sequence, nodes in an example, nodes in all
+        self.longest = self.largest = 0  # tokens in a sequence, and nodes in an example's tree
         self.prompts = array("Q")
+        self.columns: set[str] = set()  # that any row has
         self._content = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
         self._offsets = array("q", [0])
@@ -77,7 +78,6 @@ class Dataset:
                 continue
             self.account.keep(outcome.shortened)
             self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
-            self.nodes += outcome.nodes
             self.prompts.append(outcome.prompt)
             self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
         self._file.flush()
@@ -99,6 +99,7 @@ class Dataset:
         return map(self.__getitem__, range(len(self)))
 
     def _hashed(self, row: Row) -> Row:
+        self.columns.update(row.fields)
         self._content.update(json.dumps(row.fields, sort_keys=True, default=str).encode())
         return row
 

@@ -36,9 +36,9 @@ class Cache:
         step, index = divmod(self._calls, len(self._layers))
         layer, prompt_length, self._calls = self._layers[index], self._nodes.shape[1], self._calls + 1
         layer.keys[:, :, step], layer.values[:, :, step] = key, value
-        query = query.unflatten(1, (key.shape[1], -1))
+        query = query.unflatten(1, (key.shape[1], -1)) * attention.scale  # first, or fp16 could overflow
         shared = self._by_prompt(query, layer.prompt_keys.mT).float()
-        scores = torch.cat([shared, (query @ layer.keys[:, :, : step + 1].mT).float()], -1) * attention.scale
+        scores = torch.cat([shared, (query @ layer.keys[:, :, : step + 1].mT).float()], -1)
         if attention.softcap:
             scores = torch.tanh(scores / attention.softcap) * attention.softcap
         scores[..., :prompt_length].masked_fill_((self._nodes < 0)[self._prompt, None, None], -torch.inf)
@@ -50,8 +50,11 @@ class Cache:
     def keep(self, rows: Tensor) -> None:
         """The other completions have finished."""
         self._prompt, self._member = self._prompt[rows], self._member[rows]
+        filled = self._calls // len(self._layers)
         for layer in self._layers:
-            layer.keys, layer.values = layer.keys[rows], layer.values[rows]
+            for stored in (layer.keys, layer.values):  # only the part that is filled
+                stored[: len(rows), :, :filled] = stored[rows, :, :filled]
+            layer.keys, layer.values = layer.keys[: len(rows)], layer.values[: len(rows)]
 
     def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """Each completion's rows times its prompt's matrix. [live, kv, r, a], [P, kv, a, b] -> [live, kv, r, b]"""

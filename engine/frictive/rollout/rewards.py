@@ -4,8 +4,9 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -53,6 +54,13 @@ def parse(specifications: tuple[str, ...]) -> list[Reward]:
     return list(rewards.values())
 
 
+def check_columns(rewards: list[Reward], columns: Collection[str]) -> None:
+    if any(reward.source is builtin.answer for reward in rewards) and not set(columns) & {*builtin.ANSWER_COLUMNS}:
+        raise UserError(
+            "--reward answer needs a column 'answer'. If it goes by another name, add --columns answer=NAME."
+        )
+
+
 def rate(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndarray:
     """[groups, completions], with NaN where the function says None."""
     try:
@@ -63,9 +71,15 @@ def rate(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndarr
         raise
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, as a function's clients and semaphores are bound to it."""
+    return asyncio.new_event_loop()
+
+
 def _find(what: str) -> tuple[str, Callable | str]:
     if what in builtin.BY_NAME:
-        return what, builtin.BY_NAME[what]  # type: ignore[return-value]
+        return what, builtin.BY_NAME[what]
     path, _, name = what.rpartition(":")
     if path.endswith(".py"):
         if not callable(function := getattr(module_at(path), name, None)):
@@ -81,7 +95,7 @@ def _find(what: str) -> tuple[str, Callable | str]:
 def _call(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndarray:
     assert callable(reward.source)
     rows = [group.example for group in groups for _ in group.completions]
-    columns = {name: [row.fields.get(name) for row in rows] for row in rows for name in row.fields}
+    columns = {name: [row.fields.get(name) for row in rows] for name in rows[0].fields}
     prompts = columns.pop("prompt")
     texts = [text for group in groups for text in group.texts]
     arguments: dict[str, Any] = columns | {
@@ -104,7 +118,7 @@ def _call(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndar
 
     try:
         result = reward.source(**copy.deepcopy(arguments))
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        result = _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
     except Exception as error:
         raise failure(f"raised {type(error).__name__}: {error!s:.300}", rows) from None
     try:

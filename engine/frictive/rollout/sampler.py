@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from frictive.data.example import Sequence
+from frictive.errors import UserError
 from frictive.rollout.decoding import Cache
 from frictive.tree.batch import Layout, lay_out
 from frictive.tree.interface import tree_attention
 from frictive.tree.scoring import head_of, language_model
-
-CACHED_PER_TRAINED = 8  # a token's keys and values take at most this fraction of what training on it does
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,21 @@ def end_tokens(model: nn.Module, tokenizer: Any) -> frozenset[int]:
 
 @torch.no_grad()
 def sample(
-    model: nn.Module, layout: Layout, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling, max_tokens: int
+    model: nn.Module,
+    layout: Layout,
+    prompts: list[np.ndarray],
+    seeds: list[int],
+    sampling: Sampling,
+    max_tokens: int,
+    memory: int = 2**32,
 ) -> list[list[Completion]]:
-    """A prompt's completions depend on its seed, and not on which other prompts are sampled with it."""
+    """A prompt's completions depend on its seed, and not on which other prompts are sampled with it.
+
+    As many prompts go together as have `max_tokens` between them, and keys, values and logits within `memory` bytes.
+    """
     longest = max(map(len, prompts), default=1)
-    cached = longest + sampling.count * sampling.max_new_tokens
-    size = max(1, min(max_tokens // longest, CACHED_PER_TRAINED * max_tokens // cached)) if layout == "tree" else 1
+    fitting = min(max_tokens // longest, memory // _bytes_for_a_prompt(model, longest, sampling))
+    size = max(1, fitting) if layout == "tree" else 1
     groups, device = [], head_of(language_model(model)).weight.device
     for start in range(0, len(prompts), size):
         draft = _Draft(seeds[start : start + size], sampling, device)
@@ -54,6 +62,17 @@ def sample(
         completions = [Completion(tokens) for tokens in draft.tokens]
         groups += [completions[first : first + sampling.count] for first in range(0, len(completions), sampling.count)]
     return groups
+
+
+def _bytes_for_a_prompt(model: nn.Module, length: int, sampling: Sampling) -> int:
+    inner = language_model(model)
+    config = inner.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or config.hidden_size // heads
+    )
+    cached = (length + sampling.count * sampling.max_new_tokens) * 2 * keys * config.num_hidden_layers
+    return cached * inner.dtype.itemsize + 24 * sampling.count * config.vocab_size
 
 
 class _Draft:
@@ -69,6 +88,8 @@ class _Draft:
     def extend(self, logits: Tensor) -> tuple[Tensor, list[int]]:
         """Adds a token to each live completion. Returns those tokens, and which rows go on. [live, V]"""
         sampling, logits = self.sampling, logits.float()
+        if not logits.amax(-1).isfinite().all():
+            raise UserError("The model's logits are not finite while sampling. In fp16, try --precision bf16.")
         if self.step < sampling.min_new_tokens:
             logits[:, sorted(sampling.ends)] = -torch.inf
         if sampling.temperature:

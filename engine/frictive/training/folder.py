@@ -86,11 +86,14 @@ class Folder:
         path = self.path / name
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def keep_logs(self, steps: int) -> None:
-        """Drops the lines of later steps, which are about to be taken again."""
+    def keep_logs(self, steps: int, *, evaluated: bool) -> None:
+        """Drops the lines of what is about to be done again: later steps, and perhaps the last one's evaluation."""
         for name in (METRICS, COMPLETIONS):
+            lines = [one for one in self.lines(name) if one["step"] <= steps]
+            if lines and not evaluated and any(key.startswith("eval_") for key in lines[-1]):
+                lines.pop()
             if (self.path / name).exists():
-                self._replace(name, "".join(json.dumps(one) + "\n" for one in self.lines(name) if one["step"] <= steps))
+                self._replace(name, "".join(json.dumps(one) + "\n" for one in lines))
 
     def _replace(self, name: str, content: str) -> None:
         draft = self.path / f".{name}"

@@ -16,7 +16,13 @@ def in_process(
     policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling
 ) -> list[list[Completion]]:
     mine = slice(ranks.rank(), None, ranks.count())
-    options = {"prompts": prompts[mine], "seeds": seeds[mine], "sampling": sampling, "max_tokens": policy.max_tokens}
+    options = {
+        "prompts": prompts[mine],
+        "seeds": seeds[mine],
+        "sampling": sampling,
+        "max_tokens": policy.max_tokens,
+        "memory": ranks.free_bytes() // 3,
+    }
     shares = ranks.gather(policy.engine.run_alone(partial(sample, layout=policy.scorer.layout, **options)))  # type: ignore[arg-type]
     return [shares[index % ranks.count()][index // ranks.count()] for index in range(len(prompts))]
 

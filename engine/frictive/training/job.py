@@ -17,7 +17,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.methods import Method, Online
-from frictive.rollout.rewards import Reward
+from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
 from frictive.training.console import console
@@ -38,7 +38,7 @@ class Job:
     ds: deepspeed_config.Config
     source: Source
     reference: Source | None  # if it is not the model itself
-    fingerprints: dict[str, str]  # of "model" and "reference"
+    fingerprints: dict[str, str]  # of "model", "reference" and any reward models
     encoder: Encoder
     data: Dataset
     eval_data: Dataset | None
@@ -104,10 +104,14 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
 
     data = dataset(str(settings.data), "train")
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
+    check_columns(rewards, data.columns)
     ranks.start()
     fingerprints = dict.fromkeys(("model", "reference"), ranks.on_first(source.fingerprint))
     if reference:
         fingerprints["reference"] = ranks.on_first(reference.fingerprint)
+    for reward in rewards:
+        if isinstance(reward.source, str):
+            fingerprints[f"reward_{reward.name}"] = ranks.on_first(Source.find(reward.source).fingerprint)
     steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
     job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards)
     if differing := {key for other in ranks.gather(job.identity) for key in other if other[key] != job.identity[key]}:

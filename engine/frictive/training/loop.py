@@ -69,14 +69,13 @@ class Loop:
         blank = Example(0, "", {"": Sequence(np.ones(2, np.int32), np.array([False, True]))})
         for batch in self.policy.split([blank]):
             scores = self.policy.score(batch)
-            self.engine.backward(
-                sum(x.sum() for x in (scores.token_logprobs, scores.token_values) if x is not None) * 0
-            )
+            outputs = [column for column in (scores.token_logprobs, scores.token_values) if column is not None]
+            self.engine.backward(torch.cat(outputs).sum() * 0)
         self.engine.step()
 
     def measure(self, step: Step, *, learn: bool) -> Metrics:
         """Means over all rows of the step, so that neither the ranks nor the micro-batches change the result."""
-        sums, losses, counted = [], [], np.zeros(2)
+        sums, losses, counted = [], [], np.zeros(3)
         for batch in step.batches:
             result = self.method.objective(self.policy.score(batch))
             if "margin" in result.metrics:
@@ -89,16 +88,18 @@ class Loop:
                 torch.stack([loss, *(values.sum() for values in result.metrics.values())]).detach() * batch.counts
             )
             flat = sum(len(sequence.tokens) for sequence in sequences_of(batch.examples))
-            counted += [flat * batch.counts, batch.tokens_computed]
+            counted += [flat * batch.counts, batch.tokens_computed, len(batch.examples) * batch.counts]
 
         measured = torch.stack(sums).double().sum(0)  # the step's first wait for the device is next
-        *totals, flat, computed = ranks.total(torch.cat([measured, measured.new_tensor(counted)])).tolist()
-        if not math.isfinite(totals[0]):
+        total, *totals, flat, computed, rows = ranks.total(torch.cat([measured, measured.new_tensor(counted)])).tolist()
+        if not math.isfinite(total):
             examples = [example for batch in step.batches for example in batch.examples]
             raise _not_finite(
                 "loss", [one for one, ok in zip(examples, torch.cat(losses).isfinite(), strict=True) if not ok]
             )
-        means = {name: total / step.rows for name, total in zip(["loss", *result.metrics], totals, strict=True)}
+        means = {"loss": total / step.rows} | {
+            name: one / rows for name, one in zip(result.metrics, totals, strict=True)
+        }
         return means | {"tokens_flat": int(flat), "tokens_computed": int(computed)}
 
 

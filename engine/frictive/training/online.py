@@ -75,9 +75,10 @@ class Rollouts:
         sampling = Sampling(method.group_size, method.max_new_tokens, method.temperature, ends)
         seeds = np.random.SeedSequence([self.job.settings.seed, draw]).generate_state(len(examples)).tolist()
         prompts = [example.sequences["prompt"].tokens for example in examples]
-        groups = []
+        groups, absent = [], dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
         for example, completions in zip(examples, self.generate(self.policy, prompts, seeds, sampling), strict=True):
             texts = tokenizer.batch_decode([one.tokens for one in completions], skip_special_tokens=True)
+            example = replace(example, fields=absent | example.fields)
             groups.append(Group(example, completions, texts, [one.tokens[-1] in ends for one in completions]))
         rewards = rate_all(self.job.rewards, self.reward_models, groups, step, len(self.job.steps))
         weighted = np.stack([reward.weight * rewards[reward.name] for reward in self.job.rewards])

@@ -1,6 +1,5 @@
 """Every reward of a rollout, computed over all ranks."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,6 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, groups: list[Group]) -> np.ndarray:
-        """NaN for a completion that is too long for it."""
         examples, rewards = [], np.full((len(groups), len(groups[0].texts)), np.nan)
         for index, (group, text) in enumerate((one, text) for one in groups for text in one.texts):
             prompt = group.example.fields["prompt"]
@@ -33,14 +31,22 @@ class RewardModel:
                 if plain
                 else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
             )
-            with suppress(UnusableRow):
-                examples.append(Example(index, "", {"": self.encoder.replies(row)[""].rated(self.encoder.pad)}))
-        mine = {}
-        for batch in self.policy.split(examples) if examples else ():
+            try:
+                sequence = self.encoder.replies(row)[""].rated(self.encoder.pad)
+            except UnusableRow as reason:
+                raise RolloutError(
+                    f"The reward model cannot rate a completion at {group.example.where}: {reason}."
+                ) from None
+            examples.append(Example(index, group.example.where, {"": sequence}))
+        mine: dict[int, float] = {}
+        for batch in self.policy.split(examples):
             scores = self.policy.score(batch).token_logprobs.tolist()
             mine |= {example.row: score for example, score in zip(batch.examples, scores, strict=True) if batch.counts}
         for share in ranks.gather(mine):
             rewards.flat[list(share)] = list(share.values())
+        for group, values in zip(groups, rewards, strict=True):
+            if not np.isfinite(values).all():
+                raise RolloutError(f"The reward model's score is not finite at {group.example.where}.")
         return rewards
 
 

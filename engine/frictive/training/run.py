@@ -8,7 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from frictive.errors import RolloutError
+from frictive.errors import RolloutError, UserError
 from frictive.training import checkpoints, curves, ranks, saving, trackers
 from frictive.training.console import console, progress
 from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
@@ -19,6 +19,7 @@ from frictive.training.stopping import Watch, watching
 
 PACKAGES = ("frictive", "torch", "triton", "transformers", "deepspeed", "peft")
 SHOWN = ("loss", "accuracy", "margin", "reward")
+WIDEST_SAMPLER_GAP = 0.25  # rounding gives a few hundredths
 SAVE_INTERVAL = 1800.0  # seconds
 
 
@@ -60,7 +61,7 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
         **facts,
     }
     ranks.on_first(lambda: folder.describe(record))
-    ranks.on_first(lambda: folder.keep_logs(done))
+    ranks.on_first(lambda: folder.keep_logs(done, evaluated=done < len(job.steps)))
     with trackers.reporting(job.settings.report_to, folder.path, job.identity, done) as report:
         _steps(job, loop, folder, watch, done, report)
 
@@ -83,20 +84,29 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
         saved, saved_at, due = done, time.monotonic(), False
 
+    def evaluate() -> None:
+        if job.eval_data:
+            held_out = loop.evaluate(job.eval_data)
+            report(done, held_out)
+            ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
+            console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
+
     try:
         with progress("step", last, done) as advance:
             for step, metrics in loop.train(done):
                 done += 1
                 metrics |= _rounding_noise(job, metrics) if done == 1 else {}
+                if metrics.get("sampler_gap", 0) > WIDEST_SAMPLER_GAP:
+                    raise UserError(
+                        f"The vLLM server's log-probabilities are {metrics['sampler_gap']:.2f} a token from ours. "
+                        "Restart it on this run's base model, with --logprobs-mode processed_logprobs."
+                    )
                 report(done, metrics)
                 ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
                 ranks.on_first(partial(folder.log, COMPLETIONS, done, step.samples))
                 advance(1, _brief(metrics))
-                if job.eval_data and (done == last or _falls_on(done, settings.eval_every)):
-                    held_out = loop.evaluate(job.eval_data)
-                    report(done, held_out)
-                    ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
-                    console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
+                if done < last and _falls_on(done, settings.eval_every):
+                    evaluate()
                 stop = watch.reason() if done < last and step.resumable else None
                 overdue = any(ranks.gather(done < last and time.monotonic() - saved_at > SAVE_INTERVAL))
                 due = due or overdue or _falls_on(done, settings.save_every)
@@ -105,6 +115,7 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
                 if stop:
                     console.print(f"Saved step {done} of {last} in {folder.checkpoints}")
                     raise stop
+        evaluate()
     except RolloutError:
         if done > saved and step.resumable:
             save()

@@ -105,7 +105,8 @@ def frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
 
 def _reward_model(job: Job, name: str) -> RewardModel:
     source = Source.find(name)
-    encoder = source.encoder(None)
+    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    encoder = source.encoder(min(limit, 2 * job.encoder.max_length))  # its tokenizer may need more tokens
     policy = frozen(job, source, encoder.pad)
     return RewardModel(replace(policy, max_tokens=job.tokens[1] * 4), encoder)
 

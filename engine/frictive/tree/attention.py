@@ -39,9 +39,9 @@ class Runs:
         ends, first = [0, *accumulate(self.path_lengths)], 0
         while first < len(self.run_lengths):
             last = max(first + 1, bisect_right(ends, ends[first] + keys) - 1)
-            offsets = (x[first : last + 1] - x[first] for x in (self.run_offsets, self.path_offsets))
+            run_offsets, path_offsets = (x[first : last + 1] - x[first] for x in (self.run_offsets, self.path_offsets))
             lengths = self.run_lengths[first:last], self.path_lengths[first:last]
-            yield Runs(self.paths[ends[first] : ends[last]], *offsets, *lengths, self.masks)  # type: ignore[arg-type]
+            yield Runs(self.paths[ends[first] : ends[last]], run_offsets, path_offsets, *lengths, self.masks)
             first = last
 
 
@@ -137,6 +137,7 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
         hidden = (distance < 0) | (distance >= (attention.window or width))
         runs.masks[kind] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     mask = runs.masks[kind][-queries:, -keys:]
+    mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it aligned
     if not attention.softcap:
         return scaled_dot_product_attention(
             query, key, value, mask, attention.dropout, scale=attention.scale, enable_gqa=heads != kv_heads
