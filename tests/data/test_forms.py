@@ -94,6 +94,7 @@ def test_a_pair_that_teaches_nothing_is_skipped(fields, reason):
     [
         ({"question": "Why?", "chosen": "It is.", "rejected": "It was."}, "--columns prompt=question"),
         ({"prompt": "Q", "chosen": "A"}, "no column 'rejected'"),
+        ({"prompt": [{"role": "user.", "content": "Q"}], **SIDES}, "whose role is"),
         ({"prompt": ["Q"], **SIDES}, "must hold messages"),
         ({"instruction": "Q", "history": "none", **SIDES}, "'history' must be"),
     ],

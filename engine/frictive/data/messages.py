@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,6 +100,8 @@ def _message(item: Any, where: str) -> Message:
     if not isinstance(role, str) or not isinstance(content, str):
         raise UserError(f"{where} has a message without a role and a text content: {item!r:.80}.")
     role = role.strip().lower()
+    if not re.fullmatch(r"[a-z_]+", role):
+        raise UserError(f"{where} has a message whose role is {role!r:.40}, not one such as user or assistant.")
     if role == "function_call":
         calls = _json(content, where)
         calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]

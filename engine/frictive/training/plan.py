@@ -147,19 +147,22 @@ def _layouts(blank: Plan) -> list[bool]:
 
 
 def _search(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed: int | None) -> Plan | None:
+    """Whole weights, unless sharding them spares some recomputation."""
+    plans = (_fill(replace(blank, whole=whole), example, step, max_tokens, checkpointed) for whole in _layouts(blank))
+    return min(filter(None, plans), key=lambda plan: plan.checkpointed_layers, default=None)
+
+
+def _fill(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed: int | None) -> Plan | None:
     layers, most = blank.size.layers, MOST_TOKENS[blank.machine.device]
-    for whole in _layouts(blank):
-        wanted = min(step, max_tokens or (0 if whole or blank.machine.device == "cpu" else WORTH_A_GATHER))
-        for tokens in [max(example, wanted)] + [example] * (not max_tokens):
-            for count in range(layers + 1) if checkpointed is None else [min(checkpointed, layers)]:
-                plan = replace(blank, whole=whole, checkpointed_layers=count, max_tokens=tokens)
-                if plan.fits:
-                    larger = (replace(plan, max_tokens=more) for more in range(most, tokens, -256))
-                    return (
-                        replace(plan, max_tokens=max_tokens)
-                        if max_tokens
-                        else next((p for p in larger if p.fits), plan)
-                    )
+    wanted = min(step, max_tokens or (0 if blank.whole or blank.machine.device == "cpu" else WORTH_A_GATHER))
+    for tokens in [max(example, wanted)] + [example] * (not max_tokens):
+        for count in range(layers + 1) if checkpointed is None else [min(checkpointed, layers)]:
+            plan = replace(blank, checkpointed_layers=count, max_tokens=tokens)
+            if plan.fits and max_tokens:
+                return replace(plan, max_tokens=max_tokens)
+            if plan.fits:
+                larger = (replace(plan, max_tokens=more) for more in range(most, tokens, -256))
+                return next((one for one in larger if one.fits), plan)
     return None
 
 
