@@ -102,11 +102,13 @@ class Plan:
         size, b = self.size, self.itemsize
         normalised = 2 * size.hidden + (size.queries + size.keys) * size.qk_norm
         norms = normalised * (4 if size.lora else 4 + b)
-        # The queries, the output (which dense attention copies), and the most keys and values that are kept.
         flash = self.machine.device == "cuda" and b == 2
+        gathered = KEPT_GATHER["flash" if flash else "by_run"] * size.queries  # the most keys and values that are kept
+        if self.machine.device == "cpu":  # the usual amount, since a CPU's plan leaves more spare
+            gathered = min(gathered, 6 * size.keys)
         attention = b * (
-            size.hidden + size.queries * (2 + KEPT_GATHER["flash"] if flash else 3 + KEPT_GATHER["by_run"])
-        )
+            size.hidden + (2 if flash else 3) * size.queries + gathered
+        )  # dense attention copies its output
         mlp = b * (3 * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
         layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
         backward = b * 2 * size.mlp + 12 * size.hidden
