@@ -37,4 +37,4 @@ def _text(completion: str | list[dict]) -> str:
     return completion if isinstance(completion, str) else completion[0]["content"]
 
 
-BY_NAME: dict[str, Callable] = {"answer": answer, "format": format, "finished": finished}
+BY_NAME: dict[str, Callable[..., list]] = {"answer": answer, "format": format, "finished": finished}
