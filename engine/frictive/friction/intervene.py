@@ -33,7 +33,10 @@ def intervene(model: Any, layout: Layout, encoder: Encoder, dialogues: list[Chat
         return [tokenizer.decode(one.tokens, skip_special_tokens=True).partition(stop)[0].strip() for [one] in groups]
 
     states, replies = write([opened] * len(dialogues), closed), []
-    for state, text in zip(states, write([state.join(STATE) + "\n" for state in states], opened), strict=True):
+    texts = write([state.join(STATE) + "\n" for state in states], opened)
+    if not all(texts):  # it began another state, so take its unconditioned reply, which FAAF trains too
+        texts = [text or alone for text, alone in zip(texts, write([""] * len(texts), opened), strict=True)]
+    for state, text in zip(states, texts, strict=True):
         rationale, _, intervention = text.rpartition(RATIONALE[1])
         replies.append(Reply(state, rationale.replace(RATIONALE[0], "").strip(), intervention.strip()))
     return replies
