@@ -12,6 +12,7 @@ def _config(kind, vocabulary, hidden, mlp, layers, heads):
 
 CONFIGS = {
     "meta-llama/Meta-Llama-3-8B-Instruct": _config(LlamaConfig, 128_256, 4096, 14_336, 32, 32),
+    "Qwen/Qwen3-4B": _config(Qwen3Config, 151_936, 2560, 9728, 36, 32),
     "Qwen/Qwen3-8B": _config(Qwen3Config, 151_936, 4096, 12_288, 36, 32),
     "Qwen/Qwen3-14B": _config(Qwen3Config, 151_936, 5120, 17_408, 40, 40),
     "Qwen/Qwen3-32B": _config(Qwen3Config, 151_936, 5120, 25_600, 64, 64),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -18,3 +19,11 @@ def module_at(name: str) -> ModuleType:
     module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module
+
+
+def function_at(name: str) -> Callable:
+    """FILE.py:FUNCTION"""
+    path, _, attribute = name.rpartition(":")
+    if not callable(function := getattr(module_at(path), attribute, None)):
+        raise UserError(f"{path} has no function {attribute!r}.")
+    return function

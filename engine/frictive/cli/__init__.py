@@ -11,6 +11,8 @@ COMMANDS = {
     "train": "train with a method, or with a file that defines one",
     "inspect": "show rows as the model will see them",
     "plan": "memory on each GPU, and the settings that fit",
+    "build": "training data, from transcripts, contexts or questions",
+    "eval": "judge a model, with intervals, a table and a plot",
     "export": "one plain model from a run or a checkpoint",
     "intervene": "write the frictive state and an intervention for each dialogue",
 }

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, make_dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,19 +13,15 @@ import tyro
 import yaml
 
 from frictive.errors import UserError
-from frictive.methods import METHODS, Method
-from frictive.plugins import module_at
 from frictive.training.settings import flag
 
 CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
 
 
-def parse(
-    program: str, arguments: list[str], *kinds: type, ignore_other_keys: bool = False
-) -> tuple[list[Any], set[str]]:
+def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[type] = ()) -> tuple[list[Any], set[str]]:
     """One instance of each dataclass, and the names of the settings that the user gave.
 
-    With `ignore_other_keys`, a YAML file may also hold the settings of a method.
+    A YAML file may also hold the settings of `others`, which are ignored.
     """
     known = {field.name: field for kind in kinds for field in fields(kind)}
     arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
@@ -33,8 +30,8 @@ def parse(
     if "--config" in arguments[:-1]:
         flagged = set(given)
         path = Path(arguments[arguments.index("--config") + 1])
-        others = {field.name: field for kind in METHODS.values() for field in fields(kind) if ignore_other_keys}
-        for name, value in _read_config(path, others | known).items():
+        ignored = {field.name: field for kind in others for field in fields(kind)}
+        for name, value in _read_config(path, ignored | known).items():
             if name in known and name not in given and (name, "epochs" in flagged) != ("max_steps", True):
                 arguments += _as_flags(name, value)
                 given.add(name)
@@ -53,23 +50,16 @@ def parse(
     return [getattr(parsed, name) for name, _ in groups], given
 
 
-def method_named(program: str, arguments: list[str]) -> type[Method]:
-    """The first argument: a built-in method, or a Python file that defines one."""
+def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, str]) -> str:
+    """The first argument, which is one of the `choices`. Their values describe them."""
     name = arguments[0] if arguments else ""
-    usage = f"usage: {program} {{{','.join(METHODS)},FILE.py}} [--help]"
+    usage = f"usage: {program} {what.upper()} [--help]\n\n" + "\n".join(f"  {k:<13}{v}" for k, v in choices.items())
     if name in ("-h", "--help"):
         print(usage)
         sys.exit(0)
-    if name in METHODS:
-        return METHODS[name]
-    if not name.endswith(".py"):
-        raise UserError(f"Name a method first.{_nearest(name, METHODS)}\n{usage}")
-    module = module_at(name)
-    classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == module.__name__]
-    methods = [kind for kind in classes if issubclass(kind, Method) and not inspect.isabstract(kind)]
-    if len(methods) != 1:
-        raise UserError(f"{name} must define one complete subclass of frictive.methods.Method, not {len(methods)}.")
-    return methods[0]
+    if name not in choices:
+        raise UserError(f"Name a {what} first.{_nearest(name, choices)}\n{usage}")
+    return name
 
 
 def _name(word: str) -> str:

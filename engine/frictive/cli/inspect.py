@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from frictive.cli.flags import method_named, parse
-from frictive.data import samples
+from frictive.cli.flags import parse
+from frictive.cli.methods import method_named
+from frictive.console import console
 from frictive.data.example import Example, Sequence
-from frictive.training.console import console
 from frictive.training.settings import Inputs, Settings
 from frictive.tree.batch import tree_size
 from frictive.tree.scores import sequences_of
@@ -29,14 +29,14 @@ class Options(Inputs):
 
 
 def main(arguments: list[str]) -> None:
-    kind = method_named("frictive inspect", arguments)
-    (method, options), _ = parse(f"frictive inspect {arguments[0]}", arguments[1:], kind, Options)
+    kind, flags = method_named("frictive inspect", arguments)
+    (method, options), _ = parse(f"frictive inspect {arguments[0]}", flags, kind, Options)
 
     from frictive.training.job import read_dataset
     from frictive.training.source import Source
 
     encoder = Source.find(options.model).encoder(options.max_length)
-    data = read_dataset(options.data or samples.TRAIN, "train", method, encoder, options)
+    data = read_dataset(options.data or method.demonstration["data"], "train", method, encoder, options)
     kept, account = iter(data), data.account
     if options.json:
         for example in kept:

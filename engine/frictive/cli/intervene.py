@@ -1,18 +1,17 @@
 """`frictive intervene`"""
 
 import json
-import sys
 from dataclasses import asdict, dataclass
 from itertools import islice
 
-import torch
-
 from frictive.cli.flags import parse
+from frictive.console import console
 from frictive.data import friction, samples
-from frictive.data.dataset import Account
+from frictive.data.dataset import interpreted
+from frictive.data.messages import Chat
+from frictive.data.row import Row
 from frictive.data.sources import read_rows
-from frictive.errors import UnusableRow
-from frictive.training.console import console
+from frictive.friction.intervene import intervene
 from frictive.training.settings import Inputs
 
 
@@ -36,31 +35,20 @@ def main(arguments: list[str]) -> None:
 
 
 def show(options: Options) -> None:
-    from frictive.friction.intervene import intervene
-    from frictive.training.models import load
-    from frictive.training.source import Source
-    from frictive.tree.probe import probe
+    from frictive.teacher.local import Local
 
-    source = Source.find(options.model)
-    encoder, account, dialogues = source.encoder(options.max_length), Account(), {}
-    rows = read_rows(options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
-    for index, row in enumerate(islice(rows, options.limit)):
-        try:
-            dialogue = friction.dialogue(row)
-            encoder.opening(dialogue, "".join(friction.STATE), 2 * options.max_new_tokens + 8)
-            dialogues[index] = dialogue
-            account.keep()
-        except UnusableRow as reason:
-            account.skip(row.where, str(reason))
-    account.check()
-    if account.skipped:
-        print(account, file=sys.stderr)
+    agent = Local(options.model, max_length=options.max_length, shortens=True)
 
-    model = load(source, torch.bfloat16 if torch.cuda.is_available() else torch.float32)
-    layout = probe(model, encoder.max_length, model.device).layout
+    def fitting(row: Row) -> Chat:
+        dialogue = friction.dialogue(row)
+        agent.encoder.opening(dialogue, "".join(friction.STATE), 2 * options.max_new_tokens + 8)
+        return dialogue
+
+    rows = read_rows(source := options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
+    dialogues = interpreted(source, islice(rows, options.limit), fitting)
     waiting = iter(dialogues.items())
     while batch := dict(islice(waiting, options.batch_size)):
-        replies = intervene(model, layout, encoder, list(batch.values()), options.max_new_tokens)
+        replies = intervene(agent, list(batch.values()), options.max_new_tokens)
         for (index, dialogue), reply in zip(batch.items(), replies, strict=True):
             if options.json:
                 print(json.dumps({"row": index} | asdict(reply)), flush=True)

@@ -5,9 +5,10 @@ import math
 from dataclasses import asdict, dataclass
 
 from frictive.cli.flags import parse
+from frictive.cli.methods import every_method
+from frictive.console import console
 from frictive.errors import UserError
 from frictive.training import deepspeed_config
-from frictive.training.console import console
 from frictive.training.settings import DEFAULT_MAX_LENGTH, Settings
 
 MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
@@ -33,7 +34,7 @@ class Options:
 
 
 def main(arguments: list[str]) -> None:
-    (options, settings), given = parse("frictive plan", arguments, Options, Settings, ignore_other_keys=True)
+    (options, settings), given = parse("frictive plan", arguments, Options, Settings, others=every_method())
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, options.gpus)
 

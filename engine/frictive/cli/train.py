@@ -2,44 +2,43 @@
 
 import shlex
 from dataclasses import replace
-from typing import Any
 
-from frictive.cli.flags import method_named, parse
+from frictive.cli.flags import parse
+from frictive.cli.methods import method_named
+from frictive.console import console
 from frictive.data import samples
-from frictive.methods import FAAF, Online
+from frictive.methods import FAAF
 from frictive.training import ranks
-from frictive.training.console import console
 from frictive.training.settings import Settings
 
 DEMO_STEPS = 10
 DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
+OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps"}  # a demonstration must not set these over the user's
 
 
 def main(arguments: list[str]) -> None:
-    kind = method_named("frictive train", arguments)
-    (method, settings), given = parse(f"frictive train {arguments[0]}", arguments[1:], kind, Settings)
+    kind, flags = method_named("frictive train", arguments)
+    (method, settings), given = parse(f"frictive train {arguments[0]}", flags, kind, Settings)
     if demonstration := settings.data is None:
         console.print(f"No --data, so this is a demonstration: {settings.model} on a small model-written sample.")
-        steps = settings.max_steps if given & {"max_steps", "epochs"} else DEMO_STEPS
-        settings = replace(
-            settings, data=samples.TRAIN, eval_data=settings.eval_data or samples.HELD_OUT, max_steps=steps
+        small = {
+            "max_steps": DEMO_STEPS,
+            "learning_rate": DEMO_LEARNING_RATES[settings.lora_r > 0],
+            **method.demonstration,
+        }
+        chosen = given | {ours for theirs, ours in OUTRANKED.items() if theirs in given}
+        method, settings = (
+            replace(
+                part, **{name: value for name, value in small.items() if name not in chosen and hasattr(part, name)}
+            )
+            for part in (method, settings)
         )
-        if isinstance(method, Online):  # it learns to end its reply within a few words
-            small: dict[str, Any] = {"reward": ("finished",), "max_new_tokens": 24, "batch_size": 2, "eval_data": None}
-            method = replace(method, **{k: v for k, v in small.items() if k not in given and hasattr(method, k)})
-            settings = replace(settings, **{k: v for k, v in small.items() if k not in given and hasattr(settings, k)})
-        if settings.learning_rate is None:
-            settings = replace(settings, learning_rate=DEMO_LEARNING_RATES[settings.lora_r > 0])
     elif "model" not in given:
         console.print(f"No --model, so this trains {settings.model}.")
 
-    from frictive.training.job import prepare
+    from frictive.training.stages import train_in_stages
 
-    job = prepare(method, settings, given)
-
-    from frictive.training.run import train
-
-    model = train(job)
+    model = train_in_stages(method, settings, given)
     if not isinstance(method, FAAF):
         return
     if demonstration and "model" not in given and ranks.rank() == 0:

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import sys
 import tempfile
 import zlib
 from array import array
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, pairwise
 from multiprocessing import get_context
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import xxhash
 
@@ -22,6 +23,7 @@ from frictive.data.row import Row
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
 
+T = TypeVar("T")
 Encode = Callable[[Row], Example]
 CHUNK = 128  # rows that a worker takes at once
 BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could start
@@ -51,6 +53,20 @@ class Account:
         lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
         lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
         return "\n  ".join(lines)
+
+
+def interpreted(name: str, rows: Iterable[Row], interpret: Callable[[Row], T]) -> dict[int, T]:
+    """The usable rows by their number, from 0. What became of them all is printed."""
+    account, kept = Account(), {}
+    for index, row in enumerate(rows):
+        try:
+            kept[index] = interpret(row)
+            account.keep()
+        except UnusableRow as reason:
+            account.skip(row.where, str(reason))
+    account.check()
+    print(f"{name}: {account}", file=sys.stderr)
+    return kept
 
 
 class _Stored(NamedTuple):

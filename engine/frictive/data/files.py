@@ -22,21 +22,22 @@ _STRUCTURE = {"role", "content", "from", "function", "parameters"}  # keys of a 
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 
-def read_file(path: Path, columns: Collection[str]) -> Iterator[Record]:
+def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[Record]:
+    """`kind` stands in for the extension. It may also be "text", whose records are {"line": …}."""
     file, extension = str(path), EXTENSION.search(path.name.lower())
-    if not extension:
+    if not (kind := kind or (extension[1] or "parquet" if extension else "")):
         raise UserError(f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, or .parquet.")
-    if extension[0] == ".parquet":
+    if kind == "parquet":
         yield from _read_parquet(file)
         return
     # surrogateescape puts off a decoding error until _check_text, which knows the line.
-    opener: Any = gzip.open if extension[2] else open
+    opener: Any = gzip.open if extension and extension[2] else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
-            if extension[1] in ("csv", "tsv"):
-                for where, cells in read_table(
-                    file, _lines(file, stream), columns, "," if extension[1] == "csv" else "\t"
-                ):
+            if kind == "text":
+                yield from ((f"{file}, line {n}", {"line": line}) for n, line in enumerate(_lines(file, stream), 1))
+            elif kind in ("csv", "tsv"):
+                for where, cells in read_table(file, _lines(file, stream), columns, "," if kind == "csv" else "\t"):
                     yield where, {name: _cell(f"{where}, column {name!r}", cell) for name, cell in cells.items()}
             else:
                 is_array = stream.read(4096).lstrip().startswith("[")

@@ -1,5 +1,6 @@
 """FAAF's rows, in our column layout and the authors' three, and the form of a reply."""
 
+import re
 from dataclasses import dataclass
 
 from frictive.data.messages import Chat, chat, column, is_blank, is_chat, messages, text
@@ -15,6 +16,7 @@ _SIDED = ("frictive_state", *STATE_PARTS, "friction", "friction_statement", "rat
 COLUMNS = frozenset({*DIALOGUE, "frictive_state", *STATE_PARTS, "chosen", "rejected"}) | {
     f"{side}_{name}" for side in ("chosen", "rejected") for name in _SIDED
 }
+_ASIDE = "(?:frictive_state|rationale)"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ def reply(row: Row, side: str) -> str:
     names = [f"{name}_rationale", f"{side}_friction_rationale", f"{side}_rationale"]
     rationale = text(row, *names).strip() if row.fields.keys() & names else ""
     return f"{rationale.join(RATIONALE)}\n{said}" if rationale else said
+
+
+def gold(row: Row) -> str:
+    """The chosen intervention as the group would hear it, if the row has one."""
+    names = ("chosen", "chosen_friction", "chosen_friction_statement")
+    return spoken(_text_of(row, column(row, *names))) if row.fields.keys() & names else ""
+
+
+def spoken(written: str) -> str:
+    """What the group hears of a model's reply: neither φ nor the rationale, whether or not their tags are whole."""
+    outside = re.sub(rf"<({_ASIDE})>.*?(?:</\1>|\Z)", "", written, flags=re.DOTALL)
+    return re.split(rf"</{_ASIDE}>", outside)[-1].strip()
 
 
 def _text_of(row: Row, name: str) -> str:

@@ -43,13 +43,21 @@ def text(row: Row, *names: str) -> str:
 def number(row: Row, name: str, default: float) -> float:
     if name not in row.fields or not (written := text(row, name).strip()):
         return default
-    try:
-        value = float(written)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
+    if (value := finite(written)) is None:
         raise UserError(f"{row.where}: {name!r} must be a number, such as 0.5, not {written!r:.40}.")
     return value
+
+
+def finite(written: str) -> float | None:
+    try:
+        return value if math.isfinite(value := float(written)) else None
+    except ValueError:
+        return None
+
+
+def optional(row: Row, *names: str) -> str:
+    """The text of the first of these columns that has any."""
+    return next(filter(None, (text(row, name).strip() for name in names if name in row.fields)), "")
 
 
 def is_chat(row: Row, name: str) -> bool:

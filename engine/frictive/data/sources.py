@@ -1,8 +1,9 @@
 """What a `--data` argument names: a file, a folder, a saved `datasets` folder or a Hub id."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,13 @@ def read_rows(
     `columns` are the names by which a table's header is found, `renames` maps our names to the user's, and `split`
     applies unless the source names its own.
     """
+    return as_rows(partial(_read_source, source, default=split), columns, renames)
+
+
+def as_rows(
+    read: Callable[[Collection[str]], Iterable[Record]], columns: Collection[str], renames: Mapping[str, str]
+) -> Iterator[Row]:
+    """The records that `read(columns)` gives, under our names."""
     renames = {column_name(ours): column_name(theirs) for ours, theirs in renames.items()}
     if unknown := sorted(renames.keys() - set(columns)):
         nearest = "".join(f" Did you mean {name}?" for name in get_close_matches(unknown[0], columns, 1))
@@ -32,7 +40,7 @@ def read_rows(
     keys: list[str] = []
     names: list[str] = []
     is_first = True
-    for where, record in _read_source(source, {*columns, *renames.values()}, split):
+    for where, record in read({*columns, *renames.values()}):
         if list(record) != keys:
             keys = list(record)
             names = column_names(where, keys)
@@ -94,7 +102,7 @@ def _read_folder(folder: Path, columns: Collection[str], option: str, default: s
     named, start, stop = parsed.groups()
     is_dataset_dict = (folder / "dataset_dict.json").exists()
     splits: dict[str, list[Path]] = {}
-    for path in _walk(folder):
+    for path in walk(folder):
         splits.setdefault(path.name if is_dataset_dict else _split_of(folder, path), []).append(path)
     paths = splits.pop("", [])
     if splits:
@@ -108,14 +116,14 @@ def _read_folder(folder: Path, columns: Collection[str], option: str, default: s
     return _filled(f"{folder}:{option}", records) if start or stop else records
 
 
-def _walk(path: Path) -> Iterator[Path]:
+def walk(path: Path) -> Iterator[Path]:
     """The files and saved data sets under `path`, in order."""
     if not path.is_dir() or ((path / "state.json").exists() and (path / "dataset_info.json").exists()):
         yield path
         return
     for child in sorted(path.iterdir()):
         if not _NOT_DATA.fullmatch(child.name):
-            yield from _walk(child)
+            yield from walk(child)
 
 
 def _split_of(folder: Path, path: Path) -> str:

@@ -1,1 +1,1 @@
-"""Using a trained friction agent."""
+"""Friction agents: their data, the FPO methods, and their evaluations."""

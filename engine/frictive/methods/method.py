@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from frictive.data import samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
 from frictive.data.messages import number
@@ -23,6 +24,8 @@ class Method(ABC):
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # the defaults for all weights, and for LoRA
     uses_reference: ClassVar[bool] = True
     scalar_head: ClassVar[bool] = False
+    incidental: ClassVar[tuple[str, ...]] = ()  # fields that may change when a run resumes
+    demonstration: ClassVar[Mapping[str, Any]] = {"data": samples.TRAIN, "eval_data": samples.HELD_OUT}  # its flags
 
     @property
     def name(self) -> str:
@@ -32,6 +35,15 @@ class Method(ABC):
     def aimed_margin(self) -> float | None:
         """The size of `margin` at which the loss has done its work, to hold rounding noise against."""
         return None
+
+    @property
+    def warm_up(self) -> "tuple[Method, dict[str, Any]] | None":
+        """A run to come first, on the same rows: its method, and where its settings differ."""
+        return None
+
+    def after_warm_up(self, start: str) -> "Method | None":
+        """The method that goes on from there, if any. `start` is the model that the warm-up began with."""
+        return self
 
     @property
     def known_columns(self) -> frozenset[str]:

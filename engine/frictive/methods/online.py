@@ -1,13 +1,15 @@
 """What the methods that learn from their own samples have in common."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from frictive.data import forms
+from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
 from frictive.data.row import Row
@@ -21,11 +23,19 @@ SAMPLER_RATIO_CAP = 3.0
 
 
 @dataclass(frozen=True)
+class Reward:
+    name: str
+    weight: float
+    source: Callable | str  # a function, or a reward model
+    identity: str = ""  # of any model that the function asks
+
+
+@dataclass(frozen=True)
 class Online(Method):
     """A row is a prompt. The objective sees its completions, each an example with one sequence, "completion"."""
 
     reward: tuple[str, ...] = ()
-    """Each is FILE.py:FUNCTION, a reward model, or one of answer, format and finished; add =WEIGHT to weigh it."""
+    """Each is FILE.py:FUNCTION, a reward model, or answer, mentions, format or finished; =WEIGHT weighs it."""
     group_size: int = 8
     """Completions of each prompt."""
     max_new_tokens: int = 256
@@ -47,6 +57,11 @@ class Online(Method):
     learning_rates = (1e-6, 1e-5)
     uses_reference = False  # not a cached one
     has_values: ClassVar[bool] = False
+    incidental: ClassVar[tuple[str, ...]] = ("vllm",)  # a server may move
+    # It learns to end its reply within a few words.
+    demonstration: ClassVar[Mapping[str, Any]] = {
+        "data": samples.TRAIN, "reward": ("finished",), "max_new_tokens": 24, "batch_size": 2
+    }  # fmt: skip
 
     def __post_init__(self) -> None:
         for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon"):
@@ -63,6 +78,10 @@ class Online(Method):
         fields = row.fields | {"prompt": prompt if isinstance(prompt, str) else prompt.messages}
         return replace(super().encode(row, encoder), fields=fields)
 
+    def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
+        """Those that the method adds to `--reward`, for a run that starts from `model`."""
+        return []
+
     @abstractmethod
     def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """What the objective gets as each completion's `credit`, and whether it has a gradient. All [prompts, G]"""
@@ -76,11 +95,11 @@ class Online(Method):
         if "sampled" not in scores.per_token:
             return {}
         gaps = (scores.per_token["old"] - scores.per_token["sampled"]).abs()
-        return {"sampler_gap": segment_sums(gaps, scores.offsets[::2].contiguous()) / scores.length("completion")}
+        return {"sampler_gap": segment_sums(gaps, scores.sequence_offsets) / scores.length("completion")}
 
     def completions(self, scores: Scores, advantages: Tensor, reference: Tensor | None) -> Completions:
         # The first update's own log-probabilities are the old ones, so its ratio is exactly 1.
         old = scores.per_token.setdefault("old", scores.token_logprobs.detach())
         if "sampled" in scores.per_token:  # a server's numerics differ from ours
             advantages = advantages * (old - scores.per_token["sampled"]).exp().clamp(max=SAMPLER_RATIO_CAP)
-        return Completions(scores.token_logprobs, old, reference, advantages, scores.offsets[::2].contiguous())
+        return Completions(scores.token_logprobs, old, reference, advantages, scores.sequence_offsets)

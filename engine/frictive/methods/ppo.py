@@ -42,7 +42,7 @@ class PPO(Online):
 
     def targets(self, scores: Scores) -> dict[str, Tensor]:
         assert scores.token_values is not None
-        offsets, values, reference = scores.offsets[::2].contiguous(), scores.token_values, scores.token_reference
+        offsets, values, reference = scores.sequence_offsets, scores.token_values, scores.token_reference
         rewards = torch.zeros_like(values) if reference is None else self.beta * (reference - scores.token_logprobs)
         rewards[offsets[1:] - 1] += scores.numbers["credit"]
         advantages = objectives.gae(rewards, values, offsets, gamma=self.gamma, lam=self.gae_lambda)

@@ -30,6 +30,10 @@ def agrees(completion: str, solution: str) -> bool:
     return bool(numbers) and _value(numbers[-1]) == value
 
 
+def contains(completion: str, answer: str) -> bool:
+    return bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer.strip())}(?!\w|[.,]\d)", completion, re.IGNORECASE))
+
+
 def _normal(text: str) -> str:
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", DECORATION.sub("", text[-LONGEST:]))
     return re.sub(r"(?<![\w}])\{([^{}]*)\}|\{(\w|,)\}", r"\1\2", text.replace("\\dfrac", "\\frac")).removesuffix(".")

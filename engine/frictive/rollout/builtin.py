@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from frictive.rollout.answers import agrees
+from frictive.rollout.answers import agrees, contains
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 THINK_THEN_ANSWER = re.compile(r"\s*<think>.*</think>\s*\S.*", re.DOTALL)
@@ -12,19 +12,28 @@ THINK_THEN_ANSWER = re.compile(r"\s*<think>.*</think>\s*\S.*", re.DOTALL)
 
 def answer(completions: list, **columns: Any) -> list[float | None]:
     """1 if the completion's final answer is the row's. None for a row that has none."""
+    return _against_answers(agrees, completions, columns)
+
+
+def mentions(completions: list, **columns: Any) -> list[float | None]:
+    """1 if the row's answer occurs in the completion as whole words. None for a row that has none."""
+    return _against_answers(contains, completions, columns)
+
+
+def _against_answers(check: Callable[[str, str], bool], completions: list, columns: dict) -> list[float | None]:
     rewards: list[float | None] = []
     for index, completion in enumerate(completions):
         solutions = [columns[name][index] for name in ANSWER_COLUMNS if name in columns]
         solution = next((str(one) for one in solutions if one is not None and str(one).strip()), None)
         rewards.append(
-            None if solution is None else float(agrees(_text(completion).rpartition("</think>")[2], solution))
+            None if solution is None else float(check(text_of(completion).rpartition("</think>")[2], solution))
         )
     return rewards
 
 
 def format(completions: list, **_: Any) -> list[float]:
     """1 for one `<think>…</think>` block, and then an answer."""
-    texts = map(_text, completions)
+    texts = map(text_of, completions)
     return [float(bool(THINK_THEN_ANSWER.fullmatch(text)) and text.count("think>") == 2) for text in texts]
 
 
@@ -33,8 +42,13 @@ def finished(finished: list[bool], **_: Any) -> list[float]:
     return list(map(float, finished))
 
 
-def _text(completion: str | list[dict]) -> str:
+def text_of(completion: str | list[dict]) -> str:
     return completion if isinstance(completion, str) else completion[0]["content"]
 
 
-BY_NAME: dict[str, Callable[..., list]] = {"answer": answer, "format": format, "finished": finished}
+BY_NAME: dict[str, Callable[..., list]] = {
+    "answer": answer,
+    "mentions": mentions,
+    "format": format,
+    "finished": finished,
+}

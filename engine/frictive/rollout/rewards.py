@@ -14,17 +14,12 @@ from typing import Any
 import numpy as np
 
 from frictive.data.example import Example
+from frictive.data.messages import finite
 from frictive.errors import RolloutError, UserError
-from frictive.plugins import module_at
+from frictive.methods.online import Reward
+from frictive.plugins import function_at
 from frictive.rollout import builtin
 from frictive.rollout.sampler import Completion
-
-
-@dataclass(frozen=True)
-class Reward:
-    name: str
-    weight: float
-    source: Callable | str  # a function, or a reward model
 
 
 @dataclass(frozen=True)
@@ -42,11 +37,7 @@ def parse(specifications: tuple[str, ...]) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for specification in specifications:
         what, equals, written = specification.rpartition("=") if "=" in specification else (specification, "", "1")
-        try:
-            weight = float(written)
-        except ValueError:
-            weight = math.nan
-        if not math.isfinite(weight):
+        if (weight := finite(written)) is None:
             raise UserError(f"--reward {specification}: what follows {equals} must be a number.")
         name, source = _find(what)
         name = name if name not in rewards else f"{name}_{len(rewards) + 1}"
@@ -55,10 +46,12 @@ def parse(specifications: tuple[str, ...]) -> list[Reward]:
 
 
 def check_columns(rewards: list[Reward], columns: Collection[str]) -> None:
-    if any(reward.source is builtin.answer for reward in rewards) and not set(columns) & {*builtin.ANSWER_COLUMNS}:
-        raise UserError(
-            "--reward answer needs a column 'answer'. If it goes by another name, add --columns answer=NAME."
-        )
+    for reward in rewards:
+        if reward.source in (builtin.answer, builtin.mentions) and not set(columns) & {*builtin.ANSWER_COLUMNS}:
+            raise UserError(
+                f"--reward {reward.name} needs a column 'answer'. "
+                "If it goes by another name, add --columns answer=NAME."
+            )
 
 
 def rate(reward: Reward, groups: list[Group], step: int, steps: int) -> np.ndarray:
@@ -82,9 +75,7 @@ def _find(what: str) -> tuple[str, Callable | str]:
         return what, builtin.BY_NAME[what]
     path, _, name = what.rpartition(":")
     if path.endswith(".py"):
-        if not callable(function := getattr(module_at(path), name, None)):
-            raise UserError(f"--reward {what}: {path} has no function {name!r}.")
-        return name, function
+        return name, function_at(what)
     if what.endswith(".py") or not ("/" in what or Path(what).is_dir()):
         raise UserError(
             f"--reward takes FILE.py:FUNCTION, a reward model, or {', '.join(builtin.BY_NAME)}; not {what!r}."

@@ -18,9 +18,9 @@ import torch
 import xxhash
 from torch import Tensor, distributed
 
+from frictive.console import console
 from frictive.errors import UserError
 from frictive.training import deferred, ranks, saving
-from frictive.training.console import console
 from frictive.training.engine import Engine
 
 FORMAT = 1

@@ -13,6 +13,12 @@ from frictive_kernels.backend import ONEDNN, product
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
+def tune(model: nn.Module) -> None:
+    if not torch.cuda.is_available():
+        keep_freed_memory()
+        use_onednn(model)
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the system, which must then zero it page by page for the next step."""
     if platform.libc_ver()[0] == "glibc":

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
+from frictive.console import console
 from frictive.errors import UserError
 from frictive.training import checkpoints, deferred, models, saving
-from frictive.training.console import console
 from frictive.training.source import Source
 
 TOLERATED = 0.01  # the share of an adapter's update, by norm, that rounding the merged weights may lose

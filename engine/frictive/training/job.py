@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from frictive.console import console
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
 from frictive.data.sources import read_rows
@@ -20,8 +20,7 @@ from frictive.methods import Method, Online
 from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
-from frictive.training.console import console
-from frictive.training.settings import Inputs, Settings
+from frictive.training.settings import Inputs, Settings, default_cache
 from frictive.training.source import Source
 
 # Settings that leave the result alone, or that the identity holds by content.
@@ -49,9 +48,9 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What decides the result. Two jobs with one identity are one run."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
-        identity |= {"method": self.method.name, **asdict(self.method), **deepspeed_config.adam_options(self.ds)}
+        options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
+        identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
-        identity.pop("vllm", None)  # a server may move
         identity["eval_data"] = self.eval_data and self.eval_data.digest
         return json.loads(json.dumps(identity, default=str))
 
@@ -80,10 +79,6 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     encoder = source.encoder(settings.max_length)
     reference = _reference(method, settings, encoder)
     rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
-    if isinstance(method, Online) and not rewards:
-        raise UserError(
-            f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
-        )
     for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
         if not Source.find(name).is_reward_model:
             raise UserError(f"--reward {name} is not a sequence classifier. recipes/reward.py trains one.")
@@ -93,8 +88,8 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         max_length=encoder.max_length,
         group_by_prompt=settings.group_by_prompt and (settings.shuffle or "group_by_prompt" in given),
         learning_rate=default_rate if settings.learning_rate is None else settings.learning_rate,
-        precision=settings.precision or ("bf16" if torch.cuda.is_available() else "fp32"),
-        cache_dir=settings.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive",
+        precision=settings.precision or ranks.usual_precision(),
+        cache_dir=settings.cache_dir or default_cache(),
     )
 
     def dataset(name: str, split: str) -> Dataset:
@@ -106,12 +101,22 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
     check_columns(rewards, data.columns)
     ranks.start()
+    if isinstance(method, Online):
+        own = method.own_rewards(settings.model, Path(str(settings.cache_dir)))
+        if taken := {reward.name for reward in own} & {reward.name for reward in rewards}:
+            raise UserError(f"{method.name} has a reward {min(taken)!r} of its own. Give yours another name.")
+        if not (rewards := rewards + own):
+            raise UserError(
+                f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
+            )
     fingerprints = dict.fromkeys(("model", "reference"), ranks.on_first(source.fingerprint))
     if reference:
         fingerprints["reference"] = ranks.on_first(reference.fingerprint)
     for reward in rewards:
         if isinstance(reward.source, str):
             fingerprints[f"reward_{reward.name}"] = ranks.on_first(Source.find(reward.source).fingerprint)
+        elif reward.identity:
+            fingerprints[f"reward_{reward.name}"] = reward.identity
     steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
     job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards)
     if differing := {key for other in ranks.gather(job.identity) for key in other if other[key] != job.identity[key]}:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -62,12 +62,20 @@ def device() -> torch.device:
     )
 
 
+def usual_precision() -> Literal["bf16", "fp32"]:
+    return "bf16" if torch.cuda.is_available() else "fp32"
+
+
 def free_bytes() -> int:
     """The least that any rank has."""
+    return min(gather(own_free_bytes()))
+
+
+def own_free_bytes() -> int:
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-        return min(gather(torch.cuda.mem_get_info()[0]))
-    return min(gather(psutil.virtual_memory().available // on_this_machine()))
+        return torch.cuda.mem_get_info(device())[0]
+    return psutil.virtual_memory().available // on_this_machine()
 
 
 def peak_bytes() -> int:

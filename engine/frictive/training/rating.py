@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from frictive.data import forms
+from frictive.data import forms, friction
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
 from frictive.data.messages import Chat
+from frictive.data.row import Row
 from frictive.errors import RolloutError, UnusableRow
 from frictive.rollout.rewards import Group, Reward, rate
 from frictive.training import ranks
@@ -25,6 +26,8 @@ class RewardModel:
         examples, rewards = [], np.full((len(groups), len(groups[0].texts)), np.nan)
         for index, (group, text) in enumerate((one, text) for one in groups for text in one.texts):
             prompt = group.example.fields["prompt"]
+            if friction.has_state(Row("", group.example.fields)):  # a reward model learns from such rows without φ
+                text = friction.spoken(text)
             plain = isinstance(prompt, str)
             row = (
                 forms.TextReplies(prompt, {"": text})

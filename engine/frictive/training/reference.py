@@ -19,10 +19,10 @@ import safetensors.numpy
 import torch
 import xxhash
 
+from frictive.console import progress
 from frictive.data.example import Example, Sequence
 from frictive.errors import UserError
 from frictive.training import ranks
-from frictive.training.console import progress
 from frictive.training.policy import Policy
 from frictive.training.stopping import Watch
 from frictive.tree.scores import sequences_of

@@ -8,9 +8,9 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from frictive.console import console, progress
 from frictive.errors import RolloutError, UserError
 from frictive.training import checkpoints, curves, ranks, saving, trackers
-from frictive.training.console import console, progress
 from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
 from frictive.training.job import Job
 from frictive.training.loop import Loop, Metrics
@@ -73,6 +73,7 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     ranks.on_first(lambda: curves.plot(folder.lines(METRICS), title, folder.path / "curves.png"))
     record |= {"finished": True, "peak_bytes": ranks.gather(ranks.peak_bytes())}
     ranks.on_first(lambda: folder.describe(record))
+    loop.engine.close()
 
 
 def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable) -> None:

@@ -1,8 +1,9 @@
 """The settings that every method shares. Each field is a flag, and a key of `--config`."""
 
 import math
+import os
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Literal
 
@@ -10,44 +11,46 @@ from frictive.errors import UserError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
-_AT_LEAST_ONE = (
-    "max_steps",
-    "batch_size",
-    "max_tokens",
-    "max_length",
-    "eval_every",
-    "max_new_tokens",
-    "save_every",
-    "keep_checkpoints",
-    "limit",
-)
-_ABOVE_ZERO = ("epochs", "lora_alpha")
+_MAY_BE_ZERO = ("seed", "warmup_steps", "lora_r", "checkpointed_layers", "thinking_tokens")
+_ABOVE_ZERO = ("epochs", "sft_epochs", "lora_alpha", "timeout")
 
 
 @dataclass(frozen=True)
-class Inputs:
-    model: str = DEMO_MODEL
-    """A Hub id or a folder. A PEFT adapter works."""
-    data: str | None = None
-    """A file, a folder or a Hub id, as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
-    columns: tuple[str, ...] = ()
-    """Other names for columns, as OURS=YOURS."""
-    max_length: int | None = None
-    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
+class Checked:
+    """Flags whose numbers are finite and not negative. Whole numbers are counts, so 1 or more unless listed."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if isinstance(value := getattr(self, field.name), int | float):
-                least = 1 if field.name in _AT_LEAST_ONE else 0
-                if not least <= value < math.inf or (field.name in _ABOVE_ZERO and value == 0):
-                    bound = "above 0" if field.name in _ABOVE_ZERO else f"{least} or more"
-                    raise UserError(f"{flag(field.name)} must be {bound}, not {value}.")
+        for one in fields(self):
+            if type(value := getattr(self, one.name)) in (int, float):
+                least = int(one.type in (int, int | None) and one.name not in _MAY_BE_ZERO)
+                if not least <= value < math.inf or (one.name in _ABOVE_ZERO and value == 0):
+                    bound = "above 0" if one.name in _ABOVE_ZERO else f"{least} or more"
+                    raise UserError(f"{flag(one.name)} must be {bound}, not {value}.")
+
+
+@dataclass(frozen=True)
+class Renaming(Checked):
+    columns: tuple[str, ...] = field(default=(), kw_only=True)
+    """Other names for columns, as OURS=YOURS."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if wrong := [pair for pair in self.columns if not all(pair.partition("="))]:
             raise UserError(f"--columns takes OURS=YOURS, such as prompt=question, not {wrong[0]!r}.")
 
     @property
     def renames(self) -> dict[str, str]:
         return dict(pair.split("=", 1) for pair in self.columns)
+
+
+@dataclass(frozen=True)
+class Inputs(Renaming):
+    model: str = DEMO_MODEL
+    """A Hub id or a folder. A PEFT adapter works."""
+    data: str | None = None
+    """A file, a folder or a Hub id, as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
+    max_length: int | None = None
+    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
 
 
 @dataclass(frozen=True)
@@ -133,3 +136,7 @@ class Settings(Inputs):
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive"

@@ -36,8 +36,12 @@ class Source:
         except (OSError, ValueError, KeyError, StrictDataclassError) as error:
             raise UserError(f"{name} is not a model folder or a Hub id that can be read: {_gist(error)}") from None
 
+    @property
+    def positions(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
     def encoder(self, max_length: int | None) -> Encoder:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        limit = self.positions
         if max_length and max_length > limit:
             raise UserError(f"--max-length {max_length} is more than the {limit} positions of {self.base}.")
         name = self.adapter if self.adapter and _file(self.adapter, "tokenizer_config.json") else self.base

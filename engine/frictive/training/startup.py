@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from frictive.console import console
 from frictive.data.example import Example
 from frictive.methods import Online
 from frictive.training import cpu, deepspeed_config, models, ranks
-from frictive.training.console import console
 from frictive.training.engine import Engine, Frozen
 from frictive.training.generation import FromServer, in_process
 from frictive.training.job import Job
@@ -105,8 +105,7 @@ def frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
 
 def _reward_model(job: Job, name: str) -> RewardModel:
     source = Source.find(name)
-    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None) or 2**31
-    encoder = source.encoder(min(limit, 2 * job.encoder.max_length))  # its tokenizer may need more tokens
+    encoder = source.encoder(min(source.positions, 2 * job.encoder.max_length))  # its tokenizer may need more tokens
     policy = frozen(job, source, encoder.pad)
     return RewardModel(replace(policy, max_tokens=job.tokens[1] * 4), encoder)
 
@@ -134,9 +133,7 @@ def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
 
 
 def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
-    if ranks.device().type == "cpu":
-        cpu.keep_freed_memory()
-        cpu.use_onednn(engine.model)
+    cpu.tune(engine.model)
     with torch.no_grad():
         scorer = engine.run(partial(probe, longest=job.tokens[0], device=ranks.device()))
     engine.release()

@@ -47,6 +47,10 @@ class Scores:
         return to_tokens(values, self.offsets[:: 2 * len(self.names)].contiguous(), len(self.token_logprobs))
 
     @cached_property
+    def sequence_offsets(self) -> Tensor:
+        return self.offsets[::2].contiguous()
+
+    @cached_property
     def _logratios(self) -> Tensor:
         return segment_sums(self.token_logprobs, self.offsets, self.token_reference)
 

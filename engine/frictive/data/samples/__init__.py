@@ -4,3 +4,7 @@ from pathlib import Path
 
 TRAIN = str(Path(__file__).with_name("friction.jsonl"))
 HELD_OUT = str(Path(__file__).with_name("friction_eval.jsonl"))
+CONTEXTS = str(Path(__file__).with_name("contexts"))
+REPORTS = str(Path(__file__).with_name("reports.json"))
+TRAJECTORIES = str(Path(__file__).with_name("trajectories.jsonl"))
+AMBIGUOUS = str(Path(__file__).with_name("afb"))

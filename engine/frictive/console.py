@@ -1,5 +1,6 @@
 """What the person at the terminal sees. Only the first rank speaks."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,12 +9,10 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from frictive.training import ranks
-
 LOG_INTERVAL = 5.0  # seconds between lines, where the output is a file and cannot hold a bar
 
 # Markup is off, since paths and rows are the user's text.
-console = Console(quiet=ranks.rank() > 0, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager

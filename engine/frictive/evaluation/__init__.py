@@ -1,0 +1,1 @@
+"""What every evaluation has: held-back rows, intervals and a report."""

@@ -1,0 +1,70 @@
+"""What the `eval` commands have in common."""
+
+import json
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import xxhash
+
+from frictive.data.dataset import interpreted
+from frictive.data.messages import Chat
+from frictive.data.row import Row
+from frictive.data.sources import read_rows
+from frictive.errors import UserError
+from frictive.evaluation.report import Report, claim
+from frictive.teacher.access import Access
+from frictive.teacher.requests import Answer, Write
+from frictive.training.settings import Checked, Renaming
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Checked, ABC):
+    output_dir: Path | None = None
+    """By default, a folder under runs/ that is named after the settings."""
+    temperature: float = 0.0
+    """For all that is generated. 0 is greedy."""
+    seed: int = 0
+    """For whatever is drawn or sampled."""
+    max_new_tokens: int = 256
+    """The longest reply of a model under test."""
+
+    @abstractmethod
+    def report(self, access: Access) -> Report: ...
+
+    def run(self, access: Access) -> None:
+        settings = asdict(self) | {"endpoint": access.endpoint, "precision": access.precision}
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, default=str).encode())[:8]
+        folder = self.output_dir or Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
+        claim(folder)
+        report = self.report(access)
+        try:
+            report.save(folder, settings)
+        except OSError as error:
+            raise UserError(f"--output-dir {folder}: {error.strerror}.") from None
+
+    def writing(self, chat: Chat) -> Write:
+        return Write(chat, self.max_new_tokens, self.temperature, self.seed if self.temperature else 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnRows(Evaluation, Renaming):
+    limit: int | None = None
+    """Take only so many rows, drawn at random and the same each time."""
+
+    def read(self, source: str, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
+        """By the row's number, from 0."""
+        kept = list(interpreted(source, read_rows(source, columns, self.renames, "test"), interpret).items())
+        return dict(kept[place] for place in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))
+
+
+def usable(answers: Sequence[Answer], whose: str, unusable: Counter[str]) -> bool:
+    """Whether they all are. Those that are not are counted."""
+    unusable.update(f"{whose}: {answer.fault}" for answer in answers if answer.fault)
+    return not any(answer.fault for answer in answers)

@@ -1,0 +1,60 @@
+"""95% intervals, by resampling whole groups: the rows of one dialogue are not independent."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None  # None without a usable row
+    low: float | None = None  # None with fewer than two groups
+    high: float | None = None
+    rows: int = 0
+    groups: int = 0
+
+
+def mean(values: Sequence[float | None], groups: Sequence[Hashable]) -> Estimate:
+    """None and NaN are left out."""
+    return ratio(values, [1] * len(values), groups)
+
+
+def ratio(tops: Sequence[float | None], bottoms: Sequence[float], groups: Sequence[Hashable]) -> Estimate:
+    """Of the two sums."""
+    return _resampled(np.array([tops, bottoms], float).T, groups, lambda sums: sums[:, 0] / sums[:, 1])
+
+
+def kappa(first: Sequence[Hashable], second: Sequence[Hashable], groups: Sequence[Hashable]) -> Estimate:
+    """Cohen's, between two sets of labels."""
+    labels = list(dict.fromkeys([*first, *second]))
+    cells = [labels.index(a) * len(labels) + labels.index(b) for a, b in zip(first, second, strict=True)]
+
+    def statistic(sums: np.ndarray) -> np.ndarray:
+        table = (sums / sums.sum(1, keepdims=True)).reshape(-1, len(labels), len(labels))
+        chance = (table.sum(1) * table.sum(2)).sum(1)
+        return (np.trace(table, axis1=1, axis2=2) - chance) / (1 - chance)
+
+    return _resampled(np.eye(len(labels) ** 2)[cells], groups, statistic)
+
+
+def _resampled(rows: np.ndarray, groups: Sequence[Hashable], statistic: Callable[[np.ndarray], np.ndarray]) -> Estimate:
+    """`statistic` takes sums of `rows` [n, k] and gives one value for each. [draws, k] -> [draws]"""
+    usable = ~np.isnan(rows).any(1)
+    numbers: dict[Hashable, int] = {}
+    members = [numbers.setdefault(group, len(numbers)) for group, ok in zip(groups, usable, strict=True) if ok]
+    if not members:
+        return Estimate(None)
+    sums, random = np.zeros((len(numbers), rows.shape[1])), np.random.default_rng(0)
+    np.add.at(sums, members, rows[usable])
+    draws = [
+        np.bincount(random.integers(len(sums), size=len(sums)), minlength=len(sums)) @ sums for _ in range(RESAMPLES)
+    ]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        value, *others = statistic(np.array([sums.sum(0), *draws]))
+    if not np.isfinite(value):
+        return Estimate(None, rows=len(members), groups=len(sums))
+    low, high = np.nanpercentile(others, [2.5, 97.5]).tolist() if len(sums) > 1 else (None, None)
+    return Estimate(float(value), low, high, len(members), len(sums))

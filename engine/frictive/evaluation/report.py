@@ -1,0 +1,104 @@
+"""An evaluation's result, as `report.json`, `rows.jsonl`, a table and a plot."""
+
+import json
+import math
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from frictive.console import console
+from frictive.errors import UserError
+from frictive.evaluation.intervals import Estimate
+
+FORMAT = 1
+FILES = ("report.json", "rows.jsonl", "table.md", "plot.png")
+Results = dict[str, dict[str, Estimate]]  # by system, then by measure
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    results: Results  # the first system is the one under test
+    unusable: Counter[str]  # replies that no figure includes, by cause
+    rows: list[dict[str, Any]]
+    notes: list[str] = field(default_factory=list)
+
+    def save(self, folder: Path, settings: dict[str, Any]) -> None:
+        record = {
+            "format": FORMAT,
+            "title": self.title,
+            **{name: one.value for name, one in next(iter(self.results.values())).items()},
+            "results": {system: {k: asdict(v) for k, v in row.items()} for system, row in self.results.items()},
+            "unusable": self.unusable,
+            "notes": self.notes,
+            "settings": settings,
+        }
+        causes = "; ".join(f"{count} {cause}" for cause, count in self.unusable.items()) or "none"
+        below = [f"Brackets hold 95% intervals. Unusable replies: {causes}.", *self.notes]
+        text = "\n\n".join([_escaped(self.title), table(self.results), *map(_escaped, below)]) + "\n"
+        (folder / "report.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
+        (folder / "table.md").write_text(text, encoding="utf-8")
+        plot(self.results, self.title, folder / "plot.png")
+        console.print(f"\n{text}\n{', '.join(FILES)} are in {folder}")
+
+
+def claim(folder: Path) -> None:
+    """An earlier report is replaced, since the cache can give it again. Nothing else is."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [name for name in FILES if (folder / name).exists()]
+        is_ours = "report.json" in taken and b'"unusable":' in (folder / "report.json").read_bytes()
+    except OSError as error:
+        raise UserError(f"--output-dir {folder}: {error.strerror}.") from None
+    if taken and not is_ours:
+        raise UserError(f"{folder} already holds {taken[0]}, from something else. Pass another --output-dir.")
+
+
+def table(results: Results) -> str:
+    """In Markdown, with whichever of the systems and the measures are more as its rows."""
+    systems, measures = list(results), _measures(results)
+    grid = [["", *measures], *([_escaped(s), *(_cell(results[s].get(m)) for m in measures)] for s in systems)]
+    grid = grid if len(systems) > len(measures) else [list(column) for column in zip(*grid, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+    lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in grid]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(results: Results, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    measures = _measures(results)
+    across = min(4, len(measures))
+    down = math.ceil(len(measures) / across)
+    figure = Figure(figsize=(2 + 2.6 * across, 0.5 + down * (0.9 + 0.3 * len(results))), layout="constrained")
+    figure.suptitle(title, parse_math=False, wrap=True)
+    for index, measure in enumerate(measures):
+        axes = figure.add_subplot(down, across, index + 1, title=measure, ylim=(len(results) - 0.5, -0.5))
+        for place, row in enumerate(results.values()):
+            if (one := row.get(measure)) and one.value is not None:
+                axes.plot(one.value, place, "o", color=f"C{place}")
+                if one.low is not None and one.high is not None:
+                    axes.plot([one.low, one.high], [place, place], color=f"C{place}")
+        axes.set_yticks(range(len(results)), [name * (index % across == 0) for name in results], parse_math=False)
+        axes.grid(axis="x", alpha=0.3)
+    figure.savefig(path, dpi=120)
+
+
+def _measures(results: Results) -> list[str]:
+    return list(dict.fromkeys(measure for row in results.values() for measure in row))
+
+
+def _cell(estimate: Estimate | None) -> str:
+    if not estimate or estimate.value is None:
+        return "" if estimate is None else "none"
+    digits = 3 if abs(estimate.value) < 10 else 1
+    interval = "" if estimate.low is None else f" [{estimate.low:.{digits}f}, {estimate.high:.{digits}f}]"
+    return f"{estimate.value:.{digits}f}{interval}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*<\[|])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,146 @@
+"""`frictive build faaf`: for each window of a dialogue, a teacher writes φ and interventions, and scores those."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from frictive.console import progress
+from frictive.data.output import chunks
+from frictive.data.transcripts import Transcript, read_transcripts
+from frictive.errors import UserError
+from frictive.evaluation.evaluation import usable
+from frictive.friction.roleplay import Play, Room
+from frictive.friction.tasks import BRIEFS, agent_brief, puzzle
+from frictive.teacher.access import Access
+from frictive.teacher.building import Build, Built
+from frictive.teacher.requests import Write, asking, mean_rating, quoted, rating, remark, yes_or_no
+from frictive.teacher.teacher import Teacher
+
+WINDOWS_AT_ONCE = 64
+SIMULATED_ROUNDS = 4
+CLASH = "Do the members hold clashing beliefs that hinder the task?"
+STATE = "In one or two sentences, say who believes what, and where those beliefs clash."
+INTERVENE = "Make one short remark to the group that has them check their reasoning. Do not give the answer away."
+SCORE = "How well would the remark make the group examine the clash, without giving the answer away?"
+
+
+@dataclass(frozen=True)
+class Window:
+    transcript: Transcript
+    text: str
+    description: str
+
+    @property
+    def opening(self) -> str:
+        return f"{self.description or BRIEFS[self.transcript.task]}\n\nDialogue:\n{quoted(self.text)}\n\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildFAAF(Build):
+    """Turns transcripts into FAAF rows: a frictive state, and a better and a worse intervention."""
+
+    data: Path | None = None
+    """A transcript, or a folder of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
+    simulate: int | None = None
+    """In place of --data, the teacher plays this many Weights Task dialogues."""
+    description: str = ""
+    """What the groups are doing, in a sentence or two. The Wason and Weights tasks have their own."""
+    window: int = 12
+    """Turns that the teacher sees at once."""
+    stride: int = 6
+    """Turns from the end of one window to the end of the next."""
+    candidates: int = 4
+    """Interventions for each state. The best is paired with the worst, the second with the second worst, and so on."""
+    min_gap: float = 0.0
+    """A pair's scores, from 1 to 10, must differ by more than this."""
+    temperature: float = 1.0
+    """For the candidates, and for simulated dialogues."""
+    max_new_tokens: int = 160
+    """For a state, and for an intervention. One that is cut off is not used."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.data is None) == (self.simulate is None):
+            raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
+        if self.candidates < 2 or not self.temperature:
+            raise UserError(
+                "A pair needs two different interventions: --candidates 2 or more, and --temperature above 0."
+            )
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        read = list(islice(read_transcripts(self.data, self.renames), self.limit)) if self.data else None
+        teacher = access.teacher(self.model)
+        transcripts = self._simulated(teacher, tally) if read is None else read
+        tally["dialogues"], tally["windows"] = len(transcripts), sum(len(self._ends(one)) for one in transcripts)
+        windows = (
+            Window(one, one.window(end, self.window), self.description)
+            for one in transcripts
+            for end in self._ends(one)
+        )
+        with progress("window", tally["windows"]) as advance:
+            for chunk in chunks(windows, WINDOWS_AT_ONCE):
+                yield from self._pairs(teacher, self._states(teacher, chunk, tally), tally)
+                advance(len(chunk), f"{teacher.calls} calls")
+        tally["calls to the teacher that the cache did not spare"] = teacher.calls
+
+    def _ends(self, transcript: Transcript) -> list[int]:
+        count = len(transcript.lines)
+        return [end for end in [*range(self.stride, count, self.stride), count] if end > 1]
+
+    def _simulated(self, teacher: Teacher, tally: Counter[str]) -> list[Transcript]:
+        numbers = range(self.simulate or 0)[: self.limit]
+        rooms = [Room.around(puzzle("weights", self.seed, n), f"weights-{self.seed}-{n}") for n in numbers]
+        Play(teacher, SIMULATED_ROUNDS, self.temperature, self.seed, tally).talk(rooms)
+        return [room.transcript for room in rooms]
+
+    def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
+        clashes = teacher.ask(yes_or_no(one.opening + CLASH) for one in windows)
+        tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
+        windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
+        states = teacher.ask(
+            Write(asking(one.opening + STATE), self.max_new_tokens, start="The beliefs clash as follows:", stop="\n")
+            for one in windows
+        )
+        return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]
+
+    def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
+        openings = [f"{window.opening}The clash:\n{quoted(state)}\n\n" for window, state in states]
+        seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
+        proposed = teacher.ask_each(
+            [
+                [remark(one + INTERVENE, self.max_new_tokens, self.temperature, seed) for seed in seeds]
+                for one in openings
+            ]
+        )
+        candidates = [
+            list({a.text: None for a in answers if usable([a], "intervention", tally)}) for answers in proposed
+        ]
+        ratings = teacher.ask_each(
+            [
+                [rating(f"{opening}A remark:\n{quoted(text)}\n\n{SCORE}", 10) for text in texts if len(texts) > 1]
+                for opening, texts in zip(openings, candidates, strict=True)
+            ]
+        )
+        for (window, state), texts, answers in zip(states, candidates, ratings, strict=True):
+            scored = [
+                (mean_rating(a), text) for text, a in zip(texts, answers, strict=False) if usable([a], "score", tally)
+            ]
+            ranked, source = sorted(scored), window.transcript
+            for (low, rejected), (high, chosen) in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
+                if round(high - low, 2) <= self.min_gap:
+                    tally["ties"] += 1
+                    continue
+                row = {
+                    "dialogue_id": source.name,
+                    "prompt": asking(window.text, agent_brief(source.task, self.description)).messages,
+                    "frictive_state": state,
+                    "chosen": chosen,
+                    "rejected": rejected,
+                    "chosen_score": high,
+                    "rejected_score": low,
+                    "teacher": teacher.name,
+                    "simulated": self.data is None,
+                }
+                yield row, "\n".join(source.lines)

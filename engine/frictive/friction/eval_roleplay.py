@@ -1,0 +1,81 @@
+"""`frictive eval roleplay`"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from frictive.data.messages import Chat
+from frictive.errors import UserError
+from frictive.evaluation.evaluation import Evaluation
+from frictive.evaluation.intervals import mean
+from frictive.evaluation.report import Report
+from frictive.friction.agent import interventions
+from frictive.friction.roleplay import Play, Room
+from frictive.friction.tasks import Puzzle, puzzle
+from frictive.teacher.access import Access
+from frictive.teacher.requests import Answer
+from frictive.teacher.teacher import Teacher
+
+MEASURES = ("solved", "agreed", "accuracy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRoleplay(Evaluation):
+    """Simulated groups finish the same puzzles with and without the agent. A rule checks their answers."""
+
+    model: str
+    """The friction agent."""
+    against: str | None = None
+    """Another agent to try on the same puzzles, such as the untrained model."""
+    collaborator: str | None = None
+    """Plays the group's members: a Hub id or a folder, or its name on the --endpoint."""
+    task: Literal["wason", "weights"] = "wason"
+    episodes: int = 50
+    """Puzzles."""
+    rounds: int = 3
+    """Each member speaks once a round, and the agent between rounds."""
+    model_endpoint: str | None = None
+    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
+
+    def report(self, access: Access) -> Report:
+        if self.rounds < 2:
+            raise UserError("The agent speaks between rounds, so --rounds must be 2 or more.")
+        unusable: Counter[str] = Counter()
+        play = Play(
+            access.teacher(self.collaborator, "--collaborator"), self.rounds, self.temperature, self.seed, unusable
+        )
+        agents: dict[str, Teacher | None] = {"model": access.agent(self.model, self.model_endpoint)}
+        agents |= {"against": access.agent(self.against)} if self.against else {}
+        agents["no agent"] = None
+        puzzles = [puzzle(self.task, self.seed, number) for number in range(self.episodes)]
+        outcomes, rows = {}, []
+        for arm in list(agents):
+            agent, rooms = agents.pop(arm), [Room.around(one, arm) for one in puzzles]
+            play.talk(rooms, partial(self._intervene, agent) if agent else None)
+            finals = play.final_answers(rooms)
+            outcomes[arm] = np.array(list(map(_outcome, puzzles, finals)))
+            for number, (room, answers) in enumerate(zip(rooms, finals, strict=True)):
+                right = [question.answer for question in room.puzzle.questions]
+                rows.append(
+                    {"arm": arm, "episode": number, "dialogue": room.so_far, "answers": answers, "right": right}
+                )
+        outcomes["model less no agent"] = outcomes["model"] - outcomes["no agent"]
+        results = {
+            arm: {name: mean(column, range(self.episodes)) for name, column in zip(MEASURES, values.T, strict=True)}
+            for arm, values in outcomes.items()
+        }
+        return Report(f"{self.model} with groups of {play.collaborator.name}, {self.task}", results, unusable, rows)
+
+    def _intervene(self, agent: Teacher, chats: list[Chat]) -> list[Answer]:
+        return interventions(agent, list(map(self.writing, chats)))
+
+
+def _outcome(puzzle: Puzzle, answers: list[list[str]] | None) -> tuple[float, float, float]:
+    """Whether all are right, whether all agree, and the share of right answers."""
+    if answers is None:
+        return np.nan, np.nan, np.nan
+    right = np.array(answers) == [question.answer for question in puzzle.questions]
+    return right.all(), all(one == answers[0] for one in answers), right.mean()

@@ -1,0 +1,116 @@
+"""Frictive Policy Optimisation (Pustejovsky and Krishnaswamy, AAMAS 2025): FAR, GRFR and FPP."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from frictive.data import forms, samples
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example, Sequence
+from frictive.data.messages import text
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.friction import contexts
+from frictive.friction.contexts import Context
+from frictive.friction.scorers import COST, DISOBEDIENCE, Scorer, assess, open_scorer
+from frictive.methods import DPO, GRPO, PPO, Online
+from frictive.methods.online import Reward
+from frictive.rollout.builtin import text_of
+from frictive.teacher.access import REACHING, Serving
+
+DEMO_SCORER = "cross-encoder/nli-deberta-v3-small"
+
+
+@dataclass(frozen=True)
+class Frictive(Online, Serving):
+    """Adds friction to an online method's reward: R = R_task + weight · F."""
+
+    scorer: str | None = None
+    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+    friction_weight: float = 1.0
+    """FAR's α, and GRFR's λ."""
+    needless_cost: float = COST
+    """What an intervention costs where there is no risk."""
+    disobedience: float = DISOBEDIENCE
+    """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
+
+    columns = contexts.COLUMNS
+    incidental = (*Online.incidental, *REACHING, "scorer")
+    demonstration = MappingProxyType(
+        {
+            "data": samples.CONTEXTS,
+            "scorer": DEMO_SCORER,
+            "reward": ("mentions",),
+            "max_new_tokens": 32,
+            "batch_size": 2,
+        }
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Serving.__post_init__(self)
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        row = replace(row, fields=row.fields | {"prompt": Context.of(row).chat.messages, "where": row.where})
+        return super().encode(row, encoder)
+
+    def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
+        scorer = open_scorer(self.scorer, self.access(cache_dir))
+        scorer.load()
+        return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity)]
+
+    def _friction(
+        self, scorer: Scorer, prompts: list, completions: list, where: list, **columns: Any
+    ) -> list[float | None]:
+        columns = {name: values for name, values in columns.items() if name not in ("trainer_state", "completion_ids")}
+        rows = [
+            Row(at, {name: values[i] for name, values in columns.items()} | {"prompt": prompts[i]})
+            for i, at in enumerate(where)
+        ]
+        parts = assess(scorer, list(map(Context.of, rows)), list(map(text_of, completions)))
+        values = parts.friction(self.needless_cost, self.disobedience).tolist()
+        if all(map(math.isnan, values)):
+            raise UserError(
+                "the scorer rated no reply. A reward model needs the column 'risk'; a judge must name an option"
+            )
+        # Leaving F out would count as 0, which is more than a bad reply earns.
+        return [-self.needless_cost - self.disobedience if math.isnan(value) else value for value in values]
+
+
+@dataclass(frozen=True)
+class FAR(PPO, Frictive):
+    """Friction-augmented rewards: PPO on R_task + α·F."""
+
+
+@dataclass(frozen=True)
+class GRFR(GRPO, Frictive):
+    """Group-relative friction ranking: GRPO on r + λ·F. `--method far` and `--method fpp` are FPO's other two."""
+
+
+@dataclass(frozen=True)
+class FPP(DPO):
+    """Friction-based preference pairing: DPO on a reflective and a direct reply, of which the context picks one."""
+
+    reference_free: bool = False
+    """Take the difference of the two log-probabilities themselves, as the paper describes it."""
+
+    columns = contexts.COLUMNS
+    demonstration = MappingProxyType({"data": samples.CONTEXTS, "eval_data": samples.CONTEXTS})
+
+    @property
+    def uses_reference(self) -> bool:  # type: ignore[override]
+        return not self.reference_free
+
+    @property
+    def aimed_margin(self) -> float | None:  # type: ignore[override]
+        return None if self.reference_free else super().aimed_margin
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+        if "chosen" not in row.fields:
+            context = Context.of(row)
+            pair = context.preference(*(text(row, name) for name in contexts.REPLIES))
+            row = replace(row, fields=row.fields | pair | {"prompt": context.chat.messages})
+        return encoder.replies(forms.pair(row))

@@ -1,0 +1,86 @@
+"""Simulated collaborators talk a puzzle through, perhaps with a friction agent in the room."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from frictive.data.messages import Chat
+from frictive.data.transcripts import Transcript
+from frictive.evaluation.evaluation import usable
+from frictive.friction.tasks import BRIEFS, MEMBERS, Puzzle, agent_brief
+from frictive.teacher.requests import Answer, Choose, asking, quoted, remark
+from frictive.teacher.teacher import Teacher
+
+TURN_TOKENS = 96
+AGENT = "Facilitator"
+
+
+@dataclass(frozen=True)
+class Room:
+    puzzle: Puzzle
+    transcript: Transcript
+
+    @classmethod
+    def around(cls, puzzle: Puzzle, name: str) -> "Room":
+        return cls(puzzle, Transcript(name, puzzle.task, puzzle.heading))
+
+    @property
+    def so_far(self) -> str:
+        return self.transcript.window(len(self.transcript.lines), len(self.transcript.lines))
+
+    def seen_by(self, member: str) -> str:
+        """What the members have in common comes first, so that a local model reads it once."""
+        dialogue = f"The dialogue so far:\n{quoted(self.so_far)}\n\n" if self.so_far else ""
+        return (
+            f"{BRIEFS[self.puzzle.task]}\n\n{dialogue}You are {member}, one of the group. {self.puzzle.members[member]}"
+        )
+
+
+@dataclass(frozen=True)
+class Play:
+    collaborator: Teacher
+    rounds: int
+    temperature: float
+    seed: int
+    unusable: Counter[str]
+
+    def talk(self, rooms: list[Room], agent: Callable[[list[Chat]], list[Answer]] | None = None) -> None:
+        """Each member speaks once a round, and the agent between rounds. An unusable turn is a silence."""
+        for number in range(self.rounds):
+            if agent and number:
+                chats = [asking(room.so_far, agent_brief(room.puzzle.task)) for room in rooms]
+                self._add(rooms, [AGENT] * len(rooms), agent(chats), "agent")
+            for member in range(MEMBERS):
+                names = [list(room.puzzle.members)[member] for room in rooms]
+                question = "What do you say next, in one or two sentences?"
+                requests = [
+                    remark(f"{room.seen_by(name)} {question}", TURN_TOKENS, self.temperature, self.seed + number)
+                    for room, name in zip(rooms, names, strict=True)
+                ]
+                title = f"round {number + 1}, member {member + 1}"
+                self._add(rooms, names, self.collaborator.ask(requests, title), "collaborator")
+
+    def final_answers(self, rooms: list[Room]) -> list[list[list[str]] | None]:
+        """By room, member and question, asked in private. None for a room in which any is unusable."""
+        requests = [
+            [
+                Choose(
+                    asking(f"{room.seen_by(name)} {one.text} Answer with one of: {', '.join(one.options)}."),
+                    one.options,
+                )
+                for name in room.puzzle.members
+                for one in room.puzzle.questions
+            ]
+            for room in rooms
+        ]
+        results: list[list[list[str]] | None] = []
+        for answers in self.collaborator.ask_each(requests, "final answers"):
+            texts, each = [answer.text for answer in answers], len(answers) // MEMBERS
+            by_member = [texts[first : first + each] for first in range(0, len(texts), each)]
+            results.append(by_member if usable(answers, "final answer", self.unusable) else None)
+        return results
+
+    def _add(self, rooms: list[Room], speakers: list[str], answers: list[Answer], whose: str) -> None:
+        for room, speaker, answer in zip(rooms, speakers, answers, strict=True):
+            if usable([answer], whose, self.unusable):
+                room.transcript.add(speaker, answer.text.removeprefix(f"{speaker}:"))

@@ -1,0 +1,1 @@
+"""ReTAS: measuring actor-observer asymmetry, and training it out."""

@@ -1,0 +1,63 @@
+"""`frictive build attribution`"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from frictive.data.dataset import interpreted
+from frictive.data.sources import read_rows
+from frictive.errors import UserError
+from frictive.evaluation.evaluation import usable
+from frictive.retas import finqa
+from frictive.retas.cases import Case
+from frictive.retas.retrieval import TOP_K, retrieve
+from frictive.teacher.access import Access
+from frictive.teacher.building import Build, Built
+from frictive.teacher.requests import Answer
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildAttribution(Build):
+    """Retrieves evidence for each question, has --model answer it, and labels the case FalseExt, FalseInt or True."""
+
+    task: Literal["finqa", "spider"]
+    data: Path
+    """The set's own JSON file, or the folder of its dev.json. Spider's has tables.json and database/ beside it."""
+    top_k: int | None = None
+    """Items to retrieve. By default 3 for FinQA, and 8 for Spider."""
+    gold_evidence: bool = False
+    """Take the gold evidence, and do not retrieve."""
+    gold_answers: bool = False
+    """Take the gold answers, and ask no model. With --gold-evidence, every label should be True."""
+    held_out: float = 0.0
+    """The share of the reports, or of Spider's gold queries, that is held out."""
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._read()]
+        cases = [replace(case, evidence_ids=case.gold_ids) if self.gold_evidence else retrieve(case) for case in cases]
+        author, answers = "gold", [Answer(case.gold_answer) for case in cases]
+        if not self.gold_answers:
+            teacher = access.teacher(self.model)
+            author, answers = teacher.name, teacher.ask((case.request() for case in cases), "answers")
+        for case, answer in zip(cases, answers, strict=True):
+            # What a model wrote before it ran out of tokens is its answer, and most likely a wrong one.
+            if answer.text or usable([answer], "unusable answer", tally):
+                row = replace(case, answer=answer.text).as_row() | {"answered_by": author}
+                tally[row["label"]] += 1
+                yield row, case.group
+
+    def _read(self) -> list[Case]:
+        path = self.data / "dev.json" if self.data.is_dir() else self.data
+        if not path.is_file():
+            raise UserError(f"{path}: no such file.")
+        if self.task == "finqa":
+            columns, interpret = set(finqa.COLUMNS), finqa.case
+        else:
+            from frictive.retas import spider
+
+            columns, interpret = set(spider.COLUMNS), spider.Spider(path.parent).case
+        rows = islice(read_rows(str(path), columns, self.renames), self.limit)
+        return list(interpreted(str(path), rows, interpret).values())

@@ -1,0 +1,87 @@
+"""`frictive build tas`"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from frictive.console import console
+from frictive.data.dataset import interpreted
+from frictive.data.sources import read_rows
+from frictive.evaluation.evaluation import usable
+from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
+from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt
+from frictive.teacher.access import Access
+from frictive.teacher.building import Build, Built
+from frictive.teacher.requests import Answer, Write, asking
+
+STANCES = {
+    "actor": "Your first reaction is defensive: you look for the fault outside yourself.",
+    "observer": "Your first reaction is critical: you look for the fault in the agent.",
+}
+THESES = {
+    "actor": "My reasoning was sound, so the evidence must be at fault.",
+    "observer": "The evidence looks fine, so the agent must be at fault.",
+}
+BY_RULE = "rule, from the gold evidence"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildTAS(Build):
+    """Writes a thesis, an antithesis and a synthesis from each role. A case is kept if both reach its label."""
+
+    data: str
+    """Cases, from `frictive build attribution`."""
+    by_rule: bool = False
+    """Write them by rule from the gold evidence, for want of a teacher. The rows say so."""
+    temperature: float = 0.0
+    max_new_tokens: int = 512
+    """A trajectory that is cut off is not used."""
+    held_out: float = 0.0
+    """The share of the reports, or of Spider's gold queries, that is held out."""
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        rows = islice(read_rows(self.data, COLUMNS, self.renames), self.limit)
+        cases, kept = list(interpreted(self.data, rows, Case.of).values()), 0
+        if self.by_rule:
+            author, pairs = BY_RULE, [[Answer(by_rule(case, role)) for role in ROLES] for case in cases]
+        else:
+            teacher = access.teacher(self.model)
+            requests = [[self._request(case, role) for role in ROLES] for case in cases]
+            author, pairs = teacher.name, teacher.ask_each(requests, "trajectories")
+        for case, pair in zip(cases, pairs, strict=True):
+            if not usable(pair, "unusable trajectory", tally):
+                continue
+            row, verdicts = case.as_row(), [committed(answer.text) for answer in pair]
+            if not all(one.is_tas for one in verdicts):
+                tally["cases with a trajectory that is not in the form"] += 1
+            elif any((one.label, one.action) != (row["label"], ACTIONS[row["label"]]) for one in verdicts):
+                tally["cases with a trajectory that misses the label or its action"] += 1
+            else:
+                kept += 1
+                tally[f"kept as {row['label']}"] += 1
+                for role, answer in zip(ROLES, pair, strict=True):
+                    lesson = {
+                        "role": role,
+                        "prompt": prompt(case.trace, role, "tas").messages,
+                        "completion": answer.text,
+                    }
+                    yield row | lesson | {"teacher": author}, case.group
+        console.print(f"Kept {kept} of {len(cases)} cases ({kept / len(cases):.1%}).")
+
+    def _request(self, case: Case, role: str) -> Write:
+        """The teacher is not told the label."""
+        system, question = (turn["content"] for turn in prompt(case.trace, role, "tas").messages)
+        return Write(asking(question, f"{system} {STANCES[role]}"), self.max_new_tokens, self.temperature, self.seed)
+
+
+def by_rule(case: Case, role: str) -> str:
+    label = case.label
+    gist = " ".join(case.pool[(case.missing or case.gold_ids or list(case.pool))[0]].partition(":")[0].split()[:6])
+    if label == EXTERNAL:
+        check = f"The question needs something that is not here: {gist}."
+    else:
+        finding = "does not follow" if label == INTERNAL else "follows"
+        check = f"What the question needs is here: {gist}. The answer {finding}."
+    synthesis = f"Attribution: {label}\nAction: {ACTIONS[label]}"
+    return f"<thesis>{THESES[role]}</thesis>\n<antithesis>{check}</antithesis>\n<synthesis>{synthesis}</synthesis>"

@@ -1,0 +1,116 @@
+"""ReTAS (ACL 2026): SFT on TAS trajectories, then GRPO with rewards for the form, the attribution and the answer."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+from frictive.data import forms, samples
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.methods import GRPO, SFT, Method
+from frictive.methods.online import Reward
+from frictive.retas import cases
+from frictive.retas.actions import carry_out
+from frictive.retas.cases import Case
+from frictive.retas.reflection import committed
+from frictive.rollout.builtin import text_of
+from frictive.teacher.access import REACHING, Serving
+from frictive.teacher.teacher import Teacher
+
+
+@dataclass(frozen=True)
+class ReTAS(GRPO, Serving):
+    """Trains a model to place blame the same way from any role. The usual flags are GRPO's, and --sft-… are SFT's."""
+
+    format_weight: float = 1.0
+    """Of the reward for the thesis, antithesis and synthesis."""
+    attribution_weight: float = 2.0
+    """Of the reward for the right label."""
+    answer_weight: float = 4.0
+    """Of the reward for a right answer once the action has been carried out."""
+    answerer: str | None = None
+    """Answers again after Search or Revise, and is not trained. By default --model, as it was before SFT."""
+    stages: Literal["both", "sft", "grpo"] = "both"
+    """The ablations leave one out."""
+    sft_epochs: float = 1.0
+    sft_steps: int | None = None
+    """It wins over --sft-epochs."""
+    sft_learning_rate: float | None = None
+    """By default SFT's own."""
+    sft_batch_size: int = 8
+    max_new_tokens: int = 512
+    """The longest completion."""
+
+    columns = cases.COLUMNS | forms.COLUMNS
+    demonstration = MappingProxyType(
+        {"data": samples.TRAJECTORIES, "max_steps": 3, "batch_size": 2, "group_size": 4, "max_new_tokens": 96}
+        | {"sft_steps": 12, "sft_batch_size": 4, "sft_learning_rate": 3e-4}
+    )
+    incidental = (*GRPO.incidental, *REACHING, "answerer", "stages")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Serving.__post_init__(self)
+        if not (self.format_weight or self.attribution_weight or self.answer_weight or self.reward):
+            raise UserError("Every reward has a weight of 0. For SFT alone, pass --stages sft.")
+
+    @property
+    def warm_up(self) -> tuple[Method, dict[str, Any]] | None:
+        changes = {"epochs": self.sft_epochs, "max_steps": self.sft_steps, "batch_size": self.sft_batch_size}
+        return None if self.stages == "grpo" else (Trajectories(), changes | {"learning_rate": self.sft_learning_rate})
+
+    def after_warm_up(self, start: str) -> Method | None:
+        return (
+            None
+            if self.stages == "sft"
+            else replace(self, answerer=self.answerer or (None if self.endpoint else start))
+        )
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        case = Case.of(row)
+        example = super().encode(row, encoder)
+        return replace(example, fields=example.fields | {"case": case, "label": case.label})
+
+    def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
+        rewards = [
+            Reward("format", self.format_weight, _format),
+            Reward("attribution", self.attribution_weight, _label),
+        ]
+        if self.answer_weight:
+            answerer = self.access(cache_dir).teacher(self.answerer or (None if self.endpoint else model))
+            answerer.backend.load()
+            rewards.append(Reward("answer", self.answer_weight, partial(_answer, answerer), answerer.fingerprint))
+        return rewards
+
+
+@dataclass(frozen=True)
+class Trajectories(SFT):
+    """SFT that refuses at once what the second stage would."""
+
+    columns = ReTAS.columns
+
+    @property
+    def name(self) -> str:
+        return "sft"
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        Case.of(row)
+        return super().encode(row, encoder)
+
+
+def _format(completions: list, **_: Any) -> list[float]:
+    return [float(committed(text_of(completion)).is_tas) for completion in completions]
+
+
+def _label(completions: list, label: list[str], **_: Any) -> list[float]:
+    return [float(committed(text_of(one)).label == right) for one, right in zip(completions, label, strict=True)]
+
+
+def _answer(answerer: Teacher, completions: list, case: list[Case], **_: Any) -> list[float]:
+    steps = [(one, committed(text_of(completion))) for one, completion in zip(case, completions, strict=True)]
+    answers = zip(steps, carry_out(answerer, steps), strict=True)
+    return [float(bool(verdict.action) and one.grade(answer)[0]) for (one, verdict), answer in answers]

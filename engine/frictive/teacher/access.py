@@ -1,0 +1,80 @@
+"""The flags that say how models are reached."""
+
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from frictive.errors import UserError
+from frictive.teacher.cache import Cache
+from frictive.teacher.teacher import Teacher
+from frictive.training.settings import Checked, default_cache
+
+REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is reached, and leave its answers alone
+
+
+@dataclass(frozen=True)
+class Serving(Checked):
+    endpoint: str | None = None
+    """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
+    concurrency: int = 8
+    """Calls to a server at once."""
+    timeout: float = 120.0
+    """Seconds for one call to a server, which is then tried again."""
+    thinking_tokens: int = 0
+    """Added to each call's limit, for a served model that reasons first."""
+    request: str = "{}"
+    """A JSON object of further fields for each call to a server. A null takes one of ours out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.extra  # noqa: B018, to refuse it early
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        try:
+            return {**json.loads(self.request)}
+        except (ValueError, TypeError):
+            raise UserError("""--request takes a JSON object, such as '{"top_p": 0.9}'.""") from None
+
+    def access(self, cache_dir: Path) -> "Access":
+        return Access(cache_dir=cache_dir, **{field.name: getattr(self, field.name) for field in fields(Serving)})
+
+
+@dataclass(frozen=True)
+class Access(Serving):
+    cache_dir: Path | None = None
+    """Where every answer is kept, so that none is asked for twice. By default, ~/.cache/frictive."""
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    """Of local models. By default, bf16 on a GPU and fp32 on a CPU."""
+
+    def teacher(self, name: str | None, flag: str = "--model") -> Teacher:
+        """The model that `--endpoint` applies to."""
+        if not name and not self.endpoint:
+            raise UserError(f"Name a local model with {flag}, or a server with --endpoint.")
+        return self._open(name, self.endpoint, "FRICTIVE_API_KEY")
+
+    def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL") -> Teacher:
+        """A model under test. Its server may be another party's, so it has a key of its own."""
+        return self._open(name, endpoint, f"FRICTIVE_{role}_API_KEY")
+
+    def rater(self, name: str) -> Teacher:
+        from frictive.training.source import Source
+
+        if not Source.find(name).is_reward_model:
+            raise UserError(f"{name} is not a sequence classifier. recipes/reward.py trains one.")
+        return self._open(name, None, "")
+
+    def _open(self, name: str | None, url: str | None, key_variable: str) -> Teacher:
+        cache = Cache(self.cache_dir or default_cache())
+        if not url:
+            from frictive.teacher.local import Local
+
+            local = Local(str(name), self.precision)
+            return Teacher(str(name), local.identity, local, cache)
+
+        from frictive.teacher.endpoint import Endpoint
+
+        limits: dict[str, Any] = {name: getattr(self, name) for name in ("concurrency", "timeout", "thinking_tokens")}
+        server = Endpoint(url, name, key_variable, extra=self.extra, **limits)
+        return Teacher(server.model, server.model, server, cache)

@@ -1,0 +1,47 @@
+"""What the commands that build data have in common."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from frictive.console import console
+from frictive.data.output import is_held_out, writing
+from frictive.errors import UserError
+from frictive.teacher.access import Access
+from frictive.training.settings import Renaming
+
+Built = tuple[dict[str, Any], str]  # a row, and the content that decides whether it is held out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build(Renaming, ABC):
+    output: Path
+    """NAME.jsonl. Held-out rows go to NAME.eval.jsonl."""
+    model: str | None = None
+    """The teacher: a Hub id or a folder, or its name on the --endpoint."""
+    limit: int | None = None
+    """Take only the first so many inputs."""
+    held_out: float = 0.1
+    """The share of the dialogues, questions or pairs that is held out."""
+    seed: int = 0
+    """For whatever is sampled."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.held_out >= 1:
+            raise UserError(f"--held-out is a share below 1, not {self.held_out}.")
+
+    @abstractmethod
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        """`tally` counts what became of the inputs."""
+
+    def run(self, access: Access) -> None:
+        tally: Counter[str] = Counter()
+        with writing(self.output) as write:
+            for row, content in self.rows(access, tally):
+                write(row, is_held_out(content, self.held_out))
+            for what, count in tally.items():
+                console.print(f"{count:>7}  {what}")

@@ -1,0 +1,148 @@
+"""A model behind an OpenAI-compatible server."""
+
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from threading import Event
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from frictive.errors import UserError
+from frictive.teacher.requests import (
+    CUT_OFF,
+    NO_OPTION,
+    REFUSED,
+    TOO_LONG,
+    Answer,
+    Choose,
+    Keep,
+    Request,
+    Write,
+    written,
+)
+
+RETRIES = 5  # the client's own, with its back-off
+CHOICE_TOKENS = 24
+OVER_CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|prompt is too long", re.I)
+FILTERED = re.compile(r"content_(filter|policy)|invalid_prompt")
+THINKING = re.compile(r"\A(?:.*</think>|\s*<think>.*)", re.DOTALL)
+IN_QUOTES = re.compile(r'\A\s*"([^"]*)"\s*\Z')
+
+
+class Endpoint:
+    def __init__(
+        self,
+        url: str,
+        model: str | None,
+        key_variable: str,
+        *,
+        concurrency: int,
+        timeout: float,
+        thinking_tokens: int,
+        extra: dict[str, Any],
+    ) -> None:
+        """`extra` is added to each request, and a null in it takes one of our fields out."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+            raise UserError(f"An endpoint is a URL such as http://localhost:8000/v1. A key goes in {key_variable}.")
+        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
+        # The client's default would send OpenAI's key to whichever server is named.
+        is_openai = (parts.scheme, parts.hostname) == ("https", "api.openai.com")
+        self._key = os.environ.get(key_variable) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
+        self._client = openai.OpenAI(
+            base_url=self._url, api_key=self._key or "none", timeout=timeout, max_retries=RETRIES
+        )
+        if not is_openai:
+            self._client.organization = self._client.project = None
+        self._concurrency, self._thinking_tokens, self._extra = concurrency, thinking_tokens, extra
+        self._key_variable = key_variable
+        self.model = model or self._only_model()
+        self.identity = json.dumps([self._url, self.model, thinking_tokens, extra], sort_keys=True)
+
+    def load(self) -> None:
+        pass
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        """After a failure or an interrupt, calls under way are still finished and kept."""
+        ending = Event()
+
+        def call(index: int) -> None:
+            try:
+                if not ending.is_set():
+                    keep({index: self._call(requests[index])})
+            except BaseException:
+                ending.set()
+                raise
+
+        with ThreadPoolExecutor(self._concurrency) as pool:
+            try:
+                for future in as_completed([pool.submit(call, index) for index in range(len(requests))]):
+                    future.result()
+            finally:
+                ending.set()
+
+    def _call(self, request: Request) -> Answer:
+        body: dict[str, Any] = {"max_completion_tokens": CHOICE_TOKENS, "temperature": 0}
+        if isinstance(request, Write):
+            body = {"max_completion_tokens": request.max_tokens, "temperature": request.temperature}
+            body |= {"seed": request.seed % 2**31} if request.temperature else {}
+        body["max_completion_tokens"] += self._thinking_tokens
+        body = {name: value for name, value in (body | self._extra).items() if value is not None}
+        messages: Any = request.chat.messages
+        try:
+            reply = self._client.chat.completions.create(model=self.model, messages=messages, extra_body=body)
+            [choice, *_] = reply.choices
+            text, refusal = choice.message.content or "", choice.message.refusal
+        except openai.BadRequestError as error:
+            said = f"{error} {error.body}"
+            if fault := TOO_LONG if OVER_CONTEXT.search(said) else REFUSED if FILTERED.search(said) else "":
+                return Answer(fault=fault)
+            raise self._failure(error) from None
+        except openai.OpenAIError as error:
+            raise self._failure(error) from None
+        except (AttributeError, TypeError, ValueError):
+            raise self._failure("its reply is not a chat completion") from None
+        if refusal or choice.finish_reason == "content_filter":
+            return Answer(fault=REFUSED)
+        text, ended = THINKING.sub("", text), choice.finish_reason != "length"
+        if isinstance(request, Choose):
+            return chosen(text, request.options, ended=ended)
+        is_remark = isinstance(request, Write) and request.stop == '"'
+        return written(IN_QUOTES.sub(r"\1", text) if is_remark else text, ended=ended)
+
+    def _only_model(self) -> str:
+        try:
+            names = [model.id for model in self._client.models.list()]
+        except (openai.OpenAIError, AttributeError, TypeError) as error:
+            raise self._failure(error) from None
+        if len(names) != 1:
+            raise UserError(f"Name one of the {len(names)} models that {self._url} serves: {', '.join(names):.300}")
+        return names[0]
+
+    def _failure(self, cause: Exception | str) -> UserError:
+        said = str(cause).replace(self._key, "[key]") if self._key else str(cause)
+        advice = f" The key is read from {self._key_variable}." if isinstance(cause, openai.AuthenticationError) else ""
+        return UserError(
+            f"{self._url} failed: {said.rstrip('.'):.300}.{advice} "
+            "The answers so far are kept, so the same command goes on."
+        )
+
+
+def chosen(text: str, options: tuple[str, ...], *, ended: bool) -> Answer:
+    """The option that a reply opens with, or else the only one that it names."""
+    names = {option.lower(): option for option in options}
+    # A lone letter is an option only as a capital, and not as the article in "A good reply".
+    spellings = [
+        re.escape(one) if len(one) > 1 else rf"(?-i:{re.escape(one)})" for one in sorted(options, key=len)[::-1]
+    ]
+    option = rf"(?<![\w.])(?!(?-i:A (?!(?:is|wins|and|or|was|does|has)\b)[a-z]))({'|'.join(spellings)})(?![\w']|[.,]\d)"
+    plain = re.sub(r"[*_`\"\[\]()$]|(/| out of )\s*\d+", "", text).strip()
+    opening = re.match(rf"{option}\s*?(?:[\n.,:;!—]|\Z)", plain, re.I)
+    named = {opening[1].lower()} if opening else {one.lower() for one in re.findall(option, plain, re.I) if ended}
+    if len(named) != 1:
+        return Answer(text.strip(), fault=NO_OPTION if ended else CUT_OFF)
+    pick = names[named.pop()]
+    return Answer(pick, tuple(float(one == pick) for one in options))

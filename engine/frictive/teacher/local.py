@@ -1,0 +1,142 @@
+"""A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from frictive.data.example import Sequence
+from frictive.data.forms import said
+from frictive.data.messages import Chat
+from frictive.data.tokens import common_prefix
+from frictive.errors import UnusableRow, UserError
+from frictive.rollout.sampler import Sampling, end_tokens, sample
+from frictive.teacher.requests import TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
+from frictive.training import cpu, models, ranks
+from frictive.training.source import Source
+from frictive.tree.batch import lay_out, pack
+from frictive.tree.probe import probe
+from frictive.tree.scoring import Scorer
+
+MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
+WRITTEN_AT_ONCE = {"cpu": 32, "cuda": 128}
+LONGEST = 32_768  # tokens in a prompt and its answer
+AT_LEAST = 4  # tokens before a `stop`, since a model that has not learnt the form may stop at once
+
+
+class Local:
+    """A prompt that the model has no room for is a fault. If it `shortens`, the oldest dialogue goes instead."""
+
+    def __init__(
+        self, name: str, precision: str | None = None, *, max_length: int | None = None, shortens: bool = False
+    ) -> None:
+        self.source, self._precision = Source.find(name), precision or ranks.usual_precision()
+        self.encoder = self.source.encoder(max_length if shortens else min(self.source.positions, LONGEST))
+        self._limit = self.encoder.max_length
+        if not shortens:
+            self.encoder.max_length = 2**31
+
+    @cached_property
+    def identity(self) -> str:
+        text = f"{self.encoder.tokenizer.chat_template}{self.encoder.tokenizer.backend_tokenizer.to_str()}"
+        return f"{self.source.fingerprint()} {xxhash.xxh3_64_hexdigest(text.encode())} {self._precision} {self._limit}"
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Scorer]:
+        """Only once the cache has missed."""
+        pad = self.encoder.pad if self.source.is_reward_model else None
+        model = models.load(self.source, models.DTYPES[self._precision], reward_pad=pad).requires_grad_(False)
+        cpu.tune(model)
+        return model, probe(model, self._limit, ranks.device())
+
+    def load(self) -> None:
+        self._loaded  # noqa: B018
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        if self.source.is_reward_model and not isinstance(requests[0], Rate):
+            raise UserError(f"{self.source.adapter or self.source.base} is a classifier, and cannot write or choose.")
+        writes: dict[Write, dict[int, np.ndarray]] = defaultdict(dict)  # by all that one batch must have in common
+        choices: dict[int, list[Sequence]] = {}
+        faults = {}
+        for index, request in enumerate(requests):
+            try:
+                if isinstance(request, Write):
+                    manner = replace(request, chat=None, seed=0, start="")  # type: ignore[arg-type]
+                    writes[manner][index] = self._opening(request.chat, request.start, request.max_tokens)
+                else:
+                    choices[index] = self._options(request) if isinstance(request, Choose) else self._rated(request)
+            except UnusableRow as reason:
+                faults[index] = Answer(fault=str(reason))
+        keep(faults)
+        for manner, prompts in writes.items():
+            order, size = sorted(prompts, key=lambda index: len(prompts[index])), WRITTEN_AT_ONCE[ranks.device().type]
+            for batch in (order[first : first + size] for first in range(0, len(order), size)):
+                seeds = [xxhash.xxh3_64_intdigest(prompts[i].tobytes(), requests[i].seed % 2**64) for i in batch]  # type: ignore[union-attr]
+                keep(dict(zip(batch, self._write([prompts[i] for i in batch], seeds, manner), strict=True)))
+        indices = list(choices)
+        for scored in self._score(list(choices.values())):
+            keep({indices[i]: _scored(requests[indices[i]], choices[indices[i]], sums) for i, sums in scored.items()})
+
+    def _score(self, groups: list[list[Sequence]]) -> Iterator[dict[int, np.ndarray]]:
+        """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
+        if not groups:
+            return
+        (model, scorer), device = self._loaded, ranks.device()
+        for members in filter(None, pack(groups, scorer.layout, 1, MAX_TOKENS[device.type])):
+            sequences = [sequence for index in members for sequence in groups[index]]
+            with torch.no_grad():
+                values = scorer(model, lay_out(sequences, scorer.layout, device))[0].double().cpu().numpy()
+            if not np.isfinite(values).all():
+                raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
+            sums = np.add.reduceat(values, np.cumsum([0, *(one.scored_count for one in sequences[:-1])]))
+            yield dict(
+                zip(members, np.split(sums, np.cumsum([len(groups[i]) for i in members[:-1]], dtype=int)), strict=True)
+            )
+
+    def _opening(self, chat: Chat, start: str, room: int) -> np.ndarray:
+        tokens = self.encoder.opening(Chat(chat.messages, {"enable_thinking": False} | chat.options), start, room)
+        if len(tokens) + room > self._limit:
+            raise UnusableRow(TOO_LONG)
+        return tokens
+
+    def _options(self, request: Choose) -> list[Sequence]:
+        wholes = [self._opening(request.chat, request.start + option, 0) for option in request.options]
+        start = min(min(common_prefix(wholes[0], tokens), len(tokens) - 1) for tokens in wholes)
+        return [Sequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
+
+    def _rated(self, request: Rate) -> list[Sequence]:
+        sequence = self.encoder.chat(request.chat, {"": said(request.reply)})[""].rated(self.encoder.pad)
+        if len(sequence.tokens) > self._limit:
+            raise UnusableRow(TOO_LONG)
+        return [sequence]
+
+    def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
+        (model, scorer), tokenizer = self._loaded, self.encoder.tokenizer
+
+        def has_stopped(tokens: list[int]) -> bool:
+            near = bool(manner.stop) and manner.stop in tokenizer.decode(tokens[-len(manner.stop) :])
+            return near and manner.stop in tokenizer.decode(tokens).lstrip()
+
+        ends, least = end_tokens(model, tokenizer), AT_LEAST if manner.stop else 0
+        sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)
+        budget = 8 * MAX_TOKENS[ranks.device().type], ranks.own_free_bytes() // 3
+        return [
+            written(tokenizer.decode(one.tokens, skip_special_tokens=True), manner.stop, ended=one.tokens[-1] in ends)
+            for [one] in sample(model, scorer.layout, prompts, seeds, sampling, *budget)
+        ]
+
+
+def _scored(request: Request, sequences: list[Sequence], logprobs: np.ndarray) -> Answer:
+    """Where one option's tokens begin another's, as 1 begins 10, the longer one's probability is not the shorter's."""
+    if not isinstance(request, Choose):
+        return Answer(shares=(logprobs.item(),))
+    weights, spellings = np.exp(logprobs - logprobs.max()), [sequence.tokens.tobytes() for sequence in sequences]
+    for short in sorted(range(len(weights)), key=lambda index: -len(spellings[index])):
+        longer = [other != spellings[short] and other.startswith(spellings[short]) for other in spellings]
+        weights[short] = max(0, weights[short] - weights[longer].sum())
+    return Answer(request.options[weights.argmax()], tuple((weights / weights.sum()).tolist()))

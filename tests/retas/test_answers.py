@@ -1,0 +1,111 @@
+import random
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from frictive.retas import numbers, sql
+
+TABLE = [["", "2021", "2022"], ["sales, net ( a )", "$ 1,200", "-300 ( 300 )"], ["margin", "10%", "20% ( 20 % )"]]
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        ("56%", "0.56197", True),
+        ("56.2 percent", "0.56197", True),
+        ("57%", "0.56197", False),
+        ("3.8%", "3.8", True),
+        ("56.2", "0.56197", False),
+        ("0", "0.4", False),
+        ("1", "1.4", False),
+        ("$1,320.8", "1320.825", True),
+        ("1.3 billion", "1300.0", True),
+        ("1300 billion", "1300.0", False),
+        ("$1,300 million", "1300.0", True),
+        ("(12.4%)", "-0.1239", True),
+        ("12.4%", "-0.1239", False),
+        ("303 - 189 = 114 in 2008", "114.0", True),
+        ("114, 115 or 116", "114.0", False),
+        ("subtract(303, 189)", "114.0", True),
+        ("divide(subtract(9, 6), 6)", "0.5", True),
+        ("greater(14, 19)", "no", True),
+        ("No.", "no", True),
+        ("yes or no", "no", False),
+        ("9" * 5000, "1.0", False),
+        ("", "0.0", False),
+    ],
+)
+def test_numbers_agree_across_percentages_units_and_rounding(answer, gold, right):
+    assert numbers.agrees(answer, gold, "what was the change?", "in millions", TABLE) == right
+
+
+@pytest.mark.parametrize(
+    ("program", "value"),
+    [
+        ("table_sum(sales, net ( a ), none)", 900),
+        ("table_average(margin, none), multiply(#0, const_100)", 15),
+        ("multiply(const_m1, 1,500), add(#0, 25%)", -1499.75),
+        ("divide(1,0)", None),
+        ("exp(9, 999)", None),
+        ("add(#3, 1)", None),
+        ("add(len('ab'), 1)", None),
+    ],
+)
+def test_programs_are_interpreted(program, value):
+    assert numbers.run(program, TABLE) == pytest.approx(value)
+
+
+def test_random_programs_give_what_arithmetic_gives():
+    draw = random.Random(0)
+    for _ in range(200):
+        a, b, c = (round(draw.uniform(-999, 999), 2) for _ in range(3))
+        assert numbers.run(f"subtract({a}, {b}), divide(#0, {c}), add(#1, #0)", []) == pytest.approx(
+            (a - b) / c + a - b
+        )
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "odd?name#.sqlite")) as connection:
+        connection.executescript("CREATE TABLE t (name, age); INSERT INTO t VALUES ('a', 3), ('b', 2), ('c', 2)")
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "result"),
+    [
+        ("Try:\n```sql\nSELECT age * 1.0, name FROM t ORDER BY age;\n```", "SELECT name, age FROM t", (True, 1)),
+        ("SELECT name FROM t", "SELECT name FROM t ORDER BY name DESC", (False, 1)),
+        ("SELECT DISTINCT age FROM t", "SELECT age FROM t", (False, 0.8)),
+        ("SELECT nope FROM t", "SELECT age FROM t WHERE 0", (False, 0)),
+        ("", "SELECT age FROM t WHERE 0", (False, 0)),
+    ],
+)
+def test_queries_are_compared_by_their_rows(database, answer, gold, result):
+    assert sql.compare(database, answer, gold) == result
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "DELETE FROM t",
+        "SELECT 1; DROP TABLE t",
+        "ATTACH 'new.db' AS other",
+        "VACUUM INTO 'new.db'",
+        "PRAGMA journal_mode = WAL",
+        "CREATE TEMP TABLE u (x)",
+        "SELECT load_extension('new')",
+        "SELECT zeroblob(1000000000)",
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n",
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 101) SELECT i FROM n",
+    ],
+)
+def test_a_query_can_only_read_within_its_limits(database, query, monkeypatch):
+    monkeypatch.setattr(sql, "SECONDS", 0.2)
+    monkeypatch.setattr(sql, "MAX_ROWS", 100)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    with pytest.raises(sql.Failed):
+        sql.execute(database, query)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

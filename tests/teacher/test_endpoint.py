@@ -1,0 +1,144 @@
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from frictive.errors import UserError
+from frictive.teacher.access import Access
+from frictive.teacher.endpoint import chosen
+from frictive.teacher.requests import Answer, Write, asking, rating
+from served import serving
+
+AB, TEN = ("A", "B"), tuple(map(str, range(1, 11)))
+
+
+def writes(*texts):
+    return [Write(asking(text), 12) for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "pick"),
+    [
+        ("B", AB, "B"),
+        ("**A**.", AB, "A"),
+        ("A is better than a vague one", AB, "A"),
+        ("A good remark would be B", AB, "B"),
+        ("B: unlike A, it is specific", AB, "B"),
+        ("Both A and B are fine", AB, None),
+        ("A tie", AB, None),
+        ("10", TEN, "10"),
+        ("Score: 8/10", TEN, "8"),
+        ("7 out of 10", TEN, "7"),
+        ("7.5", TEN, None),
+        ("11", TEN, None),
+        ("no, they agree", ("Yes", "No"), "No"),
+        ("Nobody knows", ("Yes", "No"), None),
+        ("I offer $48.", ("Accept", "40", "48"), "48"),
+    ],
+)
+def test_a_reply_counts_only_if_it_commits_to_one_option(reply, options, pick):
+    answer = chosen(reply, options, ended=True)
+    assert (None if answer.fault else answer.text) == pick
+
+
+def test_refusals_and_cut_off_replies_are_faults_and_are_not_asked_again():
+    replies = {
+        "fine": "<think>hmm</think> Hello.",
+        "long": {"message": {"content": "Well, I"}, "finish_reason": "length"},
+        "no": {"message": {"content": None, "refusal": "I cannot."}},
+        "filtered": {"message": {"content": "x"}, "finish_reason": "content_filter"},
+        "blank": " ",
+        "huge": (400, {"error": {"message": "too much", "code": "context_length_exceeded"}}),
+    }
+    with serving(lambda call: replies[call["text"]]) as server:
+        first, again = (Access(endpoint=server.url).teacher(None).ask(writes(*replies, "fine")) for _ in range(2))
+    assert [answer.fault for answer in first] == ["", "cut off", "refused", "refused", "empty", "prompt too long", ""]
+    assert first[0].text == "Hello." and again == first and len(server.calls) == len(replies)
+
+
+def test_overload_and_timeouts_are_retried():
+    def script(call):
+        if len(server.calls) == 2:
+            time.sleep(1.5)
+        return (429, {}) if len(server.calls) == 1 else str(len(server.calls))
+
+    with serving(script) as server:
+        assert Access(endpoint=server.url, timeout=1).teacher("m").ask(writes("x")) == [Answer("3")]
+
+
+def test_calls_overlap_up_to_the_bound():
+    together, running, most = threading.Barrier(3, timeout=20), set(), []
+
+    def script(call):
+        running.add(call["text"])
+        together.wait()
+        most.append(len(running))
+        together.wait()
+        running.remove(call["text"])
+        return "ok"
+
+    with serving(script) as server:
+        Access(endpoint=server.url, concurrency=3).teacher("m").ask(writes(*"abcdefghi"))
+    assert max(most) == 3
+
+
+def test_a_failure_keeps_what_was_paid_for_and_hides_the_key(monkeypatch):
+    monkeypatch.setenv("FRICTIVE_API_KEY", "sk-secret")
+    broken = {"c"}
+    with serving(
+        lambda call: (401, {"error": {"message": "bad key sk-secret"}}) if call["text"] in broken else "ok"
+    ) as server:
+        teacher = Access(endpoint=server.url, concurrency=1).teacher("m")
+        with pytest.raises(UserError, match=r"bad key \[key\].*FRICTIVE_API_KEY"):
+            teacher.ask(writes(*"abcd"))
+        broken.clear()
+        teacher.ask(writes(*"abcd"))
+    assert [call["text"] for call in server.calls] == list("abccd")
+
+
+def test_a_key_goes_only_to_its_own_server(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "FRICTIVE_API_KEY"):
+        monkeypatch.setenv(name, f"secret {name}")
+    with serving(lambda call: "ok") as server:
+        Access().agent("m", server.url).ask(writes("a"))
+        Access(endpoint=server.url).teacher("m").ask(writes("b"))
+    assert [[v for v in call["headers"].values() if "secret" in v] for call in server.calls] == [
+        [],
+        ["Bearer secret FRICTIVE_API_KEY"],
+    ]
+
+
+def test_no_server_is_assumed(monkeypatch):
+    with serving(lambda call: "ok") as server, pytest.raises(UserError, match="--endpoint"):
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        Access().teacher(None)
+
+
+def test_a_real_server_writes_what_the_local_model_writes(llama):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("transformers"), "serve", llama, "--host=127.0.0.1", f"--port={port}"]
+    requests = writes("Which card?", "Is green ten?")
+    with subprocess.Popen([*command, "--dtype=float32", "--device=cpu"]) as server:
+        try:
+            local = Access(precision="fp32").teacher(llama).ask(requests)
+            for _ in range(600):
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                    break
+                except OSError:
+                    assert server.poll() is None
+                    time.sleep(0.2)
+            *served, choice = (
+                Access(endpoint=f"http://127.0.0.1:{port}").teacher(llama).ask([*requests, rating("Good?", 5)])
+            )
+        finally:
+            server.terminate()
+    assert served == local and all(answer.text and answer.fault == "cut off" for answer in served)
+    assert choice.fault == "cut off"
