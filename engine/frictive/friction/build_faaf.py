@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from frictive.console import progress
+from frictive.console import console, progress
 from frictive.data.output import chunks
 from frictive.data.transcripts import Transcript, read_transcripts
 from frictive.errors import UserError
@@ -79,6 +79,7 @@ class BuildFAAF(Build):
             for one in transcripts
             for end in self._ends(one)
         )
+        console.print(f"{teacher.name} reads {tally['windows']} windows of {len(transcripts)} dialogues.")
         with progress("window", tally["windows"]) as advance:
             for chunk in chunks(windows, WINDOWS_AT_ONCE):
                 yield from self._pairs(teacher, self._states(teacher, chunk, tally), tally)
