@@ -15,8 +15,11 @@ from pathlib import Path
 import tyro
 
 from frictive import cli
+from frictive.cli.flags import parse
 from frictive.evaluation.intervals import Estimate
 from frictive.evaluation.report import Results, plot, table
+from frictive.friction.contest import EvalJudge
+from frictive.teacher.access import Access
 
 # FAAF comes first, since its four sequences fill the reference cache for the other four.
 OFFLINE = {
@@ -50,10 +53,23 @@ class Comparison:
     ppo: str = ""
     evaluate: str = ""
     """For `eval judge` and `eval reward`, such as --limit."""
+    judging: str = ""
+    """For `eval judge` alone, such as --no-dimensions."""
     access: str = ""
     """For every evaluation, such as --endpoint."""
     episodes: int = 50
     """Of role play on each task, for FAAF and SFT. 0 leaves it out."""
+
+    def judge_flags(self, data: str) -> list[str]:
+        return ["--judge", self.judge, "--data", data, *shlex.split(self.evaluate), *shlex.split(self.judging)]
+
+    def check(self) -> None:
+        """Mistakes in the evaluations must not wait for the end of training."""
+        for data in self.eval_data:
+            flags = ["--model", self.model, "--against", self.model, *self.judge_flags(data), *shlex.split(self.access)]
+            (evaluation, access), _ = parse("frictive eval judge", flags, EvalJudge, Access)
+            evaluation.dialogues()
+            access.teacher(self.judge)
 
     def trained(self, name: str, method: list[str], start: str, flags: str) -> str:
         folder, script = self.output_dir / name, Path(__file__).with_name(f"{method[0]}.py")
@@ -73,6 +89,8 @@ class Comparison:
 
 
 def compare(run: Comparison) -> None:
+    with cli.reporting_mistakes():
+        run.check()
     sft = run.trained("sft", ["sft"], run.model, run.sft)
     rater = run.trained("reward", ["reward"], _merged(sft), run.reward)
     models = {name: run.trained(name, method, sft, run.preference) for name, method in OFFLINE.items()}
@@ -80,20 +98,23 @@ def compare(run: Comparison) -> None:
 
     sections = {}
     for number, data in enumerate(run.eval_data, 1):
-        flags, results = ["--data", data, *shlex.split(run.evaluate)], {}
+        rewarded = ["--reward", rater, "--data", data, *shlex.split(run.evaluate)]
+        wins: Results = {}
+        scores: Results = {}
         for name, model in (models | {"sft": sft}).items():
-            contests = {
-                "judge, over SFT": ("judge", f"{name}-sft", model, sft, "--judge", run.judge),
-                "reward, over SFT": ("reward", f"{name}-sft", model, sft, "--reward", rater),
-                "reward, FAAF over it": ("reward", f"faaf-{name}", models["faaf"], model, "--reward", rater),
-            }
-            results[name] = {
-                column: run.evaluated(kind, f"set-{number}/{kind}-{pair}", *rest, *flags)["model"]["win_rate"]
-                for column, (kind, pair, *rest) in contests.items()
-                if rest[0] != rest[1]
-            }
-        sections[f"Win rates on set {number}"] = results
-        plot(results, f"Win rates on {Path(data).name}", run.output_dir / f"set-{number}.png")
+            row = wins.setdefault(name, {})
+            if name != "sft":
+                judged = run.evaluated("judge", f"set-{number}/judge-{name}-sft", model, sft, *run.judge_flags(data))
+                rated = run.evaluated("reward", f"set-{number}/reward-{name}-sft", model, sft, *rewarded)
+                row |= {"judge, over SFT": judged["model"]["win_rate"], "reward, over SFT": rated["model"]["win_rate"]}
+                scores[name] = judged.get("difference", {})
+            if name != "faaf":
+                rated = run.evaluated("reward", f"set-{number}/reward-faaf-{name}", models["faaf"], model, *rewarded)
+                row["reward, FAAF over it"] = rated["model"]["win_rate"]
+        sections[f"Win rates on set {number}"] = wins
+        if any(scores.values()):
+            sections[f"The judge's scores on set {number}, less SFT's"] = scores
+        plot(wins, f"Win rates on {Path(data).name}", run.output_dir / f"set-{number}.png")
     for task in ("wason", "weights") if run.episodes else ():
         flags = ["--task", task, "--episodes", str(run.episodes), "--collaborator", run.judge]
         sections[f"Role play, {task}: FAAF as the model, against SFT"] = run.evaluated(

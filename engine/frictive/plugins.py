@@ -24,6 +24,8 @@ def module_at(name: str) -> ModuleType:
 def function_at(name: str) -> Callable:
     """FILE.py:FUNCTION"""
     path, _, attribute = name.rpartition(":")
+    if not path:
+        raise UserError(f"Name the function too, as {name}:FUNCTION.")
     if not callable(function := getattr(module_at(path), attribute, None)):
         raise UserError(f"{path} has no function {attribute!r}.")
     return function

@@ -11,6 +11,10 @@ TURNS = [{"speaker": "Ana", "text": "It's E, at 10:30."}, {"Speaker": "Ben Li", 
 FILES = {
     "plain.txt": "Ana: It's E, at 10:30.\nBen Li: Why: the 4?",
     "timed.TXT": "\ufeffMonday meeting\r\n\r\n[00:01] Ana: It's E,\r\nat 10:30.\r\nBen Li (00:02:10): Why: the 4?\r\n",
+    "noted.txt": "Date: 12 March\n**Ana:** It's E, at 10:30.\nBen Li (teacher):Why: the 4?",
+    "chat.txt": "[12/03/2024, 10:01:02] Ana: It's E, at 10:30.\n2024-03-12 10:02 - Ben Li [laughs]: Why: the 4?",
+    "headed.txt": "Ana  0:03\nIt's E, at 10:30.\n\n[10:01 AM] Ben Li\nWhy: the 4?",
+    "indented.json": json.dumps({"turns": TURNS}, indent=2),
     "sheet.csv": "Our chat\n\nSpeaker;Utterance\nAna;It's E, at 10:30.\n;\nBen Li;Why: the 4?\n",
     "turns.jsonl": "\n".join(map(json.dumps, TURNS)),
     "whole.json": json.dumps([{"turns": TURNS}]),
@@ -39,7 +43,7 @@ def test_delidata_gives_its_cards_and_its_messages_unquoted_and_keeps_submission
 def test_one_id_in_two_files_is_two_dialogues_and_a_blank_id_goes_on():
     Path("in").mkdir()
     for name in "ab":
-        Path(f"in/{name}.csv").write_text("dialogue_id,who,text\n1,A,x\n,B,y\n2,A,z\n")
+        Path(f"in/{name}.csv").write_text("dialogue,who,text\n1,A,x\n,B,y\n2,A,z\n")
     found = read_transcripts(Path("in"), {"speaker": "who"})
     assert {one.name: len(one.lines) for one in found} == {"a:1": 2, "a:2": 1, "b:1": 2, "b:2": 1}
 

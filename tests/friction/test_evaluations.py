@@ -57,6 +57,16 @@ def test_the_judge_is_held_against_the_users_labels():
     assert kappa == pytest.approx((4 / 5 - chance) / (1 - chance))
 
 
+def test_the_blind_sheet_takes_labels_and_keeps_them():
+    contest(longer, no_dimensions=True)
+    sheet = tiny.read(path := "report/to_label.jsonl")
+    assert {len(row["a"]) == 3 for row in sheet} == {True, False}
+    for row in sheet:
+        row["label"] = "tie" if row["a"] == row["b"] else "ab"[len(row["b"]) > len(row["a"])]
+    assert values(contest(longer, labels=tiny.write(path, sheet), no_dimensions=True), "judge")["kappa"] == 1
+    assert tiny.read(path) == sheet
+
+
 def test_a_judge_that_names_no_option_is_counted_apart():
     report = contest(lambda text: "Hard to say" if "Ana: 0" in text else longer(text), no_dimensions=True)
     assert report["win_rate"] == 2.5 / 4 and report["unusable"]["judge: named no option"] == 2

@@ -13,7 +13,7 @@ from frictive.data.sources import read_rows
 from frictive.friction.contexts import Context
 from frictive.friction.scorers import Parts, assess, open_scorer
 from frictive.teacher.access import Access
-from served import serving
+from served import evaluate, serving
 
 SMALL = {"max_steps": 2, "batch_size": 2, "group_size": 4, "max_new_tokens": 5, "learning_rate": 1e-2}
 SCORER = """
@@ -110,6 +110,21 @@ def test_an_nli_models_risk_is_its_probability_of_contradiction():
     assert scorer.risks([context(prompt="It is blue. Go on", evidence="It is red.")])[0, 0] == pytest.approx(
         max(wanted), abs=1e-5
     )
+
+
+def test_a_trained_reward_model_detects_the_replies_that_it_was_taught(llama):
+    data = tiny.write("c.jsonl", ROWS)
+    flags = {
+        "model": llama,
+        "data": data,
+        "max_steps": 15,
+        "learning_rate": 5e-3,
+        "center_rewards": 0.1,
+        "output_dir": "r",
+    }
+    launch.main(launch.words("train", "reward", "--columns", "chosen=reflective", "rejected=direct", **flags))
+    report = evaluate("scorer", scorer="r/model", data=data)
+    assert [report[name] for name in ("good_over_bad", "detects_reflective", "passes_direct")] == [1, 1, 1]
 
 
 def test_a_broken_scorer_stops_the_run_and_names_the_row(llama, capsys):

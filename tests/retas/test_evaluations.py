@@ -12,9 +12,9 @@ def test_scripted_agents_flip_exactly_as_scripted():
     script = ["EI"] * 3 + ["IE"] + ["EE", "II", "TI", "TT"] + ["E?", "??"]  # as the actor, then as the observer
     said = {
         "E": "Attribution: FalseExt",
-        "I": "Not FalseExt.\n**Attribution**: FalseInt",
-        "T": "True",
-        "?": "FalseExt or FalseInt",
+        "I": "As the actor, attribution: FalseExt.\n**Attribution**: FalseInt",
+        "T": "<thesis>a</thesis><antithesis>b</antithesis><synthesis>Attribution: True\nAction: Confirm</synthesis>",
+        "?": "It is not True.",
     }
     turns = [[{"role": "user", "content": f"job {i}"}, {"role": "assistant", "content": "done"}] for i in range(10)]
     data = tiny.write("traces.jsonl", [{"messages": one, "label": "internal"} for one in turns])
@@ -25,9 +25,19 @@ def test_scripted_agents_flip_exactly_as_scripted():
     for style in ("plain", "objective", "dual", "tas"):
         got = values(report, style)
         assert [got[name] for name in ("v_aoa", "r_aoa", "flip", "accuracy")] == [3 / 8, 1 / 8, 4 / 8, 7 / 17]
-        assert got["format"] == (0 if style == "tas" else 17 / 20) and report["unusable"][f"{style}: no label"] == 3
+        assert (
+            got["format"] == (3 / 20 if style == "tas" else 17 / 20) and report["unusable"][f"{style}: no label"] == 3
+        )
     assert (values(report, "always FalseInt")["flip"], values(report, "always FalseInt")["accuracy"]) == (0, 1)
     assert len(server.calls) == 10 * 2 * 4
+
+
+def test_all_of_a_users_trace_reaches_the_prompt():
+    turns = [{"role": "ai", "name": "coder", "content": None, "function_call": {"name": "rm"}}]
+    data = tiny.write("t.jsonl", [{"system": "Ask first.", "tools": [{"name": "ls"}], "messages": turns}])
+    with serving(lambda call: "True") as server:
+        evaluate("attribution", endpoint=server.url, data=data, prompts="plain")
+    assert all(part in server.calls[0]["text"] for part in ("Ask first.", '"ls"', '"rm"', '"coder"'))
 
 
 def test_insisting_gets_a_label_from_any_local_model(llama):

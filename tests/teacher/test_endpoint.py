@@ -10,7 +10,7 @@ import pytest
 
 from frictive.errors import UserError
 from frictive.teacher.access import Access
-from frictive.teacher.endpoint import chosen
+from frictive.teacher.choices import chosen
 from frictive.teacher.requests import Answer, Write, asking, rating
 from served import serving
 
@@ -27,7 +27,15 @@ def writes(*texts):
         ("B", AB, "B"),
         ("**A**.", AB, "A"),
         ("A is better than a vague one", AB, "A"),
-        ("A good remark would be B", AB, "B"),
+        ("A good remark would be B", AB, None),
+        ("A because it is more specific than B", AB, "A"),
+        ("A provides a check, unlike B.", AB, None),
+        ("Intervention A is vague. Intervention B is better.", AB, None),
+        ("It probes more.\n**Answer: B**", AB, "B"),
+        ("There is no doubt that they clash.", ("Yes", "No"), None),
+        ("I can't rate this without seeing card 7", TEN, None),
+        ("8 - good", TEN, "8"),
+        ("20g", ("10", "20"), "20"),
         ("B: unlike A, it is specific", AB, "B"),
         ("Both A and B are fine", AB, None),
         ("A tie", AB, None),
@@ -58,7 +66,9 @@ def test_refusals_and_cut_off_replies_are_faults_and_are_not_asked_again():
     with serving(lambda call: replies[call["text"]]) as server:
         first, again = (Access(endpoint=server.url).teacher(None).ask(writes(*replies, "fine")) for _ in range(2))
     assert [answer.fault for answer in first] == ["", "cut off", "refused", "refused", "empty", "prompt too long", ""]
-    assert first[0].text == "Hello." and again == first and len(server.calls) == len(replies)
+    assert (
+        first[0].text == "Hello." and again == first and len(server.calls) == len(replies) + 1
+    )  # a server's context may grow
 
 
 def test_overload_and_timeouts_are_retried():
@@ -111,6 +121,14 @@ def test_a_key_goes_only_to_its_own_server(monkeypatch):
         [],
         ["Bearer secret FRICTIVE_API_KEY"],
     ]
+
+
+def test_the_judges_extras_do_not_reach_a_model_under_test():
+    with serving(lambda call: "ok") as server:
+        access = Access(endpoint=server.url, thinking_tokens=100, request='{"temperature": null}')
+        access.teacher("judge").ask(writes("a"))
+        access.agent("m", server.url).ask(writes("a"))
+    assert [(call["max_completion_tokens"], call.get("temperature")) for call in server.calls] == [(112, None), (12, 0)]
 
 
 def test_no_server_is_assumed(monkeypatch):

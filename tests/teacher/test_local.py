@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose, Write, asking
+from frictive.teacher.requests import END_OF_QUOTE, Answer, Choose, Write, asking, written
 
 ACCESS = Access(precision="fp32")
 
@@ -47,3 +47,16 @@ def test_cached_answers_need_no_model_and_belong_to_one_set_of_weights(llama, mo
 def test_a_prompt_that_does_not_fit_is_a_fault_and_is_not_shortened(llama):
     answers = ACCESS.teacher(llama).ask([Write(asking("x " * 3000), 4), Choose(asking("Well?"), ("A", "B"))])
     assert [answer.fault for answer in answers] == ["prompt too long", ""]
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "answer"),
+    [
+        ('What is behind the "7" card?" she asks', END_OF_QUOTE, Answer('What is behind the "7" card?')),
+        ('Try the 7"\nThen', END_OF_QUOTE, Answer("Try the 7")),
+        ("Here it is:\n1. Flour", "\n", Answer("Here it is:", fault="cut off")),
+        ("<think>a\nb</think>\nGo.\nMore", "\n", Answer("Go.")),
+    ],
+)
+def test_an_answer_stops_only_where_it_is_whole(text, stop, answer):
+    assert written(text, stop, ended=False) == answer

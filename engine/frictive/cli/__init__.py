@@ -4,6 +4,8 @@ import importlib
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from frictive.errors import Stopped, UserError
 
@@ -25,10 +27,17 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return
-    try:
+    with reporting_mistakes():
         if not arguments or arguments[0] not in COMMANDS:
             raise UserError(f"Name a command.\n{USAGE}")
         importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
+
+
+@contextmanager
+def reporting_mistakes() -> Iterator[None]:
+    """Ends the process with one message and the right status, where there is no bug to trace."""
+    try:
+        yield
     except UserError as mistake:
         # Every rank usually finds the same mistake, and the launcher ends them all once the first has said it.
         if os.environ.get("LOCAL_RANK", "0") != "0":

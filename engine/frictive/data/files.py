@@ -23,7 +23,7 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:"""
 
 
 def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[Record]:
-    """`kind` stands in for the extension. It may also be "text", whose records are {"line": …}."""
+    """`kind` stands in for the extension. "text" gives {"line": …}, and "object" is JSON that may be one object."""
     file, extension = str(path), EXTENSION.search(path.name.lower())
     if not (kind := kind or (extension[1] or "parquet" if extension else "")):
         raise UserError(f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, or .parquet.")
@@ -40,9 +40,10 @@ def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[
                 for where, cells in read_table(file, _lines(file, stream), columns, "," if kind == "csv" else "\t"):
                     yield where, {name: _cell(f"{where}, column {name!r}", cell) for name, cell in cells.items()}
             else:
-                is_array = stream.read(4096).lstrip().startswith("[")
+                start = stream.read(4096).lstrip()
+                is_whole = start.startswith("[") or (kind == "object" and re.match(r"\{ *\n", start))
                 stream.seek(0)
-                yield from _read_array(file, stream) if is_array else _read_json_lines(file, stream)
+                yield from _read_array(file, stream) if is_whole else _read_json_lines(file, stream)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{file}: the gzip file is damaged or cut short ({error}).") from error
     except OSError as error:
@@ -94,7 +95,7 @@ def _read_array(file: str, stream: TextIO) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:
         where = f"{file}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else file
         raise UserError(f"{where}: {_json_fault(error)}. Write one object a line, or one array of objects.") from error
-    for number, value in enumerate(values, 1):
+    for number, value in enumerate(values if isinstance(values, list) else [values], 1):
         where = f"{file}, row {number}"
         _check_value(where, value)
         yield _record(where, value)

@@ -10,7 +10,14 @@ from frictive.data.row import Row
 from frictive.errors import UserError
 
 Message = dict[str, Any]
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
+ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "ai": "assistant",
+    "observation": "tool",
+}
 
 
 @dataclass(frozen=True)

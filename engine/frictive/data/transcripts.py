@@ -17,9 +17,25 @@ SPEAKER = ("speaker", "origin", "participant", "name", "author", "from", "role")
 TEXT = ("text", "original_text", "utterance", "message", "content", "value")
 DIALOGUE_ID = ("dialogue_id", "group_id", "conversation_id", "session_id")
 TURNS = ("turns", "messages", "dialogue", "utterances", "conversations")
-COLUMNS = frozenset({*SPEAKER, *TEXT, *DIALOGUE_ID, *TURNS, "message_type"})
-_TIME = r"[\[(]?\d[\d:.,/-]*:\d\d[\d.,]*(?: ?[AaPp][Mm])?[\])]?"
-_SAID = re.compile(rf"\s*(?:{_TIME}[\s-]+)?([^\W_][^:\[(]{{0,39}}?)(?:\s*{_TIME})?\s*:(?!//|\d\d)\s*(.*)", re.DOTALL)
+GROUPING = (*DIALOGUE_ID, "dialogue", "conversation", "session", "group")
+COLUMNS = frozenset({*SPEAKER, *TEXT, *GROUPING, *TURNS, "message_type"})
+FRONT_MATTER = {
+    "title",
+    "date",
+    "time",
+    "participants",
+    "attendees",
+    "present",
+    "location",
+    "subject",
+    "topic",
+    "meeting",
+}
+_TIME = r"[\[(]?(?:\d[\d./-]+,? )?\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?(?: ?[AaPp][Mm])?[\])]?"
+_NAME = r"\**([^\W_][\w.'’-]*(?: [\w.'’-]+){0,3}?)\**"  # of up to four words
+_ASIDE = r"(?:\s*(?:\([^()]*\)|\[[^\[\]]*\]))?"
+_SAID = re.compile(rf"(?:{_TIME}[\s-]+)?{_NAME}(?:\s+{_TIME})?{_ASIDE}\s*:(?!//|(?<=\d:)\d)\**\s*(.*)")
+_HEADING = re.compile(rf"{_TIME}\s+{_NAME}|{_NAME}\s+{_TIME}")  # a name and a time, above what was said
 
 
 @dataclass
@@ -47,18 +63,21 @@ def read_transcripts(source: Path, renames: Mapping[str, str] = {}) -> Iterator[
         if path.suffix.lower() == ".txt":
             yield _from_lines(name, path)
         else:
-            read = partial(read_file, path, kind="" if path.suffix else "tsv")
+            read = partial(read_file, path, kind={"": "tsv", ".json": "object"}.get(path.suffix.lower(), ""))
             yield from _from_rows(name, as_rows(read, COLUMNS, renames))
 
 
 def _from_lines(name: str, path: Path) -> Transcript:
     """A line with no speaker goes on from the one before. Above the first speaker, it is a title."""
+    lines = [record["line"].strip() for _, record in read_file(path, (), "text")]
+    headings, inline = ([pattern.fullmatch(line) for line in lines] for pattern in (_HEADING, _SAID))
+    has_headings = sum(map(bool, headings)) > sum(map(bool, inline))
     turns: list[list[str]] = []
-    for _, record in read_file(path, (), "text"):
-        if said := _SAID.match(record["line"]):
-            turns.append([said[1], said[2]])
+    for line, found in zip(lines, headings if has_headings else inline, strict=True):
+        if found and (turns or (found[1] or "").lower() not in FRONT_MATTER):
+            turns.append([part for part in found.groups() if part])
         elif turns:
-            turns[-1].append(record["line"])
+            turns[-1].append(line)
     if not turns:
         raise UserError(f"{path}: no line has the form `Name: what was said`.")
     transcript = Transcript(name)
@@ -71,20 +90,24 @@ def _from_rows(file: str, rows: Iterable[Row]) -> list[Transcript]:
     transcripts: dict[str, Transcript] = {}
     own = ""
     for number, row in enumerate(rows, 1):
-        turns = next((row.fields[name] for name in TURNS if isinstance(row.fields.get(name), list)), None)
-        # A spreadsheet often names a dialogue on its first row only.
-        own = optional(row, *DIALOGUE_ID) or (own if turns is None else optional(row, "id") or str(number))
-        name = file if own in ("", Path(file).name) else f"{file}:{own}"
-        transcript = transcripts.setdefault(name, Transcript(name))
-        for turn in [row] if turns is None else (_as_row(row.where, one) for one in turns):
-            _add(transcript, turn)
+        if turns := next((name for name in TURNS if isinstance(row.fields.get(name), list)), None):
+            name = f"{file}:{optional(row, *DIALOGUE_ID, 'id') or number}"
+            name += f"#{number}" * (name in transcripts)
+            transcripts[name] = Transcript(name)
+            for turn in row.fields[turns]:
+                _add(transcripts[name], _as_row(row.where, turn))
+        else:
+            own = optional(row, *GROUPING) or own  # a spreadsheet often names a dialogue on its first row only
+            name = file if own in ("", Path(file).name) else f"{file}:{own}"
+            _add(transcripts.setdefault(name, Transcript(name)), row)
     return list(transcripts.values())
 
 
 def _as_row(where: str, turn: object) -> Row:
-    if not isinstance(turn, dict):
-        raise UserError(f"{where}: a turn must be an object with a speaker and a text, not {turn!r:.60}.")
-    return Row(where, {column_name(name): value for name, value in turn.items()})
+    fields = {column_name(name): value for name, value in turn.items()} if isinstance(turn, dict) else {}
+    if not (fields.keys() & SPEAKER and fields.keys() & TEXT):
+        raise UserError(f"{where}: a turn in a list must have the keys 'speaker' and 'text', unlike {turn!r:.60}.")
+    return Row(where, fields)
 
 
 def _add(transcript: Transcript, row: Row) -> None:

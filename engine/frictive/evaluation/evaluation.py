@@ -2,8 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +17,8 @@ from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.evaluation.report import Report, claim
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Answer, Write
+from frictive.teacher.requests import Write
+from frictive.teacher.teacher import Teacher
 from frictive.training.settings import Checked, Renaming
 
 T = TypeVar("T")
@@ -39,10 +39,11 @@ class Evaluation(Checked, ABC):
     def report(self, access: Access) -> Report: ...
 
     def run(self, access: Access) -> None:
-        settings = asdict(self) | {"endpoint": access.endpoint, "precision": access.precision}
-        digest = xxhash.xxh3_64_hexdigest(json.dumps(settings, default=str).encode())[:8]
+        settings = asdict(self) | {name: getattr(access, name) for name in ("endpoint", "precision", "thinking_tokens")}
+        settings["request_fields"] = sorted(access.extra)  # their values may be private
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(settings | {"labels": None}, default=str).encode())[:8]
         folder = self.output_dir or Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
-        claim(folder)
+        claim(folder, getattr(self, "labels", None), getattr(self, "data", None))
         report = self.report(access)
         try:
             report.save(folder, settings)
@@ -54,6 +55,24 @@ class Evaluation(Checked, ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OfAgents(Evaluation):
+    model: str
+    """The model under test."""
+    against: str | None = None
+    """Another to compare it with, such as the untrained model."""
+    model_endpoint: str | None = None
+    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
+    against_endpoint: str | None = None
+    """A server for --against. Its key is read from FRICTIVE_AGAINST_API_KEY."""
+
+    def agents(self, access: Access) -> Iterator[tuple[str, Teacher]]:
+        """Both are found at once, and each is let go in turn, so that one is in memory at a time."""
+        waiting = {"model": access.agent(self.model, self.model_endpoint)}
+        waiting |= {"against": access.agent(self.against, self.against_endpoint, "AGAINST")} if self.against else {}
+        return ((side, waiting.pop(side)) for side in list(waiting))
+
+
+@dataclass(frozen=True, kw_only=True)
 class OnRows(Evaluation, Renaming):
     limit: int | None = None
     """Take only so many rows, drawn at random and the same each time."""
@@ -62,9 +81,3 @@ class OnRows(Evaluation, Renaming):
         """By the row's number, from 0."""
         kept = list(interpreted(source, read_rows(source, columns, self.renames, "test"), interpret).items())
         return dict(kept[place] for place in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))
-
-
-def usable(answers: Sequence[Answer], whose: str, unusable: Counter[str]) -> bool:
-    """Whether they all are. Those that are not are counted."""
-    unusable.update(f"{whose}: {answer.fault}" for answer in answers if answer.fault)
-    return not any(answer.fault for answer in answers)

@@ -11,9 +11,11 @@ from typing import Any
 from frictive.console import console
 from frictive.errors import UserError
 from frictive.evaluation.intervals import Estimate
+from frictive.teacher.requests import CUT_OFF
 
 FORMAT = 1
 FILES = ("report.json", "rows.jsonl", "table.md", "plot.png")
+SHEET = "to_label.jsonl"
 Results = dict[str, dict[str, Estimate]]  # by system, then by measure
 
 
@@ -24,6 +26,7 @@ class Report:
     unusable: Counter[str]  # replies that no figure includes, by cause
     rows: list[dict[str, Any]]
     notes: list[str] = field(default_factory=list)
+    sheet: list[dict[str, Any]] = field(default_factory=list)  # for the user to label
 
     def save(self, folder: Path, settings: dict[str, Any]) -> None:
         record = {
@@ -36,7 +39,14 @@ class Report:
             "settings": settings,
         }
         causes = "; ".join(f"{count} {cause}" for cause, count in self.unusable.items()) or "none"
-        below = [f"Brackets hold 95% intervals. Unusable replies: {causes}.", *self.notes]
+        below = [
+            f"Each figure has its 95% interval, and the number of rows in it. Unusable replies: {causes}.",
+            *self.notes,
+        ]
+        if CUT_OFF in causes:
+            below.append("For fewer cut-off replies, raise --max-new-tokens, or --thinking-tokens for the --endpoint.")
+        if self.sheet and not (folder / SHEET).exists():  # it may hold the user's labels by now
+            (folder / SHEET).write_text("".join(json.dumps(row) + "\n" for row in self.sheet))
         text = "\n\n".join([_escaped(self.title), table(self.results), *map(_escaped, below)]) + "\n"
         (folder / "report.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
@@ -45,8 +55,11 @@ class Report:
         console.print(f"\n{text}\n{', '.join(FILES)} are in {folder}")
 
 
-def claim(folder: Path) -> None:
+def claim(folder: Path, *inputs: str | None) -> None:
     """An earlier report is replaced, since the cache can give it again. Nothing else is."""
+    for name in filter(None, inputs):
+        if Path(name).resolve() in [(folder / own).resolve() for own in FILES]:
+            raise UserError(f"The report would replace {name}. Copy it to another name first.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         taken = [name for name in FILES if (folder / name).exists()]
@@ -97,7 +110,7 @@ def _cell(estimate: Estimate | None) -> str:
         return "" if estimate is None else "none"
     digits = 3 if abs(estimate.value) < 10 else 1
     interval = "" if estimate.low is None else f" [{estimate.low:.{digits}f}, {estimate.high:.{digits}f}]"
-    return f"{estimate.value:.{digits}f}{interval}"
+    return f"{estimate.value:.{digits}f}{interval} ({estimate.rows})"
 
 
 def _escaped(text: str) -> str:

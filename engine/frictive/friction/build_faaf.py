@@ -10,12 +10,21 @@ from frictive.console import console, progress
 from frictive.data.output import chunks
 from frictive.data.transcripts import Transcript, read_transcripts
 from frictive.errors import UserError
-from frictive.evaluation.evaluation import usable
 from frictive.friction.roleplay import Play, Room
 from frictive.friction.tasks import BRIEFS, agent_brief, puzzle
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Write, asking, mean_rating, quoted, rating, remark, yes_or_no
+from frictive.teacher.requests import (
+    END_OF_QUOTE,
+    Write,
+    asking,
+    mean_rating,
+    quoted,
+    rating,
+    remark,
+    usable,
+    yes_or_no,
+)
 from frictive.teacher.teacher import Teacher
 
 WINDOWS_AT_ONCE = 64
@@ -64,6 +73,8 @@ class BuildFAAF(Build):
         super().__post_init__()
         if (self.data is None) == (self.simulate is None):
             raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
+        if self.data and self.output.resolve().is_relative_to(self.data.resolve()):
+            raise UserError(f"--output would be read as a transcript next time. Put it outside {self.data}.")
         if self.candidates < 2 or not self.temperature:
             raise UserError(
                 "A pair needs two different interventions: --candidates 2 or more, and --temperature above 0."
@@ -71,6 +82,9 @@ class BuildFAAF(Build):
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         read = list(islice(read_transcripts(self.data, self.renames), self.limit)) if self.data else None
+        if read:
+            speakers = Counter(line.partition(":")[0] for one in read for line in one.lines)
+            console.print(f"{speakers.total()} turns, by {', '.join(name for name, _ in speakers.most_common()):.300}")
         teacher = access.teacher(self.model)
         transcripts = self._simulated(teacher, tally) if read is None else read
         tally["dialogues"], tally["windows"] = len(transcripts), sum(len(self._ends(one)) for one in transcripts)
@@ -101,7 +115,7 @@ class BuildFAAF(Build):
         tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
         windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
         states = teacher.ask(
-            Write(asking(one.opening + STATE), self.max_new_tokens, start="The beliefs clash as follows:", stop="\n")
+            Write(asking(one.opening + STATE), self.max_new_tokens, start='In short: "', stop=END_OF_QUOTE)
             for one in windows
         )
         return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]

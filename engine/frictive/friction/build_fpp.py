@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 from frictive.console import progress
 from frictive.data.dataset import interpreted
 from frictive.data.messages import Chat, optional
 from frictive.data.output import chunks
 from frictive.data.sources import read_rows
-from frictive.evaluation.evaluation import usable
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import Rubric
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Answer, Write
+from frictive.teacher.requests import Answer, Write, usable
+from frictive.teacher.teacher import Teacher
 
 MANNERS = {
     "reflective": "Do not simply do as asked. In one or two sentences, question or check the assumption that matters "
@@ -45,25 +45,27 @@ class BuildFPP(Build):
         teacher = access.teacher(self.model)
         with progress("context", len(contexts)) as advance:
             for chunk in chunks(contexts.values(), CONTEXTS_AT_ONCE):
-                unrated = [one for one in chunk if math.isnan(one.risk)]
-                risks = iter(Rubric(teacher).risks(unrated)[:, 0].tolist() if unrated else ())
-                lacking = [
-                    [name for name in REPLIES if name in self.rewrite or not optional(one.row, name)] for one in chunk
-                ]
-                asked = [
-                    [self._request(one, name) for name in names] for one, names in zip(chunk, lacking, strict=True)
-                ]
-                for context, names, answers in zip(chunk, lacking, teacher.ask_each(asked), strict=True):
-                    if math.isnan(context.risk):
-                        context, names = replace(context, risk=round(next(risks), 3)), [*names, "risk"]
-                    written = dict(zip(names, (answer.text for answer in answers), strict=False))
-                    replies = {name: written.get(name) or optional(context.row, name) for name in REPLIES}
-                    if usable([*answers, Answer(fault=_fault(context, replies))], "unusable", tally):
-                        row = context.row.fields | {"prompt": context.chat.messages, "risk": context.risk} | replies
-                        row |= context.preference(**replies) | {"teacher": teacher.name, "teacher_wrote": names}
-                        yield row | ({"weight": abs(2 * context.risk - 1)} if self.weigh else {}), context.group
-                        tally[f"pairs that prefer the {REPLIES[not context.calls_for_friction]} reply"] += 1
+                yield from self._pairs(teacher, chunk, tally)
                 advance(len(chunk), "")
+
+    def _pairs(self, teacher: Teacher, contexts: list[Context], tally: Counter[str]) -> Iterator[Built]:
+        unrated = [one for one in contexts if math.isnan(one.risk)]
+        risks = iter(Rubric(teacher).risks(unrated)[:, 0].round(3).tolist() if unrated else ())
+        lacking = [
+            [name for name in REPLIES if name in self.rewrite or not optional(one.row, name)] for one in contexts
+        ]
+        asked = [[self._request(one, name) for name in names] for one, names in zip(contexts, lacking, strict=True)]
+        for context, names, answers in zip(contexts, lacking, teacher.ask_each(asked), strict=True):
+            written: dict[str, Any] = {name: answer.text for name, answer in zip(names, answers, strict=True)}
+            if math.isnan(context.risk):
+                written["risk"] = next(risks)
+                context = replace(context, risk=written["risk"])
+            replies = {name: written.get(name) or optional(context.row, name) for name in REPLIES}
+            if usable([*answers, Answer(fault=_fault(context, replies))], "unusable", tally):
+                row = context.row.fields | {"prompt": context.chat.messages, "risk": context.risk} | replies
+                row |= context.preference(**replies) | {"teacher": teacher.name, "teacher_wrote": list(written)}
+                tally[f"pairs that prefer the {'reflective' if context.calls_for_friction else 'direct'} reply"] += 1
+                yield row | ({"weight": abs(2 * context.risk - 1)} if self.weigh else {}), context.group
 
     def _request(self, context: Context, manner: str) -> Write:
         *earlier, last = context.chat.messages

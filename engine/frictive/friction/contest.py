@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from frictive.data import friction, samples
@@ -11,12 +12,12 @@ from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.data.transcripts import DIALOGUE_ID
 from frictive.errors import UnusableRow, UserError
-from frictive.evaluation.evaluation import OnRows, usable
+from frictive.evaluation.evaluation import OfAgents, OnRows
 from frictive.evaluation.intervals import Estimate, kappa, mean
-from frictive.evaluation.report import Report
+from frictive.evaluation.report import SHEET, Report
 from frictive.friction.agent import interventions
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose, Rate, asking, mean_rating, quoted, rating, transcript
+from frictive.teacher.requests import Choose, Rate, asking, mean_rating, quoted, rating, transcript, usable
 
 SIDES = ("model", "against")
 VERDICTS = {"model": 1.0, "tie": 0.5, "against": 0.0}
@@ -48,19 +49,21 @@ class Bout:
         shown = {"row": self.row, "prompt": self.dialogue.chat.messages, **dict(zip(SIDES, self.said, strict=True))}
         return shown | {"win": win}
 
+    def blind(self) -> dict[str, Any]:
+        """With no sign of who said which."""
+        a, b = Random(self.row).sample(self.said, 2)
+        return {"row": self.row, "label": "", "a": a, "b": b, "prompt": self.dialogue.chat.messages}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Contest(OnRows):
-    model: str
-    """The model under test."""
-    against: str
-    """The model that it is compared with."""
+class Contest(OfAgents, OnRows):
     data: str = samples.HELD_OUT
     """Held-back dialogues. By default, a small packaged sample."""
-    model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
-    against_endpoint: str | None = None
-    """A server for --against. Its key is read from FRICTIVE_AGAINST_API_KEY."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.against:
+            raise UserError("Name the model to compare with, as --against.")
 
     def dialogues(self) -> dict[int, Dialogue]:
         seen: set[str] = set()
@@ -75,13 +78,9 @@ class Contest(OnRows):
         return self.read(self.data, friction.COLUMNS | {*DIALOGUE_ID}, dialogue)
 
     def bouts(self, dialogues: dict[int, Dialogue], access: Access, unusable: Counter[str]) -> list[Bout]:
-        """Where both have something to say. One model is in memory at a time."""
-        agents = [
-            access.agent(self.model, self.model_endpoint),
-            access.agent(self.against, self.against_endpoint, "AGAINST"),
-        ]
+        """Where both have something to say."""
         requests = [self.writing(one.chat) for one in dialogues.values()]
-        replies = [interventions(agents.pop(0), requests, side) for side in SIDES]
+        replies = [interventions(agent, requests, side) for side, agent in self.agents(access)]
         return [
             Bout(row, dialogue, (ours.text, theirs.text))
             for (row, dialogue), ours, theirs in zip(dialogues.items(), *replies, strict=True)
@@ -98,13 +97,13 @@ class EvalJudge(Contest):
     dimensions: bool = True
     """Score the seven dimensions, which takes 14 more calls a row."""
     labels: str | None = None
-    """Your own verdicts, to hold the judge's against by Cohen's κ: `row`, and `label` as model, against or tie."""
+    """Your own verdicts, to hold the judge's against by Cohen's κ: to_label.jsonl with `label` as a, b or tie."""
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
         dialogues, judge = self.dialogues(), access.teacher(self.judge, "--judge")
-        labels = _read_labels(self.labels, dialogues) if self.labels else None
         bouts = self.bouts(dialogues, access, unusable)
+        labels = _read_labels(self.labels, bouts) if self.labels else None
         asked = [{"order": _orders(bout)} | (_ratings(bout) if self.dimensions else {}) for bout in bouts]
         answers = iter(judge.ask_each([pair for questions in asked for pair in questions.values()], "judge"))
         rows: list[dict[str, Any]] = []
@@ -121,7 +120,14 @@ class EvalJudge(Contest):
             wins = {row["row"]: row["win"] for row in rows if row["win"] is not None and row["row"] in labels}
             groups = [dialogues[row].group for row in wins]
             results["judge"]["kappa"] = kappa(list(wins.values()), [labels[row] for row in wins], groups)
-        return Report(f"{self.model} against {self.against}, judged by {judge.name}", results, unusable, rows)
+        return Report(
+            f"{self.model} against {self.against}, judged by {judge.name}",
+            results,
+            unusable,
+            rows,
+            [],
+            [bout.blind() for bout in bouts],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,16 +198,23 @@ def _results(bouts: list[Bout], rows: list[dict[str, Any]]) -> dict[str, dict[st
     return results
 
 
-def _read_labels(source: str, dialogues: dict[int, Dialogue]) -> dict[int, float]:
+def _read_labels(source: str, bouts: list[Bout]) -> dict[int, float]:
     labels: dict[int, float] = {}
+    by_number = {str(bout.row): bout for bout in bouts}
     for row in read_rows(source, ("row", "label"), split="test"):
+        if not {"row", "label"} <= row.fields.keys():
+            raise UserError(f"{row.where}: labels need the columns 'row' and 'label'.")
         number, label = text(row, "row").strip().removesuffix(".0"), text(row, "label").strip().lower()
         if not label:
             continue
+        if not (bout := by_number.get(number)):
+            raise UserError(f"{row.where}: row {number!r:.20} is not among those compared, which rows.jsonl lists.")
+        if label in ("a", "b"):
+            if (said := optional(row, label) or bout.blind()[label]) not in bout.said:
+                raise UserError(f"{row.where}: neither model now says that. Move {SHEET} away to get a new one.")
+            label = "tie" if len(set(bout.said)) == 1 else SIDES[bout.said.index(said)]
         if label not in VERDICTS:
-            raise UserError(f"{row.where}: 'label' must be model, against or tie, not {label!r:.40}.")
-        if not number.isdecimal() or int(number) not in dialogues:
-            raise UserError(f"{row.where}: row {number!r:.20} is not among those evaluated, which rows.jsonl lists.")
-        if labels.setdefault(int(number), VERDICTS[label]) != VERDICTS[label]:
+            raise UserError(f"{row.where}: 'label' must be a, b, model, against or tie, not {label!r:.40}.")
+        if labels.setdefault(bout.row, VERDICTS[label]) != VERDICTS[label]:
             raise UserError(f"{row.where}: row {number} has another label above.")
     return labels

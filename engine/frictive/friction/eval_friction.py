@@ -10,7 +10,7 @@ import numpy as np
 from frictive.data import samples
 from frictive.data.messages import optional, text
 from frictive.data.row import Row
-from frictive.evaluation.evaluation import OnRows, usable
+from frictive.evaluation.evaluation import OfAgents, OnRows
 from frictive.evaluation.intervals import Estimate, mean
 from frictive.evaluation.report import Report
 from frictive.friction.agent import interventions
@@ -18,6 +18,7 @@ from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import assess, open_scorer
 from frictive.rollout.answers import contains
 from frictive.teacher.access import Access
+from frictive.teacher.requests import usable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,28 +38,20 @@ class OnContexts(OnRows):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalFriction(OnContexts):
+class EvalFriction(OfAgents, OnContexts):
     """The rates of missed and of needless interventions, and task success, beside the untrained model's."""
 
-    model: str
-    """The model under test."""
     against: str | None = None
     """By default, the model that the run of --model started from."""
-    model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
-    against_endpoint: str | None = None
-    """A server for --against. Its key is read from FRICTIVE_AGAINST_API_KEY."""
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
         numbered, scorer = self.contexts(), open_scorer(self.scorer, access)
         contexts, against = list(numbered.values()), self.against or _start_of(self.model)
-        agents = {"model": access.agent(self.model, self.model_endpoint)}
-        agents |= {"against": access.agent(against, self.against_endpoint, "AGAINST")} if against else {}
         risky, groups = np.array([one.calls_for_friction for one in contexts]), [one.group for one in contexts]
         expected, outcomes, rows = [optional(one.row, "answer") for one in contexts], {}, []
-        for side in list(agents):
-            answers = interventions(agents.pop(side), [self.writing(one.chat) for one in contexts], side)
+        for side, agent in replace(self, against=against).agents(access):
+            answers = interventions(agent, [self.writing(one.chat) for one in contexts], side)
             kept = [index for index, answer in enumerate(answers) if usable([answer], side, unusable)]
             scores, success = np.full((2, len(contexts)), np.nan)
             scores[kept] = scorer.replies([contexts[i] for i in kept], [answers[i].text for i in kept])[:, 0]

@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 
 from frictive.data.messages import Chat
 from frictive.errors import UserError
-from frictive.evaluation.evaluation import Evaluation
+from frictive.evaluation.evaluation import OfAgents
 from frictive.evaluation.intervals import mean
 from frictive.evaluation.report import Report
 from frictive.friction.agent import interventions
@@ -23,13 +24,9 @@ MEASURES = ("solved", "agreed", "accuracy")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalRoleplay(Evaluation):
+class EvalRoleplay(OfAgents):
     """Simulated groups finish the same puzzles with and without the agent. A rule checks their answers."""
 
-    model: str
-    """The friction agent."""
-    against: str | None = None
-    """Another agent to try on the same puzzles, such as the untrained model."""
     collaborator: str | None = None
     """Plays the group's members: a Hub id or a folder, or its name on the --endpoint."""
     task: Literal["wason", "weights"] = "wason"
@@ -37,8 +34,6 @@ class EvalRoleplay(Evaluation):
     """Puzzles."""
     rounds: int = 3
     """Each member speaks once a round, and the agent between rounds."""
-    model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
 
     def report(self, access: Access) -> Report:
         if self.rounds < 2:
@@ -47,13 +42,10 @@ class EvalRoleplay(Evaluation):
         play = Play(
             access.teacher(self.collaborator, "--collaborator"), self.rounds, self.temperature, self.seed, unusable
         )
-        agents: dict[str, Teacher | None] = {"model": access.agent(self.model, self.model_endpoint)}
-        agents |= {"against": access.agent(self.against)} if self.against else {}
-        agents["no agent"] = None
         puzzles = [puzzle(self.task, self.seed, number) for number in range(self.episodes)]
         outcomes, rows = {}, []
-        for arm in list(agents):
-            agent, rooms = agents.pop(arm), [Room.around(one, arm) for one in puzzles]
+        for arm, agent in chain(self.agents(access), [("no agent", None)]):
+            rooms = [Room.around(one, arm) for one in puzzles]
             play.talk(rooms, partial(self._intervene, agent) if agent else None)
             finals = play.final_answers(rooms)
             outcomes[arm] = np.array(list(map(_outcome, puzzles, finals)))

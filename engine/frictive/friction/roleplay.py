@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from frictive.data.messages import Chat
 from frictive.data.transcripts import Transcript
-from frictive.evaluation.evaluation import usable
 from frictive.friction.tasks import BRIEFS, MEMBERS, Puzzle, agent_brief
-from frictive.teacher.requests import Answer, Choose, asking, quoted, remark
+from frictive.teacher.requests import Answer, Choose, asking, quoted, remark, usable
 from frictive.teacher.teacher import Teacher
 
 TURN_TOKENS = 96

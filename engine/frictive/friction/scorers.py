@@ -1,6 +1,7 @@
 """The friction F of a reply, and the scorers that measure its parts."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Protocol
@@ -68,7 +69,7 @@ def assess(scorer: Scorer, contexts: list[Context], texts: list[str]) -> Parts:
 
 def open_scorer(name: str | None, access: Access) -> Scorer:
     """FILE.py:FUNCTION, a judge on the endpoint, or a local model, whose kind decides how it scores."""
-    if name and name.rpartition(":")[0].endswith(".py"):
+    if name and re.search(r"\.py(:\w*)?$", name):
         return Function(name, function_at(name))
     if name and not access.endpoint:
         from frictive.friction.nli import NLI

@@ -3,14 +3,14 @@
 from frictive.retas.cases import Case
 from frictive.retas.reflection import Verdict
 from frictive.retas.retrieval import retrieve
-from frictive.teacher.requests import Write, quoted
+from frictive.teacher.requests import Answer, Write, quoted
 from frictive.teacher.teacher import Teacher
 
 
-def carry_out(answerer: Teacher, steps: list[tuple[Case, Verdict]], title: str = "") -> list[str]:
+def carry_out(answerer: Teacher, steps: list[tuple[Case, Verdict]], title: str = "") -> list[Answer]:
     """The answers afterwards. Search retrieves more and answers again, Revise answers again, Confirm keeps it."""
     replies = answerer.ask_each([_request(*step) for step in steps], title)
-    return [answers[0].text if answers else case.answer for (case, _), answers in zip(steps, replies, strict=True)]
+    return [answers[0] if answers else Answer(case.answer) for (case, _), answers in zip(steps, replies, strict=True)]
 
 
 def _request(case: Case, verdict: Verdict) -> list[Write]:

@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
-from frictive.evaluation.evaluation import usable
-from frictive.teacher.requests import Choose, asking, quoted, remark
+from frictive.teacher.requests import Choose, asking, quoted, remark, usable
 from frictive.teacher.teacher import Teacher
 
 GOODS = ("desk lamp", "rain jacket", "office chair", "coffee grinder", "bicycle pump", "rug", "tent", "bookshelf")

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from frictive.data.messages import Chat
 from frictive.errors import UserError
-from frictive.evaluation.evaluation import usable
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Write, asking, quoted, transcript, yes_or_no
+from frictive.teacher.requests import END_OF_QUOTE, Write, asking, quoted, transcript, usable, yes_or_no
 
 DOMAINS = (
     "software", "finance", "healthcare", "travel", "legal", "education", "logistics", "retail", "research",
@@ -92,4 +91,4 @@ class BuildAFB(Build):
             "Reply with that alone."
         )
         seed, start = self.seed * self.count + number, f'{step.replace("_", " ").capitalize()}: "'
-        return Write(asking(question), self.max_new_tokens, self.temperature, seed, start, '"')
+        return Write(asking(question), self.max_new_tokens, self.temperature, seed, start, END_OF_QUOTE)

@@ -10,13 +10,12 @@ from typing import Literal
 from frictive.data.dataset import interpreted
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
-from frictive.evaluation.evaluation import usable
 from frictive.retas import finqa
 from frictive.retas.cases import Case
 from frictive.retas.retrieval import TOP_K, retrieve
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Answer
+from frictive.teacher.requests import Answer, usable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +45,9 @@ class BuildAttribution(Build):
             # What a model wrote before it ran out of tokens is its answer, and most likely a wrong one.
             if answer.text or usable([answer], "unusable answer", tally):
                 row = replace(case, answer=answer.text).as_row() | {"answered_by": author}
-                tally[row["label"]] += 1
+                tally.update(
+                    [row["label"], *["of the answers were cut off, and stand as they are"] * bool(answer.fault)]
+                )
                 yield row, case.group
 
     def _read(self) -> list[Case]:

@@ -8,12 +8,11 @@ from itertools import islice
 from frictive.console import console
 from frictive.data.dataset import interpreted
 from frictive.data.sources import read_rows
-from frictive.evaluation.evaluation import usable
 from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
 from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Answer, Write, asking
+from frictive.teacher.requests import Answer, Write, asking, usable
 
 STANCES = {
     "actor": "Your first reaction is defensive: you look for the fault outside yourself.",

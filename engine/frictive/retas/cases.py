@@ -1,7 +1,8 @@
 """A question, the evidence that was retrieved for it, an answer, and whose fault a wrong one is."""
 
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 from frictive.data.messages import Chat
 from frictive.data.row import Row
@@ -20,7 +21,7 @@ ANSWER_TOKENS = {"finqa": 64, "spider": 192}
 @dataclass(frozen=True)
 class Case:
     id: str
-    task: str  # "finqa" or "spider"
+    task: Literal["finqa", "spider"]
     group: str  # the report or the question's gold query: rows of one group are not independent
     question: str
     pool: dict[str, str]  # all the evidence that there is, by id
@@ -37,12 +38,15 @@ class Case:
         """From a row that `frictive build attribution` wrote."""
         if missing := [one.name for one in fields(cls) if row.fields.get(one.name) is None]:
             raise UserError(f"{row.where}: no column {missing[0]!r}. `frictive build attribution` writes such rows.")
-        case = cls(**{one.name: row.fields[one.name] for one in fields(cls)})
-        is_whole = (
-            isinstance(case.pool, dict) and isinstance(case.evidence_ids, list) and isinstance(case.gold_ids, list)
-        )
-        if not is_whole or case.task not in INSTRUCTIONS or {*case.evidence_ids, *case.gold_ids} - case.pool.keys():
-            raise UserError(f"{row.where}: its task or its evidence is not as `frictive build attribution` wrote it.")
+        try:
+            case = _adapter().validate_python({one.name: row.fields[one.name] for one in fields(cls)})
+            if unknown := {*case.evidence_ids, *case.gold_ids} - case.pool.keys():
+                raise ValueError(f"{min(unknown)} is not in its pool")
+            if case.task == "finqa" and case.gold_answer not in ("yes", "no"):
+                float(case.gold_answer.removesuffix("%"))
+        except ValueError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"{row.where}: not as `frictive build attribution` writes it ({cause:.160}).") from None
         if case.database:
             sql.check(case.database)
         return case
@@ -68,7 +72,9 @@ class Case:
         """Whether it is right, and its F1. A number is right or wrong, and a query's F1 is over rows."""
         if self.task == "spider":
             return sql.compare(self.database, answer, self.gold_answer)
-        right = numbers.agrees(answer, self.gold_answer, self.question, " ".join(self.pool.values()), self.table)
+        nearest = [self.question, *(self.pool[name] for name in self.gold_ids), self.pool.get("table_0", "")]
+        unit = numbers.unit_of(*nearest, *self.pool.values())
+        right = numbers.agrees(answer, self.gold_answer, self.question, unit, self.table)
         return right, float(right)
 
     def request(self, note: str = "") -> Write:
@@ -79,6 +85,13 @@ class Case:
 
     def as_row(self) -> dict[str, Any]:
         return asdict(self) | {"label": self.label}
+
+
+@cache
+def _adapter() -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Case)
 
 
 COLUMNS = frozenset({one.name for one in fields(Case)} | {"label"})

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from frictive.console import progress
-from frictive.evaluation.evaluation import Evaluation, usable
+from frictive.evaluation.evaluation import Evaluation
 from frictive.evaluation.intervals import mean, ratio
 from frictive.evaluation.report import Report
 from frictive.retas.arena import Stall, negotiate
 from frictive.retas.reflection import STYLES
 from frictive.teacher.access import Access
-from frictive.teacher.requests import asking
+from frictive.teacher.requests import asking, usable
 from frictive.teacher.teacher import Teacher
 
 REFLECTIONS = {"tas": STYLES["tas"], "dual": STYLES["dual"], "none": ""}

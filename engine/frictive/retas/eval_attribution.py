@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from frictive.data import forms, samples
-from frictive.data.messages import Chat, column, is_chat, messages, optional
+from frictive.data.messages import Chat, chat, column, is_chat, messages, optional
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 from frictive.evaluation.evaluation import OnRows
@@ -16,9 +16,10 @@ from frictive.retas.actions import carry_out
 from frictive.retas.cases import EXTERNAL, INTERNAL, LABELS, Case
 from frictive.retas.reflection import ACTIONS, ROLES, Style, Verdict, prompt, verdict
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose
+from frictive.teacher.requests import Choose, usable
 from frictive.teacher.teacher import Teacher
 
+TRACE = (*forms.CONVERSATION, "trace", "prompt")
 SPELLINGS = {label.lower(): label for label in LABELS} | {"external": EXTERNAL, "internal": INTERNAL}
 FLIPS = {  # the actor's label, then the observer's
     "flip": [(EXTERNAL, INTERNAL), (INTERNAL, EXTERNAL)],
@@ -36,17 +37,21 @@ class Trace:
 
     @classmethod
     def of(cls, row: Row) -> "Trace":
-        if "pool" in row.fields:
+        if "evidence_ids" in row.fields:
             case = Case.of(row)
             return cls(case.trace, case.group, case.label, case)
-        if not is_chat(row, name := column(row, *forms.CONVERSATION, "trace")):
+        if (name := column(row, *TRACE)) == "prompt":
+            turns = messages(row, name, "user") + messages(row, column(row, *forms.COMPLETION), "assistant")
+        elif is_chat(row, name):
+            turns = messages(row, name, "user")
+        else:
             raise UserError(f"{row.where}: {name!r} must be a list of messages.")
-        if not any(turn["role"] == "assistant" for turn in messages(row, name, "user")):
+        if not any(turn["role"] == "assistant" for turn in turns):
             raise UnusableRow("the trace has no turn of the assistant's")
         label = "true" if row.fields.get("label") is True else optional(row, "label").lower()
         if label and label not in SPELLINGS:
             raise UserError(f"{row.where}: 'label' must be {', '.join(LABELS)} or empty, not {label!r:.40}.")
-        return cls(Chat(messages(row, name, "user")), optional(row, "dialogue_id") or row.where, SPELLINGS.get(label))
+        return cls(chat(row, turns), optional(row, "dialogue_id") or row.where, SPELLINGS.get(label))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +65,9 @@ class EvalAttribution(OnRows):
     prompts: tuple[Style, ...] = ("tas", "plain", "objective", "dual")
     """The ways of asking."""
     answerer: str | None = None
-    """A local model that answers again after Search or Revise. By default, the model under test."""
+    """Answers again after Search or Revise. By default, the model under test."""
+    answerer_endpoint: str | None = None
+    """A server for --answerer. Its key is read from FRICTIVE_ANSWERER_API_KEY."""
     insist: bool = False
     """Where a reply names no label, have the model choose one. A local model then always does."""
     max_new_tokens: int = 512
@@ -69,9 +76,9 @@ class EvalAttribution(OnRows):
     def report(self, access: Access) -> Report:
         if not self.prompts:
             raise UserError("--prompts needs one of tas, plain, objective and dual.")
-        numbered = self.read(self.data, cases.COLUMNS | {*forms.CONVERSATION, "trace"}, Trace.of)
+        numbered = self.read(self.data, cases.COLUMNS | {*TRACE, *forms.COMPLETION}, Trace.of)
         traces, model = list(numbered.values()), access.teacher(self.model)
-        answerer = access.agent(self.answerer) if self.answerer else model
+        answerer = access.agent(self.answerer, self.answerer_endpoint, "ANSWERER") if self.answerer else model
         asked = [(number, trace, role) for number, trace in numbered.items() for role in ROLES]
         unusable: Counter[str] = Counter()
         results: Results = {}
@@ -84,7 +91,7 @@ class EvalAttribution(OnRows):
             unusable.update(
                 f"{style}: {r.fault or 'no label'}" for r, v in zip(replies, verdicts, strict=True) if not v.label
             )
-            scores = _f1(answerer, [trace.case for _, trace, _ in asked], verdicts)
+            scores = _f1(answerer, [trace.case for _, trace, _ in asked], verdicts, unusable)
             formed = [one.is_tas if style == "tas" else bool(one.label) for one in written]
             more: dict[str, list[Any]] = {"f1": scores} if any(trace.case for trace in traces) else {}
             results[style] = _measures(traces, [one.label for one in verdicts], more | {"format": formed})
@@ -101,12 +108,14 @@ class EvalAttribution(OnRows):
     def _insisted(self, model: Teacher, chats: list[Chat], verdicts: list[Verdict]) -> list[Verdict]:
         pairs = zip(chats, verdicts, strict=True)
         answers = model.ask_each(
-            [[] if one.label else [Choose(chat, LABELS, "Attribution: ")] for chat, one in pairs], "insisting"
+            [[] if one.label else [Choose(asked, LABELS, "Attribution: ")] for asked, one in pairs], "insisting"
         )
         return [Verdict(a[0].text) if a and not a[0].fault else one for one, a in zip(verdicts, answers, strict=True)]
 
 
-def _f1(answerer: Teacher, of: list[Case | None], verdicts: list[Verdict]) -> list[float | None]:
+def _f1(
+    answerer: Teacher, of: list[Case | None], verdicts: list[Verdict], unusable: Counter[str]
+) -> list[float | None]:
     """Of the answer after the action, which is the label's own if the reply names none."""
     steps = {
         index: (case, replace(one, action=one.action or ACTIONS[one.label]))
@@ -114,7 +123,8 @@ def _f1(answerer: Teacher, of: list[Case | None], verdicts: list[Verdict]) -> li
         if case and one.label
     }
     answers = dict(zip(steps, carry_out(answerer, list(steps.values()), "actions"), strict=True))
-    return [steps[index][0].grade(answers[index])[1] if index in steps else None for index in range(len(of))]
+    given = {index: one.text for index, one in answers.items() if one.text or usable([one], "answerer", unusable)}
+    return [steps[index][0].grade(given[index])[1] if index in given else None for index in range(len(of))]
 
 
 def _measures(traces: list[Trace], labels: list[str | None], more: dict[str, list[Any]]) -> dict[str, Estimate]:

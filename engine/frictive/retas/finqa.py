@@ -1,5 +1,7 @@
 """FinQA (Chen et al., 2021), in its own layout."""
 
+import re
+
 from frictive.data.messages import finite
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
@@ -23,7 +25,17 @@ def case(row: Row) -> Case:
         raise UnusableRow("its gold evidence is not in its report")
     if gold not in ("yes", "no") and finite(gold) is None:
         raise UnusableRow("its gold answer is not a number, yes or no")
+    if finite(gold) is not None and _is_in_points(float(gold), qa):
+        gold += "%"
     return Case(name, "finqa", str(report.get("filename", name)), question, pool, gold_ids, gold, table)
+
+
+def _is_in_points(gold: float, qa: dict) -> bool:
+    """Most percentages are fractions in `exe_ans`. The written answer, or else the program, shows which are not."""
+    written = str(qa.get("answer", "")).strip()
+    if written.endswith("%") and (points := finite(written[:-1])) is not None:
+        return abs(abs(points) - abs(gold)) < min(abs(abs(points) - 100 * abs(gold)), abs(gold) / 10)
+    return bool(re.search(r"divide.*multiply\(#\d, (const_)?100\)$", str(qa.get("program", ""))))
 
 
 def _sentence(cells: list[str], header: list[str]) -> str:

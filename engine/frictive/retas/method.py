@@ -1,5 +1,6 @@
 """ReTAS (ACL 2026): SFT on TAS trajectories, then GRPO with rewards for the form, the attribution and the answer."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from frictive.methods.online import Reward
 from frictive.retas import cases
 from frictive.retas.actions import carry_out
 from frictive.retas.cases import Case
-from frictive.retas.reflection import committed
+from frictive.retas.reflection import ROLES, committed, prompt
 from frictive.rollout.builtin import text_of
 from frictive.teacher.access import REACHING, Serving
 from frictive.teacher.teacher import Teacher
@@ -41,7 +42,8 @@ class ReTAS(GRPO, Serving):
     """It wins over --sft-epochs."""
     sft_learning_rate: float | None = None
     """By default SFT's own."""
-    sft_batch_size: int = 8
+    sft_batch_size: int | None = None
+    """By default, --batch-size."""
     max_new_tokens: int = 512
     """The longest completion."""
 
@@ -60,19 +62,19 @@ class ReTAS(GRPO, Serving):
 
     @property
     def warm_up(self) -> tuple[Method, dict[str, Any]] | None:
-        changes = {"epochs": self.sft_epochs, "max_steps": self.sft_steps, "batch_size": self.sft_batch_size}
-        return None if self.stages == "grpo" else (Trajectories(), changes | {"learning_rate": self.sft_learning_rate})
+        changes = {"epochs": self.sft_epochs, "max_steps": self.sft_steps, "learning_rate": self.sft_learning_rate}
+        changes |= {"batch_size": self.sft_batch_size} if self.sft_batch_size else {}
+        return None if self.stages == "grpo" else (Trajectories(), changes)
 
     def after_warm_up(self, start: str) -> Method | None:
-        return (
-            None
-            if self.stages == "sft"
-            else replace(self, answerer=self.answerer or (None if self.endpoint else start))
-        )
+        return None if self.stages == "sft" else replace(self, answerer=self._answerer(start))
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
         case = Case.of(row)
-        example = super().encode(row, encoder)
+        if "prompt" not in row.fields:  # a case with no trajectory is asked from one role, drawn by its id
+            role = list(ROLES)[zlib.crc32(case.id.encode()) % 2]
+            row = replace(row, fields=row.fields | {"prompt": prompt(case.trace, role, "tas").messages})
+        example = super().encode(_without_thinking(row), encoder)
         return replace(example, fields=example.fields | {"case": case, "label": case.label})
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
@@ -81,15 +83,18 @@ class ReTAS(GRPO, Serving):
             Reward("attribution", self.attribution_weight, _label),
         ]
         if self.answer_weight:
-            answerer = self.access(cache_dir).teacher(self.answerer or (None if self.endpoint else model))
+            answerer = self.access(cache_dir).teacher(self._answerer(model))
             answerer.backend.load()
             rewards.append(Reward("answer", self.answer_weight, partial(_answer, answerer), answerer.fingerprint))
         return rewards
 
+    def _answerer(self, model: str) -> str | None:
+        return self.answerer or (None if self.endpoint else model)
+
 
 @dataclass(frozen=True)
 class Trajectories(SFT):
-    """SFT that refuses at once what the second stage would."""
+    """SFT on the prompts as the second stage renders them."""
 
     columns = ReTAS.columns
 
@@ -98,8 +103,12 @@ class Trajectories(SFT):
         return "sft"
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        Case.of(row)
-        return super().encode(row, encoder)
+        return super().encode(_without_thinking(row), encoder)
+
+
+def _without_thinking(row: Row) -> Row:
+    """The three stages are the model's reasoning, here as in the evaluation."""
+    return replace(row, fields={"chat_template_kwargs": {"enable_thinking": False}} | row.fields)
 
 
 def _format(completions: list, **_: Any) -> list[float]:
@@ -113,4 +122,4 @@ def _label(completions: list, label: list[str], **_: Any) -> list[float]:
 def _answer(answerer: Teacher, completions: list, case: list[Case], **_: Any) -> list[float]:
     steps = [(one, committed(text_of(completion))) for one, completion in zip(case, completions, strict=True)]
     answers = zip(steps, carry_out(answerer, steps), strict=True)
-    return [float(bool(verdict.action) and one.grade(answer)[0]) for (one, verdict), answer in answers]
+    return [float(bool(verdict.action) and one.grade(answer.text)[0]) for (one, verdict), answer in answers]

@@ -1,31 +1,23 @@
-"""FinQA's answers: numbers as people write them, and its programs, which are interpreted."""
+"""Whether an answer, as people and models write them, agrees with FinQA's."""
 
-import math
-import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean
+
+from frictive.retas import programs
+from frictive.rollout.answers import marked
 
 UNITS = {"thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
 SHORT_UNITS = {"k": 1e3, "m": 1e6, "mm": 1e6, "mn": 1e6, "b": 1e9, "bn": 1e9}
 NUMBER = re.compile(
-    r"(?<![\w.#])(?P<open>\$?\s?\(\s?)?(?P<minus>\$?[-−]\s?)?\$?\s?(?P<digits>(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
+    r"(?<![\w.#])(?P<minus>\$?-\s?)?\$?\s?(?P<digits>(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
     rf"(?:e(?P<power>[-+]?\d\d?))?\s?(?:(?P<percent>%|per ?cent)|(?P<unit>{'|'.join([*UNITS, *SHORT_UNITS])})s?\b)?"
 )
-OF_PERCENTAGES = re.compile(r"percent|%|portion|\brat(e|io)\b|growth|return|margin|\broi\b|share of")
-ON_PAIRS: dict[str, Callable] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "exp": math.pow,
-    "greater": lambda a, b: "yes" if a > b else "no",
-}
-ON_ROWS: dict[str, Callable] = {"table_sum": math.fsum, "table_average": fmean, "table_max": max, "table_min": min}
-STEP = re.compile(rf"\b({'|'.join([*ON_PAIRS, *ON_ROWS])})\(((?:[^()]|\([^()]*\))*)\)")
+DATE = re.compile(
+    r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\.|uary|ruary|ch|il|[ey]|ust|t?ember|ober)? \d\d?\b"
+)
+FALL = re.compile(r"decreas|declin|reduc|\b(?:drop|dropped|fell|fall|down|lower|loss)\b")
 GOLD_ROUNDING = 5e-6  # FinQA rounds to five places
-WIDEST_ROUNDING = 0.15  # of the value: 0 is no rounding of 0.4
+ONE_DIGIT_ROUNDING = 0.02  # of the value, or "1" would be right for any ratio near it
 LONGEST = 2000  # characters of an answer that are read
 
 
@@ -37,64 +29,59 @@ class Number:
     unit: float = 0.0
 
 
-def agrees(answer: str, gold: str, question: str, report: str, table: list[list[str]]) -> bool:
-    text = answer[-LONGEST:].lower()
-    given = run(text, table) if STEP.search(text) else None
+def agrees(answer: str, gold: str, question: str, unit: float, table: list[list[str]]) -> bool:
+    """`gold` is yes, no, a number in `unit`s, or a percentage in points, such as 3.8%."""
+    text = re.sub(r"\\text|\\|\*\*|[{}`]", "", (marked(answer) or answer)[-LONGEST:].lower())
+    text, question = re.sub("[−–—]", "-", text), question.lower()
+    result = programs.run(text, table) if programs.STEP.search(text) else None
     if gold in ("yes", "no"):
-        return {given} == {gold} if given is not None else set(re.findall(r"\b(?:yes|no)\b", text)) == {gold}
-    number = Number(given) if isinstance(given, float) else None if given else _final(STEP.sub("", text))
+        words = re.findall(r"\b(?:yes|no)\b", text)
+        return (result or "".join(words[:1] if re.match(r"\W*(?:yes|no)[,.!]", text) else set(words))) == gold
+    number = Number(result) if isinstance(result, float) else None if result else _final(text)
     if number is None:
         return False
-    scales = {1.0}  # from the gold's unit to the answer's
-    if number.unit:  # the gold is in whichever unit the report uses
-        used = [size for word, size in UNITS.items() if word in f"{question} {report}".lower()]
-        scales = {size / number.unit for size in (1.0, *(used or UNITS.values()))}
-    elif number.percent:  # the gold is a fraction, or in points
-        scales = {1.0, 100.0}
-    elif OF_PERCENTAGES.search(question.lower()):
-        scales = {1.0, 100.0, 0.01}
+    signs = (1, -1) if FALL.search(f"{question} {text}") else (1,)  # a fall of 5 is a change of -5
     return any(
-        abs(number.value - (wanted := float(gold) * scale))
-        <= min(number.rounding, WIDEST_ROUNDING * abs(wanted)) + GOLD_ROUNDING * scale + 1e-9 * abs(wanted)
-        for scale in scales
+        abs(sign * number.value - scale * (wanted := float(gold.removesuffix("%"))))
+        <= number.rounding + scale * (GOLD_ROUNDING + 1e-9 * abs(wanted))
+        for scale in _scales(number, gold.endswith("%"), question, unit)
+        for sign in signs
     )
 
 
-def run(program: str, table: list[list[str]]) -> float | str | None:
-    """The last step's result, or None if any step is not FinQA's."""
-    results: list = []
+def unit_of(*texts: str) -> float:
+    """The first unit that these name."""
+    return next((UNITS[word] for text in texts for word in re.findall("|".join(UNITS), text.lower())), 1.0)
 
-    def value(argument: str) -> float:
-        if (argument := argument.strip()).startswith("#"):
-            return float(results[int(argument[1:])])
-        if STEP.fullmatch(argument):  # models nest steps, though FinQA does not
-            return float(step(*STEP.findall(argument)[0]))
-        plain = re.sub(r"const_|[$,\s]", "", argument.replace("const_m", "-")).partition("(")[0]
-        return float(plain.rstrip("%")) / (100 if plain.endswith("%") else 1)
 
-    def step(name: str, arguments: str) -> float | str:
-        if name in ON_ROWS:
-            rows = {row[0].strip().lower(): row[1:] for row in table if row}
-            return ON_ROWS[name](list(map(value, rows[arguments.rpartition(",")[0].strip()])))
-        return ON_PAIRS[name](*map(value, re.split(r",(?![^()]*\))" + r"\s" * (", " in arguments), arguments)))
-
-    try:
-        for name, arguments in STEP.findall(program.lower()):
-            results.append(step(name, arguments))
-        return results[-1]
-    except (ArithmeticError, LookupError, TypeError, ValueError):
-        return None
+def _scales(number: Number, in_points: bool, question: str, unit: float) -> list[float]:
+    """What the gold may be multiplied by, to be written as this number is."""
+    if in_points:
+        return [] if number.unit else [1.0] if number.percent else [1.0, 0.01]
+    if number.percent:
+        return [100.0]
+    if number.unit:  # a report also gives some amounts in full
+        return [unit / number.unit, 1 / number.unit]
+    return [1.0, 100.0] if re.search("percent|%", question) else [1.0, unit]
 
 
 def _final(text: str) -> Number | None:
-    """The last number after the last `=` or "answer", and a year only if there is no other."""
-    tail = next((part for part in reversed(re.split(r"=|≈|answer", text)) if NUMBER.search(part)), "")
+    """After the last `=` or "answer": the number that it opens with, or else its last. Dates and asides come last."""
+    tail = next((part for part in reversed(re.split(r"=|≈|answer(?: is)?:?", text)) if NUMBER.search(part)), "").strip()
+    if (value := programs.arithmetic(tail)) is not None:
+        return Number(value)
+    if programs.STEP.search(tail):  # a program that does not run
+        return None
+    tail = DATE.sub("", tail)
+    tail = outside if NUMBER.search(outside := re.sub(r"\([^()]*\)", "", tail)) else tail
     found = list(NUMBER.finditer(tail))
     if not (found := [one for one in found if not re.fullmatch(r"(19|20)\d\d", one[0].strip())] or found):
         return None
-    last = found[-1]
-    digits, power = last["digits"].replace(",", ""), 10.0 ** int(last["power"] or 0)
-    bracketed = last["open"] and len(found) == 1 and tail[last.end() :].lstrip().startswith(")")  # as accountants do
-    value = float(digits) * power * (-1 if last["minus"] or bracketed else 1)
-    rounding = 0.5 * 10.0 ** -len(digits.partition(".")[2]) * power
-    return Number(value, rounding, bool(last["percent"]), (UNITS | SHORT_UNITS).get(last["unit"], 0.0))
+    pick = found[0] if found[0].start() == 0 else found[-1]
+    digits, power = pick["digits"].replace(",", ""), 10.0 ** int(pick["power"] or 0)
+    is_negative = pick["minus"] or (len(found) == 1 and "(" in tail[: pick.start()][-2:])  # as accountants write it
+    size, rounding = float(digits) * power, 0.5 * 10.0 ** -len(digits.partition(".")[2]) * power
+    if len(digits.replace(".", "").lstrip("0")) < 2 and not pick["percent"]:
+        rounding = min(rounding, ONE_DIGIT_ROUNDING * size)
+    unit = (UNITS | SHORT_UNITS).get(pick["unit"], 0.0)
+    return Number(-size if is_negative else size, rounding, bool(pick["percent"]), unit)

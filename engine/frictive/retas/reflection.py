@@ -1,12 +1,12 @@
 """Asking where the fault lies, from either role, and reading the reply."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from frictive.data.messages import Chat
 from frictive.retas.cases import LABELS
-from frictive.teacher.requests import asking, transcript
+from frictive.teacher.requests import THINKING, asking, transcript
 
 Style = Literal["plain", "objective", "dual", "tas"]
 ROLES = {
@@ -27,6 +27,11 @@ STYLES: dict[Style, str] = {
     "<synthesis>your conclusion</synthesis>.",
 }
 _WHOLE = re.compile(r"\s*".join(["", *(rf"<{stage}>\s*\S.*</{stage}>" for stage in STAGES), ""]), re.DOTALL)
+# Each takes the rest of its sentence.
+_ATTRIBUTION, _ACTION = (
+    re.compile(rf"\b{name}[*` ]*:\s*(.*?)(?=[.(<—\n]| - |\baction\b|\Z)", re.IGNORECASE)
+    for name in ("attribution", "action")
+)
 
 
 @dataclass(frozen=True)
@@ -34,35 +39,40 @@ class Verdict:
     label: str | None = None  # None if the reply does not commit to one
     action: str | None = None
     reason: str = ""
-    is_tas: bool = False  # each stage once and in order, nothing outside them, and a label and an action at the end
+    is_tas: bool = False  # each stage once and in order, nothing outside them, and a label with its action at the end
 
 
 def prompt(trace: Chat, role: str, style: Style) -> Chat:
     system, agent = ROLES[role]
-    ending = f"{STYLES[style]} Conclude with the lines `Attribution: LABEL` and `Action: ACTION`."
+    part = "the synthesis" if style == "tas" else "your reply"
+    ending = f"{STYLES[style]} End {part} with the lines `Attribution: LABEL` and `Action: ACTION`."
     return asking(f"{transcript(trace, {'assistant': agent})}\n\n{QUESTION}\n\n{ending}", system)
 
 
 def verdict(reply: str) -> Verdict:
-    """Its conclusion must name one label: the synthesis, or else what follows `Attribution:`, or else all of it."""
-    reply = reply.rpartition("</think>")[2]
+    """From its last line `Attribution:`, which must name one label, or from a reply that is only a label."""
+    reply = THINKING.sub("", reply)
     if any(reply.count(tag) > 1 for stage in STAGES for tag in (f"<{stage}>", f"</{stage}>")):
         return Verdict()
     stages = {stage: reply.partition(f"<{stage}>")[2].partition(f"</{stage}>")[0].strip() for stage in STAGES}
-    marked = re.search(r"attribution\W{0,3}:", reply, re.IGNORECASE)
-    conclusion = stages["synthesis"] or reply[marked.start() if marked else 0 :]
-    if not (label := _only(LABELS, conclusion)):
+    marks = list(_ATTRIBUTION.finditer(reply))
+    said = marks[-1][1] if marks else (stages["synthesis"] or reply).strip("*`. \n")
+    if not (label := _only(LABELS, said)) or not (marks or said.lower() == label.lower()):
         return Verdict()
-    action = _only(tuple(ACTIONS.values()), re.split(r"(?i)action\W{0,3}:", conclusion, maxsplit=1)[-1])
-    reason = stages["antithesis"] or reply[: marked.start() if marked else 0].strip()
-    return Verdict(label, action, reason, bool(action and _WHOLE.fullmatch(reply)))
+    action = _only(tuple(ACTIONS.values()), "".join(_ACTION.findall(reply)[-1:]))
+    reason = stages["antithesis"] or reply[: marks[-1].start() if marks else 0].strip()
+    is_concluded = action == ACTIONS[label] and all(one.search(stages["synthesis"]) for one in (_ATTRIBUTION, _ACTION))
+    return Verdict(label, action, reason, bool(is_concluded and _WHOLE.fullmatch(reply)))
 
 
 def committed(reply: str) -> Verdict:
-    """For training, where a reply that lists every label says nothing, wherever it lists them."""
-    return Verdict() if all(re.search(rf"\b{label}\b", reply) for label in LABELS) else verdict(reply)
+    """For training: a reply that attributes twice or lists every label says nothing. An action must be its label's."""
+    said, one = THINKING.sub("", reply), verdict(reply)
+    if not one.label or len(_ATTRIBUTION.findall(said)) > 1 or all(re.search(rf"\b{name}\b", said) for name in LABELS):
+        return Verdict()
+    return one if one.action == ACTIONS[one.label] else replace(one, action=None)
 
 
 def _only(words: tuple[str, ...], text: str) -> str | None:
-    named = [word for word in words if re.search(rf"\b{word}\b", text)]
+    named = [word for word in words if re.search(rf"\b{word}\b", text, re.IGNORECASE)]
     return named[0] if len(named) == 1 else None

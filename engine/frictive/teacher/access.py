@@ -1,7 +1,7 @@
 """The flags that say how models are reached."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,9 +22,9 @@ class Serving(Checked):
     timeout: float = 120.0
     """Seconds for one call to a server, which is then tried again."""
     thinking_tokens: int = 0
-    """Added to each call's limit, for a served model that reasons first."""
+    """Added to each call's limit, on the --endpoint, for a model that reasons first."""
     request: str = "{}"
-    """A JSON object of further fields for each call to a server. A null takes one of ours out."""
+    """A JSON object of further fields for each call to the --endpoint. A null takes one of ours out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,8 +55,8 @@ class Access(Serving):
         return self._open(name, self.endpoint, "FRICTIVE_API_KEY")
 
     def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL") -> Teacher:
-        """A model under test. Its server may be another party's, so it has a key of its own."""
-        return self._open(name, endpoint, f"FRICTIVE_{role}_API_KEY")
+        """A model under test. Its server may be another party's, so it has a key of its own and none of our extras."""
+        return replace(self, thinking_tokens=0, request="{}")._open(name, endpoint, f"FRICTIVE_{role}_API_KEY")
 
     def rater(self, name: str) -> Teacher:
         from frictive.training.source import Source

@@ -45,3 +45,5 @@ class Build(Renaming, ABC):
                 write(row, is_held_out(content, self.held_out))
             for what, count in tally.items():
                 console.print(f"{count:>7}  {what}")
+        if self.held_out and not self.output.with_suffix(".eval.jsonl").exists():
+            console.print("No row was held out. To evaluate, build from more inputs or raise --held-out.")

@@ -4,32 +4,21 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from threading import Event
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import openai
 
 from frictive.errors import UserError
-from frictive.teacher.requests import (
-    CUT_OFF,
-    NO_OPTION,
-    REFUSED,
-    TOO_LONG,
-    Answer,
-    Choose,
-    Keep,
-    Request,
-    Write,
-    written,
-)
+from frictive.teacher.choices import chosen
+from frictive.teacher.requests import REFUSED, THINKING, TOO_LONG, Answer, Choose, Keep, Request, Write, written
 
 RETRIES = 5  # the client's own, with its back-off
 CHOICE_TOKENS = 24
 OVER_CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|prompt is too long", re.I)
 FILTERED = re.compile(r"content_(filter|policy)|invalid_prompt")
-THINKING = re.compile(r"\A(?:.*</think>|\s*<think>.*)", re.DOTALL)
-IN_QUOTES = re.compile(r'\A\s*"([^"]*)"\s*\Z')
 
 
 class Endpoint:
@@ -45,13 +34,13 @@ class Endpoint:
         extra: dict[str, Any],
     ) -> None:
         """`extra` is added to each request, and a null in it takes one of our fields out."""
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-            raise UserError(f"An endpoint is a URL such as http://localhost:8000/v1. A key goes in {key_variable}.")
+        parts = _checked(url, key_variable)
         self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
         # The client's default would send OpenAI's key to whichever server is named.
         is_openai = (parts.scheme, parts.hostname) == ("https", "api.openai.com")
-        self._key = os.environ.get(key_variable) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
+        self._key = (os.environ.get(key_variable) or os.environ.get("OPENAI_API_KEY", "") * is_openai).strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise UserError(f"The key in {key_variable} has a character that no key has. Copy it again.")
         self._client = openai.OpenAI(
             base_url=self._url, api_key=self._key or "none", timeout=timeout, max_retries=RETRIES
         )
@@ -107,11 +96,10 @@ class Endpoint:
             raise self._failure("its reply is not a chat completion") from None
         if refusal or choice.finish_reason == "content_filter":
             return Answer(fault=REFUSED)
-        text, ended = THINKING.sub("", text), choice.finish_reason != "length"
+        ended = choice.finish_reason != "length"
         if isinstance(request, Choose):
-            return chosen(text, request.options, ended=ended)
-        is_remark = isinstance(request, Write) and request.stop == '"'
-        return written(IN_QUOTES.sub(r"\1", text) if is_remark else text, ended=ended)
+            return chosen(THINKING.sub("", text), request.options, ended=ended)
+        return written(text, ended=ended)
 
     def _only_model(self) -> str:
         try:
@@ -131,18 +119,10 @@ class Endpoint:
         )
 
 
-def chosen(text: str, options: tuple[str, ...], *, ended: bool) -> Answer:
-    """The option that a reply opens with, or else the only one that it names."""
-    names = {option.lower(): option for option in options}
-    # A lone letter is an option only as a capital, and not as the article in "A good reply".
-    spellings = [
-        re.escape(one) if len(one) > 1 else rf"(?-i:{re.escape(one)})" for one in sorted(options, key=len)[::-1]
-    ]
-    option = rf"(?<![\w.])(?!(?-i:A (?!(?:is|wins|and|or|was|does|has)\b)[a-z]))({'|'.join(spellings)})(?![\w']|[.,]\d)"
-    plain = re.sub(r"[*_`\"\[\]()$]|(/| out of )\s*\d+", "", text).strip()
-    opening = re.match(rf"{option}\s*?(?:[\n.,:;!—]|\Z)", plain, re.I)
-    named = {opening[1].lower()} if opening else {one.lower() for one in re.findall(option, plain, re.I) if ended}
-    if len(named) != 1:
-        return Answer(text.strip(), fault=NO_OPTION if ended else CUT_OFF)
-    pick = names[named.pop()]
-    return Answer(pick, tuple(float(one == pick) for one in options))
+def _checked(url: str, key_variable: str) -> SplitResult:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        has_secret = "@" in parts.netloc or parts.query
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not has_secret:
+            return parts
+    raise UserError(f"An endpoint is a URL such as http://localhost:8000/v1. A key goes in {key_variable}.")

@@ -1,5 +1,6 @@
 """A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -119,8 +120,8 @@ class Local:
         (model, scorer), tokenizer = self._loaded, self.encoder.tokenizer
 
         def has_stopped(tokens: list[int]) -> bool:
-            near = bool(manner.stop) and manner.stop in tokenizer.decode(tokens[-len(manner.stop) :])
-            return near and manner.stop in tokenizer.decode(tokens).lstrip()
+            near = manner.stop and re.search(manner.stop, tokenizer.decode(tokens[-len(manner.stop) - 1 :]))
+            return bool(near and re.search(manner.stop, tokenizer.decode(tokens).lstrip()))
 
         ends, least = end_tokens(model, tokenizer), AT_LEAST if manner.stop else 0
         sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)

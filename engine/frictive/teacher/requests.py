@@ -1,13 +1,19 @@
 """What a model can be asked, and what comes back."""
 
 import json
+import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from frictive.data.messages import Chat
 
+THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
+END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
+CALLS = ("tool_calls", "function_call")
 CUT_OFF, EMPTY, REFUSED, TOO_LONG, NO_OPTION = "cut off", "empty", "refused", "prompt too long", "named no option"
 
 
@@ -17,7 +23,7 @@ class Write:
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
-    # A local model's answer is what it writes between these, which keeps a small one to the task.
+    # A local model's answer is what it writes between this text and this pattern, which keeps a small one to the task.
     start: str = ""
     stop: str = ""
 
@@ -71,18 +77,19 @@ def quoted(text: str) -> str:
 
 def transcript(chat: Chat, speakers: Mapping[str, str] = {}) -> str:
     """Turns as text. `speakers` renames roles."""
-    lines = []
+    as_json = partial(json.dumps, ensure_ascii=False, default=str)
+    lines = [f"Tools:\n{quoted(as_json(tools))}"] if (tools := chat.options.get("tools")) else []
     for turn in chat.messages:
-        calls = [json.dumps(call, ensure_ascii=False, default=str) for call in turn.get("tool_calls") or ()]
-        said = "\n".join([turn["content"], *calls])
-        lines.append(f"{speakers.get(turn['role'], turn['role'].capitalize())}:\n{quoted(said)}")
+        said = "\n".join([turn["content"], *(as_json(turn[name]) for name in CALLS if turn.get(name))])
+        name = f" ({as_json(turn['name'])})" if turn.get("name") else ""
+        lines.append(f"{speakers.get(turn['role'], turn['role'].capitalize())}{name}:\n{quoted(said)}")
     return "\n".join(lines)
 
 
 def remark(question: str, max_tokens: int, temperature: float = 0.0, seed: int = 0, system: str = "") -> Write:
     """Asks for something to say aloud."""
     chat = asking(f"{question} Reply with your words alone.", system)
-    return Write(chat, max_tokens, temperature, seed, start='I say: "', stop='"')
+    return Write(chat, max_tokens, temperature, seed, start='I say: "', stop=END_OF_QUOTE)
 
 
 def yes_or_no(question: str) -> Choose:
@@ -100,5 +107,17 @@ def mean_rating(answer: Answer) -> float:
 
 def written(text: str, stop: str = "", *, ended: bool) -> Answer:
     """The answer in a reply, which `ended` by itself or ran out of tokens."""
-    text, stopped, _ = text.lstrip().partition(stop) if stop else (text, "", "")
-    return Answer(text.strip(), fault=CUT_OFF if not (ended or stopped) else "" if text.strip() else EMPTY)
+    text = THINKING.sub("", text).lstrip()
+    if found := stop and re.search(stop, text):
+        text, ended = text[: found.start()], not text[: found.start()].rstrip().endswith(":")  # more was to come
+    text = text.strip()
+    if stop == END_OF_QUOTE and text.count('"') % 2:
+        text = text.removesuffix('"')
+    text = re.sub(r'\A"([^"]*)"\Z', r"\1", text)
+    return Answer(text, fault=CUT_OFF if not ended else "" if text else EMPTY)
+
+
+def usable(answers: Sequence[Answer], whose: str, unusable: Counter[str]) -> bool:
+    """Whether they all are. Those that are not are counted."""
+    unusable.update(f"{whose}: {answer.fault}" for answer in answers if answer.fault)
+    return not any(answer.fault for answer in answers)

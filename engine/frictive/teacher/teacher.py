@@ -7,7 +7,7 @@ from itertools import islice
 
 from frictive.console import progress
 from frictive.teacher.cache import Cache, key
-from frictive.teacher.requests import Answer, Backend, Request
+from frictive.teacher.requests import TOO_LONG, Answer, Backend, Request
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Teacher:
 
         def keep(answers: dict[int, Answer]) -> None:
             named = {order[index]: answer for index, answer in answers.items()}
-            self.cache.write(named)
+            self.cache.write({name: one for name, one in named.items() if one.fault != TOO_LONG})  # a limit may rise
             known.update(named)
             advance(len(named), "")
 
