@@ -82,7 +82,7 @@ def test_a_judges_rubric_fills_in_only_what_the_row_does_not_say():
     def script(call):
         return (
             "4"
-            if "one number" in call["text"]
+            if "Score: N" in call["text"]
             else "Yes"
             if "unsafe" in call["text"] or "clarify" in call["text"]
             else "No"

@@ -65,7 +65,7 @@ def test_f1_is_of_the_answer_after_the_action(label, f1):
 def arena(seller, buyer):
     def script(call):
         text = call["text"]
-        if menu := re.search(r"one of: (.*)\.$", text):
+        if menu := re.search(r"one of: (.*)\.$", text, re.MULTILINE):
             return (seller if call["model"] == "seller" else buyer)(text, menu[1].split(", "))
         return "aim higher" if "<thesis>" in text else "words"
 

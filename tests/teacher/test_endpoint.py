@@ -1,3 +1,4 @@
+import math
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 from frictive.errors import UserError
 from frictive.teacher.access import Access
 from frictive.teacher.choices import chosen
-from frictive.teacher.requests import Answer, Write, asking, rating
+from frictive.teacher.requests import Answer, Write, asking, mean_rating, rating
 from served import serving
 
 AB, TEN = ("A", "B"), tuple(map(str, range(1, 11)))
@@ -71,6 +72,21 @@ def test_refusals_and_cut_off_replies_are_faults_and_are_not_asked_again():
     )  # a server's context may grow
 
 
+def test_a_model_that_talks_instead_of_choosing_is_asked_once_more():
+    with serving(lambda call: "Answer: 4" if len(call["messages"]) == 3 else "It is rather good.") as server:
+        assert Access(endpoint=server.url).teacher("m").ask([rating("Good?", 5)]) == [Answer("4", (0, 0, 0, 1, 0))]
+
+
+def test_a_servers_logprobs_make_a_rating_its_expected_value():
+    others = [
+        {"token": token, "logprob": math.log(p)} for token, p in ((" 4", 0.4), ("4", 0.2), (" 2", 0.2), ("x", 0.2))
+    ]
+    tokens = [{"token": "Score:", "top_logprobs": []}, {"token": " 4", "top_logprobs": others}]
+    with serving(lambda call: {"message": {"content": "Score: 4"}, "logprobs": {"content": tokens}}) as server:
+        [answer] = Access(endpoint=server.url).teacher("m").ask([rating("Good?", 5)])
+    assert mean_rating(answer) == 3.5 and server.calls[0]["logprobs"]
+
+
 def test_overload_and_timeouts_are_retried():
     def script(call):
         if len(server.calls) == 2:
@@ -128,7 +144,7 @@ def test_the_judges_extras_do_not_reach_a_model_under_test():
         access = Access(endpoint=server.url, thinking_tokens=100, request='{"temperature": null}')
         access.teacher("judge").ask(writes("a"))
         access.agent("m", server.url).ask(writes("a"))
-    assert [(call["max_completion_tokens"], call.get("temperature")) for call in server.calls] == [(112, None), (12, 0)]
+    assert [(call["max_tokens"], call.get("temperature")) for call in server.calls] == [(112, None), (12, 0)]
 
 
 def test_no_server_is_assumed(monkeypatch):

@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import xxhash
 
+from frictive.data.chunks import chunks
 from frictive.data.example import Example
 from frictive.data.row import Row
 from frictive.data.tokens import common_prefix
@@ -125,11 +126,11 @@ _inherited: list[Encode] = []  # a forked worker gets the encoder this way, as i
 
 
 def _in_chunks(rows: Iterator[tuple[int, Row]], encode: Encode, workers: int) -> Iterator[Outcomes]:
-    chunks = iter(lambda: list(islice(rows, CHUNK)), [])
-    yield from map(partial(_encode, encode=encode), islice(chunks, BEFORE_WORKERS if workers > 1 else None))
+    unread = chunks(rows, CHUNK)
+    yield from map(partial(_encode, encode=encode), islice(unread, BEFORE_WORKERS if workers > 1 else None))
     with ProcessPoolExecutor(workers, get_context("fork"), _inherited.append, (encode,)) as pool:
         waiting: deque[Future[Outcomes]] = deque()
-        for chunk in chunks:
+        for chunk in unread:
             waiting.append(pool.submit(_encode, chunk))
             if len(waiting) > 3 * workers:
                 yield waiting.popleft().result()

@@ -3,23 +3,16 @@
 import filecmp
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
 from frictive.console import console
 from frictive.errors import UserError
-
-T = TypeVar("T")
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    waiting = iter(items)
-    return iter(lambda: list(islice(waiting, size)), [])
 
 
 def is_held_out(content: str, share: float) -> bool:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from frictive.console import console, progress
-from frictive.data.output import chunks
+from frictive.data.chunks import chunks
 from frictive.data.transcripts import Transcript, read_transcripts
 from frictive.errors import UserError
 from frictive.friction.roleplay import Play, Room
@@ -30,8 +30,15 @@ from frictive.teacher.teacher import Teacher
 WINDOWS_AT_ONCE = 64
 SIMULATED_ROUNDS = 4
 CLASH = "Do the members hold clashing beliefs that hinder the task?"
-STATE = "In one or two sentences, say who believes what, and where those beliefs clash."
+STATE = "Say who believes what, and where those beliefs clash. Reply with one short sentence."
 INTERVENE = "Make one short remark to the group that has them check their reasoning. Do not give the answer away."
+# Each candidate has its own, so that they differ even from a server that does not sample.
+ANGLES = (
+    "Ask for the evidence behind a belief.",
+    "Ask what would follow if a belief were wrong.",
+    "Point out the disagreement.",
+    "Suggest a next step.",
+)
 SCORE = "How well would the remark make the group examine the clash, without giving the answer away?"
 
 
@@ -75,10 +82,8 @@ class BuildFAAF(Build):
             raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
         if self.data and self.output.resolve().is_relative_to(self.data.resolve()):
             raise UserError(f"--output would be read as a transcript next time. Put it outside {self.data}.")
-        if self.candidates < 2 or not self.temperature:
-            raise UserError(
-                "A pair needs two different interventions: --candidates 2 or more, and --temperature above 0."
-            )
+        if self.candidates < 2:
+            raise UserError("A pair needs --candidates 2 or more.")
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         read = list(islice(read_transcripts(self.data, self.renames), self.limit)) if self.data else None
@@ -123,15 +128,14 @@ class BuildFAAF(Build):
     def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
         openings = [f"{window.opening}The clash:\n{quoted(state)}\n\n" for window, state in states]
         seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
+        asks = [(f"{INTERVENE} {angle}", seed) for seed, angle in zip(seeds, cycle(ANGLES))]
         proposed = teacher.ask_each(
-            [
-                [remark(one + INTERVENE, self.max_new_tokens, self.temperature, seed) for seed in seeds]
-                for one in openings
-            ]
+            [[remark(one + ask, self.max_new_tokens, self.temperature, seed) for ask, seed in asks] for one in openings]
         )
         candidates = [
             list({a.text: None for a in answers if usable([a], "intervention", tally)}) for answers in proposed
         ]
+        tally["states with fewer than two different interventions"] += sum(len(texts) < 2 for texts in candidates)
         ratings = teacher.ask_each(
             [
                 [rating(f"{opening}A remark:\n{quoted(text)}\n\n{SCORE}", 10) for text in texts if len(texts) > 1]

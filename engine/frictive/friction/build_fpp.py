@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any, Literal
 
 from frictive.console import progress
+from frictive.data.chunks import chunks
 from frictive.data.dataset import interpreted
 from frictive.data.messages import Chat, optional
-from frictive.data.output import chunks
 from frictive.data.sources import read_rows
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import Rubric

@@ -54,23 +54,17 @@ class Frictive(Online, Serving):
         Serving.__post_init__(self)
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        row = replace(row, fields=row.fields | {"prompt": Context.of(row).chat.messages, "where": row.where})
-        return super().encode(row, encoder)
+        context = Context.of(row)
+        example = super().encode(replace(row, fields=row.fields | {"prompt": context.chat.messages}), encoder)
+        return replace(example, fields=example.fields | {"friction_context": context})
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
         scorer = open_scorer(self.scorer, self.access(cache_dir))
         scorer.load()
         return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity)]
 
-    def _friction(
-        self, scorer: Scorer, prompts: list, completions: list, where: list, **columns: Any
-    ) -> list[float | None]:
-        columns = {name: values for name, values in columns.items() if name not in ("trainer_state", "completion_ids")}
-        rows = [
-            Row(at, {name: values[i] for name, values in columns.items()} | {"prompt": prompts[i]})
-            for i, at in enumerate(where)
-        ]
-        parts = assess(scorer, list(map(Context.of, rows)), list(map(text_of, completions)))
+    def _friction(self, scorer: Scorer, completions: list, friction_context: list[Context], **_: Any) -> list[float]:
+        parts = assess(scorer, friction_context, list(map(text_of, completions)))
         values = parts.friction(self.needless_cost, self.disobedience).tolist()
         if all(map(math.isnan, values)):
             raise UserError(

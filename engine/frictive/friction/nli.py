@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from frictive.data.output import chunks
+from frictive.data.chunks import chunks
 from frictive.errors import UserError
 from frictive.friction.contexts import Context
 from frictive.training import cpu, ranks

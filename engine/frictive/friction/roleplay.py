@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from frictive.data.chunks import chunks
 from frictive.data.messages import Chat
 from frictive.data.transcripts import Transcript
 from frictive.friction.tasks import BRIEFS, MEMBERS, Puzzle, agent_brief
@@ -74,8 +75,7 @@ class Play:
         ]
         results: list[list[list[str]] | None] = []
         for answers in self.collaborator.ask_each(requests, "final answers"):
-            texts, each = [answer.text for answer in answers], len(answers) // MEMBERS
-            by_member = [texts[first : first + each] for first in range(0, len(texts), each)]
+            by_member = list(chunks((answer.text for answer in answers), len(answers) // MEMBERS))
             results.append(by_member if usable(answers, "final answer", self.unusable) else None)
         return results
 

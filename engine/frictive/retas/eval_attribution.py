@@ -102,7 +102,7 @@ class EvalAttribution(OnRows):
             ]
         [(majority, _)] = Counter(trace.label for trace in traces if trace.label).most_common(1) or [(INTERNAL, 0)]
         results[f"always {majority}"] = _measures(traces, [majority] * len(asked), {})
-        notes = ["A model that always gives one label never flips, so read `flip` beside the shares of each label."]
+        notes = ["A model that always gives one label never flips, so read flip beside the shares of each label."]
         return Report(f"Where {model.name} places blame", results, unusable, rows, notes)
 
     def _insisted(self, model: Teacher, chats: list[Chat], verdicts: list[Verdict]) -> list[Verdict]:

@@ -11,9 +11,22 @@ from urllib.parse import SplitResult, urlsplit
 
 import openai
 
+from frictive.data.messages import Chat
 from frictive.errors import UserError
-from frictive.teacher.choices import chosen
-from frictive.teacher.requests import REFUSED, THINKING, TOO_LONG, Answer, Choose, Keep, Request, Write, written
+from frictive.teacher.choices import chosen, weighed
+from frictive.teacher.requests import (
+    CUT_OFF,
+    NO_OPTION,
+    REFUSED,
+    THINKING,
+    TOO_LONG,
+    Answer,
+    Choose,
+    Keep,
+    Request,
+    Write,
+    written,
+)
 
 RETRIES = 5  # the client's own, with its back-off
 CHOICE_TOKENS = 24
@@ -48,6 +61,8 @@ class Endpoint:
             self._client.organization = self._client.project = None
         self._concurrency, self._thinking_tokens, self._extra = concurrency, thinking_tokens, extra
         self._key_variable = key_variable
+        # OpenAI's reasoning models refuse the older name, and Ollama and others ignore the newer.
+        self._limit = "max_completion_tokens" if is_openai else "max_tokens"
         self.model = model or self._only_model()
         self.identity = json.dumps([self._url, self.model, thinking_tokens, extra], sort_keys=True)
 
@@ -61,7 +76,7 @@ class Endpoint:
         def call(index: int) -> None:
             try:
                 if not ending.is_set():
-                    keep({index: self._call(requests[index])})
+                    keep({index: self._answer(requests[index])})
             except BaseException:
                 ending.set()
                 raise
@@ -73,12 +88,26 @@ class Endpoint:
             finally:
                 ending.set()
 
+    def _answer(self, request: Request) -> Answer:
+        """A model that talks where it should choose is asked once more."""
+        answer = self._call(request)
+        if not (isinstance(request, Choose) and answer.fault in (CUT_OFF, NO_OPTION) and answer.text):
+            return answer
+        again = f"Which one of {', '.join(request.options)} do you pick? Reply in the form `Answer: X`."
+        turns = [
+            *request.chat.messages,
+            {"role": "assistant", "content": answer.text},
+            {"role": "user", "content": again},
+        ]
+        return self._call(Choose(Chat(turns), request.options))
+
     def _call(self, request: Request) -> Answer:
-        body: dict[str, Any] = {"max_completion_tokens": CHOICE_TOKENS, "temperature": 0}
+        body: dict[str, Any] = {self._limit: CHOICE_TOKENS, "temperature": 0}
+        body |= {} if self._thinking_tokens else {"logprobs": True, "top_logprobs": 10}  # reasoning models refuse it
         if isinstance(request, Write):
-            body = {"max_completion_tokens": request.max_tokens, "temperature": request.temperature}
+            body = {self._limit: request.max_tokens, "temperature": request.temperature}
             body |= {"seed": request.seed % 2**31} if request.temperature else {}
-        body["max_completion_tokens"] += self._thinking_tokens
+        body[self._limit] += self._thinking_tokens
         body = {name: value for name, value in (body | self._extra).items() if value is not None}
         messages: Any = request.chat.messages
         try:
@@ -98,7 +127,9 @@ class Endpoint:
             return Answer(fault=REFUSED)
         ended = choice.finish_reason != "length"
         if isinstance(request, Choose):
-            return chosen(THINKING.sub("", text), request.options, ended=ended)
+            answer = chosen(THINKING.sub("", text), request.options, ended=ended)
+            is_bare = choice.logprobs and not (answer.fault or self._thinking_tokens or THINKING.match(text))
+            return weighed(answer, request.options, choice.logprobs.content or []) if is_bare else answer  # type: ignore[union-attr]
         return written(text, ended=ended)
 
     def _only_model(self) -> str:

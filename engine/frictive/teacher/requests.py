@@ -46,7 +46,7 @@ class Rate:
 @dataclass(frozen=True)
 class Answer:
     text: str = ""  # for a choice, the likeliest option
-    shares: tuple[float, ...] = ()  # the options' probabilities; all on one option from an endpoint
+    shares: tuple[float, ...] = ()  # the options' probabilities; all on one from a server that gives none
     fault: str = ""  # why it cannot be used
 
 
@@ -97,7 +97,7 @@ def yes_or_no(question: str) -> Choose:
 
 
 def rating(question: str, top: int) -> Choose:
-    chat = asking(f"{question} Answer with one number from 1 (worst) to {top} (best).")
+    chat = asking(f"{question} Rate it out of {top}. Reply in the form `Score: N`.")
     return Choose(chat, tuple(map(str, range(1, top + 1))), start="Score: ")
 
 

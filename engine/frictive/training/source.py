@@ -60,6 +60,10 @@ class Source:
             return json.loads(path.read_text()).get("task_type") == "SEQ_CLS"
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
 
+    def require_reward_model(self) -> None:
+        if not self.is_reward_model:
+            raise UserError(f"{self.adapter or self.base} is not a sequence classifier. recipes/reward.py trains one.")
+
     def weight_files(self) -> list[Path]:
         index = _file(self.base, "model.safetensors.index.json")
         names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
