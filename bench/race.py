@@ -1,46 +1,48 @@
-"""Times training steps of Frictive and of TRL on the same model, rows, batch and precision.
+"""Races Frictive against TRL on the same model, rows, batch and precision, and checks that the losses agree.
 
     python bench/race.py --method faaf --data rows.jsonl
+    python bench/race.py --method faaf --data rows.jsonl --betas 1 0.5 2 4   # a sweep, in whole commands
 
-Each contestant runs in a process of its own, one after the other. Both have the reference precomputed and no
-activation checkpointing, and keep freed memory. TRL runs at each of `--trl-micro-batches`, and its fastest counts.
+Each run is a command of its own, one after the other. Neither side checkpoints activations, and both keep freed memory
+and save the model. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by length, and its fastest
+counts.
 """
 
+import json
+import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from importlib import import_module
-from multiprocessing import get_context
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any, Literal
 
 import numpy as np
-import torch
 import tyro
-from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
 
 import machine
+from frictive.cli.methods import method_named
 from frictive.data import forms, friction, samples
+from frictive.data.chunks import chunks
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.errors import UnusableRow
-from frictive.methods import METHODS
 from frictive.training import ranks
-from frictive.training.settings import DEMO_MODEL, Settings
+from frictive.training.settings import DEMO_MODEL
 from frictive.training.source import Source
 
-PRECISION: Literal["bf16", "fp32"] = "bf16" if machine.DEVICE.type == "cuda" else "fp32"
+ROOT = Path(__file__).resolve().parents[1]
 LEARNING_RATE = 1e-6
+BETAS = {"faaf": 1.0, "dpo": 0.1, "ipo": 0.5}
 
 
 @dataclass(frozen=True)
 class Race:
-    method: Literal["faaf", "dpo"] = "faaf"
+    method: Literal["faaf", "dpo", "ipo", "sft", "reward"] = "faaf"
     data: str = samples.TRAIN
     model: str = DEMO_MODEL
     name: str = "sample"
@@ -49,63 +51,45 @@ class Race:
     """Timed steps. One more comes first, to warm up."""
     batch_size: int = 8
     lora_r: int = 0
+    ranks: int = 1
     max_length: int = 1024
     """Longer rows are left out, since the two shorten them differently."""
+    words: tuple[int, int] | None = None
+    """For FAAF: replace each state and reply by from this to that many of the file's words."""
+    betas: tuple[float, ...] = ()
+    """One command for each, on one cache. All but the first find it warm."""
     trl_micro_batches: tuple[int, ...] = (1, 2)
-    lend_onednn: bool = False
-    """Also run TRL's fastest with Frictive's CPU matrix product, to show what is left of the lead without it."""
-    subclass: bool = False
-    """Also run TRL's trainer as examples/trl_dpo.py subclasses it."""
+    trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass"], ...] = ()
+    """Also run TRL's fastest with no precomputed reference, with our CPU product, or as examples/trl_dpo.py has it."""
     seed: int = 0
     results: Path = machine.RESULTS
 
 
 @dataclass(frozen=True)
 class Result:
+    """Of the first command, but for `commands`."""
+
     seconds: list[float]
     losses: list[float]
     peak_bytes: int
+    share_of_peak_flops: float | None
+    commands: list[float]  # seconds, start to end
 
     @property
     def step_seconds(self) -> float:
-        return float(np.median(self.seconds[1:]))
-
-
-class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.perf_counter()
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        torch.get_device_module(machine.DEVICE).synchronize()
-        self.seconds.append(time.perf_counter() - self.began)
-
-
-def trainer_arguments(folder: Path) -> dict[str, Any]:
-    """TRL at its fastest."""
-    return {
-        "output_dir": str(folder / "trl"),
-        "num_train_epochs": 1,
-        "gradient_checkpointing": False,
-        "bf16": PRECISION == "bf16",
-        "optim": "adamw_torch_fused",
-        "use_cpu": machine.DEVICE.type == "cpu",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-    }
+        return median(self.seconds[1:])
 
 
 def draw(race: Race) -> list[Row]:
     """Shuffled rows that Frictive neither skips nor shortens."""
-    method, encoder = METHODS[race.method](), Source.find(race.model).encoder(race.max_length)
-    rows = list(read_rows(race.data, method.columns))
-    random.Random(race.seed).shuffle(rows)
-    drawn = []
+    method, encoder = method_named("race", [race.method])[0](), Source.find(race.model).encoder(race.max_length)
+    rows, drawn, rng = list(read_rows(race.data, method.columns)), [], random.Random(race.seed)
+    rng.shuffle(rows)
+    words = " ".join(row.fields["chosen"] for row in rows).split() if race.words else []
     for row in rows:
+        for name in ("frictive_state", *forms.SIDES) if race.words else ():
+            start = rng.randrange(len(words) - race.words[1])
+            row = replace(row, fields=row.fields | {name: " ".join(words[start:][: rng.randint(*race.words)])})
         with suppress(UnusableRow):
             if not any(sequence.shortened for sequence in method.sequences(row, encoder).values()):
                 drawn.append(row)
@@ -114,104 +98,97 @@ def draw(race: Race) -> list[Row]:
     sys.exit(f"{race.data} has only {len(drawn)} usable rows. Lower --steps.")
 
 
-def frictive(race: Race, rows: list[Row], folder: Path) -> Result:
-    from datasets import Dataset
-
-    from frictive.training.job import prepare
-    from frictive.training.run import train
-
-    Dataset.from_list([row.fields for row in rows]).to_parquet(folder / "rows.parquet")
-    settings = Settings(
-        model=race.model,
-        data=str(folder / "rows.parquet"),
-        max_length=race.max_length,
-        output_dir=folder / "run",
-        cache_dir=folder / "cache",
-        batch_size=race.batch_size,
-        shuffle=False,
-        lora_r=race.lora_r,
-        learning_rate=LEARNING_RATE,
-        precision=PRECISION,
-    )
-    train(prepare(METHODS[race.method](), settings, []))
-    lines = [row.fields for row in read_rows(str(folder / "run" / "metrics.jsonl"), [])]
-    return Result([line["seconds"] for line in lines], [line["loss"] for line in lines], ranks.peak_bytes())
-
-
-def as_pairs(row: Row, method: str) -> list[dict[str, Any]]:
+def for_trl(row: Row, method: str) -> list[dict[str, Any]]:
     """TRL has no FAAF. IPO on the conditioned and the unconditioned pair scores the same four sequences."""
-    pair = forms.pair(row)
+    pair: Any = forms.demonstration(row) if method == "sft" else forms.pair(row)
     plain = {"prompt": pair.prompt if isinstance(pair.prompt, str) else pair.prompt.messages} | pair.replies
-    if method == "dpo":
+    if method == "sft":
+        return [{"prompt": plain["prompt"], "completion": plain["chosen"]}]
+    if method != "faaf":
         return [plain]
     return [plain | {side: forms.said(friction.intervention(row, side).conditioned) for side in forms.SIDES}, plain]
 
 
-def trl(race: Race, rows: list[Row], folder: Path, micro_batch: int, change: str = "") -> Result:
-    from datasets import Dataset
-    from trl import DPOConfig, DPOTrainer
-
-    from frictive.training import cpu
-
-    pairs = [pair for row in rows for pair in as_pairs(row, race.method)]
-    dtype = torch.bfloat16 if race.lora_r and PRECISION == "bf16" else torch.float32  # what trains needs fp32 masters
-    model = AutoModelForCausalLM.from_pretrained(race.model, dtype=dtype, device_map=machine.DEVICE)
-    lora = LoraConfig(r=race.lora_r, lora_alpha=2 * race.lora_r, target_modules="all-linear") if race.lora_r else None
-    cpu.keep_freed_memory()
-    if change == "oneDNN":
-        cpu.use_onednn(model)
-    config = DPOConfig(
-        **trainer_arguments(folder),
-        loss_type=["ipo" if race.method == "faaf" else "sigmoid"],
-        beta=0.5 if race.method == "faaf" else 0.1,
-        max_length=race.max_length,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=race.batch_size * len(pairs) // len(rows) // micro_batch,
-        train_sampling_strategy="sequential",
-        learning_rate=LEARNING_RATE,
-        precompute_ref_log_probs=True,
+def commands(race: Race, script: Path, rows: list[dict[str, Any]], betas: list[float | None], **flags: Any) -> Result:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={race.ranks}"] * (race.ranks > 1)
+    with tempfile.TemporaryDirectory() as name:
+        folder, totals = Path(name), []
+        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        flags |= {"model": race.model, "data": folder / "rows.jsonl", "cache_dir": folder / "cache"}
+        flags |= {"max_length": race.max_length, "learning_rate": LEARNING_RATE, "lora_r": race.lora_r}
+        for number, beta in enumerate(betas):
+            own = flags | {"output_dir": folder / str(number)} | ({"beta": beta} if beta else {})
+            words = [f"--{k.replace('_', '-')}" + ("" if v is True else f"={v}") for k, v in own.items()]
+            began = time.perf_counter()
+            subprocess.run([sys.executable, *launcher, script, *words], check=True)
+            totals.append(time.perf_counter() - began)
+        lines = [row.fields for row in read_rows(str(folder / "0/metrics.jsonl"), [])]
+    seconds, losses, shares = (
+        [line.get(name) for line in lines] for name in ("seconds", "loss", "share_of_peak_flops")
     )
-    stopwatch = Stopwatch()
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    kind = import_module("trl_dpo").TreeDPOTrainer if change == "subclass" else DPOTrainer
-    trainer = kind(model, args=config, train_dataset=Dataset.from_list(pairs), callbacks=[stopwatch], peft_config=lora)
-    trainer.train()
-    return Result(
-        stopwatch.seconds, [line["loss"] for line in trainer.state.log_history if "loss" in line], ranks.peak_bytes()
-    )
+    return Result(seconds, losses, lines[-1]["peak_memory_bytes"], shares[0] and median(shares[1:]), totals)
+
+
+def contest(race: Race) -> dict[str, Result]:
+    rows, betas = draw(race), list(race.betas) or [BETAS.get(race.method)]
+    steps = chunks(rows, race.batch_size)
+    pairs = [
+        sorted((one for row in step for one in for_trl(row, race.method)), key=lambda one: len(str(one)))
+        for step in steps
+    ]
+    # IPO aims at 1/(2β), where FAAF aims at 1/β.
+    theirs = [beta and beta / 2 for beta in betas] if race.method == "faaf" else betas
+
+    def trl(micro_batch: int, change: str = "none") -> Result:
+        flags = {"method": race.method, "batch_size": len(pairs[0]), "micro_batch": micro_batch, "change": change}
+        return commands(race, ROOT / "bench/peer.py", [one for step in pairs for one in step], theirs, **flags)
+
+    recipe, fields = ROOT / f"recipes/{race.method}.py", [row.fields for row in rows]
+    results = {"frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True)}
+    by_size = {size: trl(size) for size in race.trl_micro_batches}
+    fastest = min(by_size, key=lambda size: by_size[size].step_seconds)
+    results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": one for size, one in by_size.items()}
+    for change in race.trl_changes:
+        results[f"trl, {change}"] = trl(race.batch_size // race.ranks if change == "subclass" else fastest, change)
+    return results
 
 
 def main(race: Race) -> None:
-    rows = draw(race)
-
-    def run(contestant: Any, *options: Any) -> Result:
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
-            return process.submit(contestant, race, rows, Path(folder), *options).result()
-
-    ours = run(frictive)
-    theirs = {size: run(trl, size) for size in race.trl_micro_batches}
-    fastest = min(theirs, key=lambda size: theirs[size].step_seconds)
-    results = {"frictive": ours} | {f"trl, micro-batch {size}": result for size, result in theirs.items()}
-    if race.lend_onednn:
-        results[f"trl, micro-batch {fastest}, with oneDNN"] = run(trl, fastest, "oneDNN")
-    if race.subclass:
-        results["trl, with the example subclass"] = run(trl, race.batch_size, "subclass")
-
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # our default, so TRL gets it too
+    with tempfile.TemporaryDirectory() as folder:
+        results = contest(
+            replace(race, model=_with_scalar_head(race.model, folder)) if race.method == "reward" else race
+        )
+    ours, precision = results["frictive"], ranks.usual_precision()
     # FAAF and its stand-in, or two adapters drawn at random, give one loss only until the first update.
     compared = 1 if race.method == "faaf" or race.lora_r else None
-    for name, result in results.items():
-        tolerance = 1e-4 if PRECISION == "fp32" else 0.05
-        np.testing.assert_allclose(result.losses[:compared], ours.losses[:compared], atol=tolerance, err_msg=name)
-        ratio = result.step_seconds / ours.step_seconds
-        print(f"{name:<45}{result.step_seconds:7.2f} s a step {ratio:6.2f}× {result.peak_bytes / 2**30:6.1f} GiB")
+    for name, one in results.items():
+        print(
+            f"{name:<22}{one.step_seconds:7.2f} s a step {one.step_seconds / ours.step_seconds:5.2f}×"
+            f"{sum(one.commands):8.0f} s in all {sum(one.commands) / sum(ours.commands):5.2f}×"
+            f"{one.peak_bytes / 2**30:6.1f} GiB"
+        )
+        tolerance = 1e-4 if precision == "fp32" else 0.05
+        np.testing.assert_allclose(one.losses[:compared], ours.losses[:compared], tolerance, tolerance, err_msg=name)
+    case = [race.method, race.name, *["lora"] * bool(race.lora_r), *[f"{race.ranks}-ranks"] * (race.ranks > 1)]
     machine.save(
-        race.results / f"race-{race.method}-{race.name}-{machine.DEVICE.type}.json",
+        race.results / f"race-{'-'.join(case)}-{machine.DEVICE.type}.json",
         {
-            "race": asdict(race) | {"data": Path(race.data).name, "results": None, "precision": PRECISION},
-            "speed_up": theirs[fastest].step_seconds / ours.step_seconds,
+            "race": asdict(race) | {"data": Path(race.data).name, "results": None, "precision": precision},
+            "speed_up": results["trl"].step_seconds / ours.step_seconds,
+            "command_speed_up": sum(results["trl"].commands) / sum(ours.commands),
             "results": {name: asdict(result) for name, result in results.items()},
         },
     )
+
+
+def _with_scalar_head(name: str, folder: str) -> str:
+    """Drawn once, so that both sides start from the same one."""
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    AutoModelForSequenceClassification.from_pretrained(name, num_labels=1).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
 
 
 if __name__ == "__main__":

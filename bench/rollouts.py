@@ -88,11 +88,11 @@ def trl(options: Options, folder: Path) -> list[dict]:
     from trl import GRPOConfig, GRPOTrainer
 
     from frictive.training import cpu
-    from race import Stopwatch, trainer_arguments
+    from peer import Stopwatch, fastest_arguments
 
     cpu.keep_freed_memory()
     config = GRPOConfig(
-        **trainer_arguments(folder),
+        **fastest_arguments(folder / "trl"),
         per_device_train_batch_size=options.trl_micro_batch,
         gradient_accumulation_steps=PROMPTS * GROUP // options.trl_micro_batch,
         num_generations=GROUP,

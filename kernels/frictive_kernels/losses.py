@@ -7,8 +7,9 @@ from torch import Tensor
 
 from frictive_kernels import objectives
 from frictive_kernels.logprobs import UNSCORED, Scored, check_device, score
-from frictive_kernels.objectives import Completions, DPOLoss, GRPOLoss, Level, Loss, Pair, Reduction
+from frictive_kernels.objectives import Completions, Loss, Pair
 from frictive_kernels.segments import segment_sums
+from frictive_kernels.variants import DPOLoss, GRPOLoss, Level, Reduction
 
 
 class HeadOptions(TypedDict, total=False):

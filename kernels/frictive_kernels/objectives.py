@@ -2,22 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
 from frictive_kernels.segments import segment_sums, to_tokens
+from frictive_kernels.variants import (
+    GRPO_LOSSES,
+    LEVELS,
+    REDUCTIONS,
+    DPOLoss,
+    GRPOLoss,
+    Level,
+    Reduction,
+    check_dpo,
+    one_of,
+)
 
-Reduction = Literal["mean", "sum"]
-DPOLoss = Literal[
-    "sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down",
-    "discopop",
-]  # fmt: skip
-GRPOLoss = Literal["grpo", "dr_grpo", "dapo", "bnpo", "cispo"]
-Level = Literal["token", "sequence"]
-REDUCTIONS, DPO_LOSSES, GRPO_LOSSES, LEVELS = map(get_args, (Reduction, DPOLoss, GRPOLoss, Level))
 DISCOPOP_TEMPERATURE = 0.05
 
 
@@ -67,7 +70,7 @@ class Completions:
 
 def faaf(conditioned: Pair | None, unconditioned: Pair | None, *, beta: float, reduction: Reduction = "mean") -> Loss:
     """(1 - β(ΔR + ΔR′))², where ΔR is the margin with the frictive state and ΔR′ without. An ablation omits one."""
-    _one_of("reduction", reduction, REDUCTIONS)
+    one_of("reduction", reduction, REDUCTIONS)
     pairs = {"_conditioned": conditioned, "_unconditioned": unconditioned}
     margins = {name: p.mean_margin if reduction == "mean" else p.margin for name, p in pairs.items() if p is not None}
     margins[""] = torch.stack(list(margins.values())).sum(0)
@@ -107,17 +110,6 @@ def dpo(pair: Pair, *, beta: float, loss: DPOLoss = "sigmoid", label_smoothing: 
     return Loss(losses, preference_metrics({"": margin}) | rewards)
 
 
-def check_dpo(beta: float, loss: DPOLoss, label_smoothing: float) -> None:
-    _one_of("loss", loss, DPO_LOSSES)
-    if not beta > 0:
-        raise ValueError(f"beta must be above 0, not {beta}")
-    if label_smoothing and loss not in ("robust", "exo_pair"):
-        raise ValueError(f"label smoothing applies to the losses robust and exo_pair, not to {loss}")
-    if not 0 <= label_smoothing < 0.5 or (loss == "exo_pair" and not label_smoothing):
-        least = "above 0" if loss == "exo_pair" else "0 or more"
-        raise ValueError(f"{loss} needs label smoothing {least} and below 0.5, not {label_smoothing}")
-
-
 def sft(logprobs: Tensor, mean_length: float) -> Loss:
     """From each sequence's summed log-probability [B]. The mean over examples weighs every token alike."""
     return Loss(-logprobs / mean_length, {})
@@ -140,8 +132,8 @@ def grpo(
     max_length: int | None,
 ) -> Loss:
     """The clipped policy gradient, plus β·KL to the reference. `mean_length` is over all that one update averages."""
-    _one_of("loss", loss, GRPO_LOSSES)
-    _one_of("level", level, LEVELS)
+    one_of("loss", loss, GRPO_LOSSES)
+    one_of("level", level, LEVELS)
     if beta and tokens.reference is None:
         raise ValueError("beta above 0 needs ref_logprobs")
     logprobs, advantages, offsets, (low, high) = tokens.logprobs, tokens.advantages, tokens.offsets, clip
@@ -203,8 +195,3 @@ def preference_metrics(margins: dict[str, Tensor]) -> dict[str, Tensor]:
     """`margin` and `accuracy`, under each suffix."""
     metrics = {f"margin{suffix}": margin.detach() for suffix, margin in margins.items()}
     return metrics | {f"accuracy{suffix}": (margin > 0).float() for suffix, margin in margins.items()}
-
-
-def _one_of(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

@@ -11,7 +11,7 @@ import launch
 import plain
 import tiny
 from frictive.data.forms import said
-from frictive_kernels.objectives import DPO_LOSSES
+from frictive_kernels.variants import DPO_LOSSES
 
 ROWS = tiny.friction_rows(12)
 SIDES = ("chosen", "rejected")

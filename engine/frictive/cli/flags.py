@@ -4,7 +4,7 @@ import difflib
 import inspect
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, make_dataclass
+from dataclasses import make_dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, get_origin
@@ -13,7 +13,7 @@ import tyro
 import yaml
 
 from frictive.errors import UserError
-from frictive.training.settings import flag
+from frictive.training.settings import field_types, flag
 
 CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
 
@@ -23,15 +23,14 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
 
     A YAML file may also hold the settings of `others`, which are ignored.
     """
-    known = {field.name: field for kind in kinds for field in fields(kind)}
+    known = _types(kinds)
     arguments = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    arguments = _joined(arguments, {name for name, field in known.items() if get_origin(field.type) is tuple})
+    arguments = _joined(arguments, {name for name, kind in known.items() if get_origin(kind) is tuple})
     given = {_name(word) for word in arguments if word.startswith("--")}
     if "--config" in arguments[:-1]:
         flagged = set(given)
         path = Path(arguments[arguments.index("--config") + 1])
-        ignored = {field.name: field for kind in others for field in fields(kind)}
-        for name, value in _read_config(path, ignored | known).items():
+        for name, value in _read_config(path, _types(others) | known).items():
             if name in known and name not in given and (name, "epochs" in flagged) != ("max_steps", True):
                 arguments += _as_flags(name, value)
                 given.add(name)
@@ -60,6 +59,10 @@ def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, st
     if name not in choices:
         raise UserError(f"Name a {what} first.{_nearest(name, choices)}\n{usage}")
     return name
+
+
+def _types(kinds: Iterable[type]) -> dict[str, Any]:
+    return {name: hint for kind in kinds for name, hint in field_types(kind).items()}
 
 
 def _name(word: str) -> str:
@@ -93,7 +96,7 @@ def _read_config(path: Path, known: dict[str, Any]) -> dict[str, Any]:
     for key, value in content.items():
         if (name := _name(str(key))) not in known:
             raise UserError(f"--config {path}: unknown key {key!r}.{_nearest(name, known)}")
-        if isinstance(value, bool) != (known[name].type is bool) and value is not None:
+        if isinstance(value, bool) != (known[name] is bool) and value is not None:
             raise UserError(f"--config {path}: {key} cannot be {value!r}.")
         if value is not None:
             settings[name] = not value if str(key).startswith(("no_", "no-")) else value

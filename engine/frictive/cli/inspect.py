@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,9 @@ from rich.text import Text
 from frictive.cli.flags import parse
 from frictive.cli.methods import method_named
 from frictive.console import console
+from frictive.data.chunks import chunks
 from frictive.data.example import Example, Sequence
 from frictive.training.settings import Inputs, Settings
-from frictive.tree.batch import tree_size
-from frictive.tree.scores import sequences_of
 
 
 @dataclass(frozen=True)
@@ -34,18 +33,20 @@ def main(arguments: list[str]) -> None:
 
     from frictive.training.job import read_dataset
     from frictive.training.source import Source
+    from frictive.tree.batch import tree_size
+    from frictive.tree.scores import sequences_of
 
     encoder = Source.find(options.model).encoder(options.max_length)
     data = read_dataset(options.data or method.demonstration["data"], "train", method, encoder, options)
-    kept, account = iter(data), data.account
+    account = data.account
     if options.json:
-        for example in kept:
+        for example in data:
             print(_as_json(example))
         print(account, file=sys.stderr)
         return
 
     lengths, scored, nodes, shown = [], 0, 0, 0
-    while batch := list(islice(kept, options.batch_size)):
+    for batch in chunks(data, options.batch_size):
         for example in batch[: max(0, options.limit - shown)]:
             _show(example, encoder.tokenizer)
         sequences = sequences_of(batch)

@@ -7,6 +7,7 @@ from itertools import islice
 from frictive.cli.flags import parse
 from frictive.console import console
 from frictive.data import friction, samples
+from frictive.data.chunks import chunks
 from frictive.data.dataset import interpreted
 from frictive.data.messages import Chat
 from frictive.data.row import Row
@@ -46,8 +47,7 @@ def show(options: Options) -> None:
 
     rows = read_rows(source := options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
     dialogues = interpreted(source, islice(rows, options.limit), fitting)
-    waiting = iter(dialogues.items())
-    while batch := dict(islice(waiting, options.batch_size)):
+    for batch in map(dict, chunks(dialogues.items(), options.batch_size)):
         replies = intervene(agent, list(batch.values()), options.max_new_tokens)
         for (index, dialogue), reply in zip(batch.items(), replies, strict=True):
             if options.json:

@@ -8,7 +8,6 @@ from frictive.cli.methods import method_named
 from frictive.console import console
 from frictive.data import samples
 from frictive.methods import FAAF
-from frictive.training import ranks
 from frictive.training.settings import Settings
 
 DEMO_STEPS = 10
@@ -36,6 +35,7 @@ def main(arguments: list[str]) -> None:
     elif "model" not in given:
         console.print(f"No --model, so this trains {settings.model}.")
 
+    from frictive.training import ranks
     from frictive.training.stages import train_in_stages
 
     model = train_in_stages(method, settings, given)

@@ -6,7 +6,6 @@ from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from frictive.data.messages import Chat, Message
 from frictive.errors import UnusableRow
@@ -59,6 +58,8 @@ class Template:
         return self._tokenizer.get_chat_template(None, options.get("tools"))
 
     def _render(self, turns: list[Message], options: dict[str, Any]) -> tuple[str, list[tuple[int, int]]]:
+        from transformers.utils.chat_template_utils import render_jinja_template  # not for --help, as it takes seconds
+
         if any(turn.get("tool_calls") for turn in turns) and "tool_calls" not in self._source(options):
             raise UnusableRow("the chat template has no place for tool calls")
         if not self._takes_system and len(turns) > 1 and turns[0]["role"] == "system":

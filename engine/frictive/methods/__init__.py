@@ -9,13 +9,4 @@ from frictive.methods.ppo import PPO
 from frictive.methods.reward import Reward
 from frictive.methods.sft import SFT
 
-METHODS: dict[str, type[Method]] = {
-    "faaf": FAAF,
-    "dpo": DPO,
-    "ipo": IPO,
-    "sft": SFT,
-    "reward": Reward,
-    "grpo": GRPO,
-    "ppo": PPO,
-}
-__all__ = ["DPO", "FAAF", "GRPO", "IPO", "METHODS", "PPO", "SFT", "Method", "Online", "Reward"]
+__all__ = ["DPO", "FAAF", "GRPO", "IPO", "PPO", "SFT", "Method", "Online", "Reward"]

@@ -1,16 +1,22 @@
 """Direct Preference Optimisation (Rafailov et al., 2023) and its variants, as TRL computes them."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import DPOLoss, Loss
+from frictive_kernels.variants import DPOLoss, check_dpo
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class DPO(Method):
 
     def __post_init__(self) -> None:
         try:
-            objectives.check_dpo(self.beta, self.loss, self.label_smoothing)
+            check_dpo(self.beta, self.loss, self.label_smoothing)
         except ValueError as mistake:
             raise UserError(f"{mistake}.") from None
         if not self.sft_weight >= 0:
@@ -45,11 +51,15 @@ class DPO(Method):
         return encoder.replies(forms.pair(row))
 
     def objective(self, scores: Scores) -> Loss:
-        result = objectives.dpo(scores.pair(), beta=self.beta, loss=self.loss, label_smoothing=self.label_smoothing)
+        result = kernels.objectives.dpo(
+            scores.pair(), beta=self.beta, loss=self.loss, label_smoothing=self.label_smoothing
+        )
         if not self.sft_weight:
             return result
-        imitation = objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"]).losses
-        return Loss(result.losses + self.sft_weight * imitation, result.metrics | {"sft_loss": imitation.detach()})
+        imitation = kernels.objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"]).losses
+        return kernels.Loss(
+            result.losses + self.sft_weight * imitation, result.metrics | {"sft_loss": imitation.detach()}
+        )
 
 
 @dataclass(frozen=True)

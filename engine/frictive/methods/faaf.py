@@ -1,17 +1,22 @@
 """The Frictional Agent Alignment Framework (Nath et al., ACL 2025)."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from __future__ import annotations
 
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import frictive_kernels as kernels
 from frictive.data import forms, friction
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 from frictive.methods.method import Method
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import Loss, Reduction
+from frictive_kernels.variants import Reduction
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,13 @@ class FAAF(Method):
             scores.pair("chosen_conditioned", "rejected_conditioned") if self.terms != "unconditioned" else None
         )
         unconditioned = scores.pair() if self.terms != "conditioned" else None
-        losses, metrics = objectives.faaf(conditioned, unconditioned, beta=self.beta, reduction=self.reduction)
+        losses, metrics = kernels.objectives.faaf(conditioned, unconditioned, beta=self.beta, reduction=self.reduction)
         if conditioned and self.score_state:
             metrics["state_logratio"] = scores.lead_logratio("chosen_conditioned")
         if pair := unconditioned or conditioned:  # what always picking by length would score; a tie is half right
             metrics["accuracy_longer"] = ((pair.chosen_length - pair.rejected_length).sign() + 1) / 2
             metrics["accuracy_shorter"] = 1 - metrics["accuracy_longer"]
-        return Loss(losses, metrics)
+        return kernels.Loss(losses, metrics)
 
 
 def _without_lead(sequence: Sequence) -> Sequence:

@@ -1,15 +1,20 @@
 """Group Relative Policy Optimisation (Shao et al., 2024) and its variants, as TRL computes them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+import frictive_kernels as kernels
 from frictive.errors import UserError
 from frictive.methods.online import Online
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import GRPOLoss, Level, Loss
+from frictive_kernels.variants import GRPOLoss, Level
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 SPREAD_FLOOR = 1e-4
 
@@ -42,7 +47,7 @@ class GRPO(Online):
         return advantages.filled(0), (advantages.filled(0) != 0) | (self.beta > 0)
 
     def objective(self, scores: Scores) -> Loss:
-        return objectives.grpo(
+        return kernels.objectives.grpo(
             self.completions(scores, scores.for_each_token(scores.numbers["credit"]), scores.token_reference),
             beta=self.beta,
             loss=self.loss,

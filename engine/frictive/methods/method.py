@@ -1,9 +1,11 @@
 """What every method says: which sequences a row becomes, and what the loss is."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from frictive.data import samples
 from frictive.data.encoder import Encoder
@@ -11,8 +13,10 @@ from frictive.data.example import Example, Sequence
 from frictive.data.messages import number
 from frictive.data.row import Row
 from frictive.errors import UserError
-from frictive.tree.scores import Scores
-from frictive_kernels.objectives import Loss
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Method(ABC):
         return None
 
     @property
-    def warm_up(self) -> "tuple[Method, dict[str, Any]] | None":
+    def warm_up(self) -> tuple[Method, dict[str, Any]] | None:
         """A run to come first, on the same rows: its method, and where its settings differ."""
         return None
 
-    def after_warm_up(self, start: str) -> "Method | None":
+    def after_warm_up(self, start: str) -> Method | None:
         """The method that goes on from there, if any. `start` is the model that the warm-up began with."""
         return self
 

@@ -1,23 +1,28 @@
 """What the methods that learn from their own samples have in common."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from torch import Tensor
 
+import frictive_kernels as kernels
 from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
-from frictive.tree.scores import Scores
-from frictive_kernels.objectives import Completions
-from frictive_kernels.segments import segment_sums
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Completions
 
 SAMPLER_RATIO_CAP = 3.0
 
@@ -95,11 +100,15 @@ class Online(Method):
         if "sampled" not in scores.per_token:
             return {}
         gaps = (scores.per_token["old"] - scores.per_token["sampled"]).abs()
-        return {"sampler_gap": segment_sums(gaps, scores.sequence_offsets) / scores.length("completion")}
+        return {
+            "sampler_gap": kernels.segments.segment_sums(gaps, scores.sequence_offsets) / scores.length("completion")
+        }
 
     def completions(self, scores: Scores, advantages: Tensor, reference: Tensor | None) -> Completions:
         # The first update's own log-probabilities are the old ones, so its ratio is exactly 1.
         old = scores.per_token.setdefault("old", scores.token_logprobs.detach())
         if "sampled" in scores.per_token:  # a server's numerics differ from ours
             advantages = advantages * (old - scores.per_token["sampled"]).exp().clamp(max=SAMPLER_RATIO_CAP)
-        return Completions(scores.token_logprobs, old, reference, advantages, scores.sequence_offsets)
+        return kernels.objectives.Completions(
+            scores.token_logprobs, old, reference, advantages, scores.sequence_offsets
+        )

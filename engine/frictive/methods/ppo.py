@@ -1,16 +1,21 @@
 """Proximal Policy Optimisation (Schulman et al., 2017), with a value head on the policy's own pass."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
+import frictive_kernels as kernels
 from frictive.errors import UserError
 from frictive.methods.online import Online
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import Loss
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,17 @@ class PPO(Online):
     def targets(self, scores: Scores) -> dict[str, Tensor]:
         assert scores.token_values is not None
         offsets, values, reference = scores.sequence_offsets, scores.token_values, scores.token_reference
-        rewards = torch.zeros_like(values) if reference is None else self.beta * (reference - scores.token_logprobs)
+        rewards = (
+            values.new_zeros(len(values)) if reference is None else self.beta * (reference - scores.token_logprobs)
+        )
         rewards[offsets[1:] - 1] += scores.numbers["credit"]
-        advantages = objectives.gae(rewards, values, offsets, gamma=self.gamma, lam=self.gae_lambda)
+        advantages = kernels.objectives.gae(rewards, values, offsets, gamma=self.gamma, lam=self.gae_lambda)
         return {"advantages": advantages, "returns": advantages + values, "values": values}
 
     def objective(self, scores: Scores) -> Loss:
         assert scores.token_values is not None
         fixed = scores.per_token
-        return objectives.ppo(
+        return kernels.objectives.ppo(
             self.completions(scores, fixed["advantages"], scores.token_reference),
             scores.token_values,
             fixed["values"],

@@ -1,17 +1,22 @@
 """The Bradley-Terry reward model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
+import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import Loss
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -36,4 +41,6 @@ class Reward(Method):
 
     def objective(self, scores: Scores) -> Loss:
         rewards = scores.logprob("chosen"), scores.logprob("rejected")
-        return objectives.bradley_terry(*rewards, margin=scores.numbers["margin"], centering=self.center_rewards)
+        return kernels.objectives.bradley_terry(
+            *rewards, margin=scores.numbers["margin"], centering=self.center_rewards
+        )

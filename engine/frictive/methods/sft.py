@@ -1,16 +1,21 @@
 """Supervised fine-tuning."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.methods.method import Method
-from frictive.tree.scores import Scores
-from frictive_kernels import objectives
-from frictive_kernels.objectives import Loss
+
+if TYPE_CHECKING:
+    from frictive.tree.scores import Scores
+    from frictive_kernels.objectives import Loss
 
 
 @dataclass(frozen=True)
@@ -30,4 +35,4 @@ class SFT(Method):
                 return encoder.replies(reply)
 
     def objective(self, scores: Scores) -> Loss:
-        return objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"])
+        return kernels.objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"])

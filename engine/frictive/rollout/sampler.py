@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from frictive.data.chunks import chunks
 from frictive.data.example import Sequence
 from frictive.errors import UserError
 from frictive.rollout.decoding import Cache
@@ -55,12 +56,12 @@ def sample(
     longest = max(map(len, prompts), default=1)
     fitting = min(max_tokens // longest, memory // _bytes_for_a_prompt(model, longest, sampling))
     size = max(1, fitting) if layout == "tree" else 1
-    groups, device = [], head_of(language_model(model)).weight.device
+    groups: list[list[Completion]] = []
+    device = head_of(language_model(model)).weight.device
     for start in range(0, len(prompts), size):
         draft = _Draft(seeds[start : start + size], sampling, device)
         (_on_tree if layout == "tree" else _unshared)(model, prompts[start : start + size], draft)
-        completions = [Completion(tokens) for tokens in draft.tokens]
-        groups += [completions[first : first + sampling.count] for first in range(0, len(completions), sampling.count)]
+        groups += chunks(map(Completion, draft.tokens), sampling.count)
     return groups
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import openai
 
+from frictive.data.chunks import chunks
 from frictive.errors import RolloutError
 from frictive.rollout.sampler import Completion, Sampling
 
@@ -54,7 +55,7 @@ class Server:
             )
         choices = sorted(reply.choices, key=lambda choice: choice.index)
         completions = [Completion(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
-        return [completions[first : first + sampling.count] for first in range(0, len(completions), sampling.count)]
+        return list(chunks(completions, sampling.count))
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
         self._client.post(self._url + path, body=body, cast_to=str)

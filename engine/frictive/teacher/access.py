@@ -61,8 +61,7 @@ class Access(Serving):
     def rater(self, name: str) -> Teacher:
         from frictive.training.source import Source
 
-        if not Source.find(name).is_reward_model:
-            raise UserError(f"{name} is not a sequence classifier. recipes/reward.py trains one.")
+        Source.find(name).require_reward_model()
         return self._open(name, None, "")
 
     def _open(self, name: str | None, url: str | None, key_variable: str) -> Teacher:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
+from frictive.data.chunks import chunks
 from frictive.data.example import Sequence
 from frictive.data.forms import said
 from frictive.data.messages import Chat
@@ -76,7 +77,7 @@ class Local:
         keep(faults)
         for manner, prompts in writes.items():
             order, size = sorted(prompts, key=lambda index: len(prompts[index])), WRITTEN_AT_ONCE[ranks.device().type]
-            for batch in (order[first : first + size] for first in range(0, len(order), size)):
+            for batch in chunks(order, size):
                 seeds = [xxhash.xxh3_64_intdigest(prompts[i].tobytes(), requests[i].seed % 2**64) for i in batch]  # type: ignore[union-attr]
                 keep(dict(zip(batch, self._write([prompts[i] for i in batch], seeds, manner), strict=True)))
         indices = list(choices)

@@ -26,7 +26,7 @@ from frictive.training.source import Source
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
     *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
-    *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
+    *("max_tokens", "checkpointed_layers", "compile", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
 
 
@@ -80,8 +80,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     reference = _reference(method, settings, encoder)
     rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
     for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
-        if not Source.find(name).is_reward_model:
-            raise UserError(f"--reward {name} is not a sequence classifier. recipes/reward.py trains one.")
+        Source.find(name).require_reward_model()
     default_rate = method.learning_rates[settings.lora_r > 0]
     settings = replace(
         settings,

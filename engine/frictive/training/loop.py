@@ -78,7 +78,7 @@ class Loop:
         sums, losses, counted = [], [], np.zeros(3)
         for batch in step.batches:
             result = self.method.objective(self.policy.score(batch))
-            if "margin" in result.metrics:
+            if learn and "margin" in result.metrics:
                 result = result.with_metrics({"margin_squared": result.metrics["margin"].square()})
             loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts
             if learn:

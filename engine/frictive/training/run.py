@@ -96,7 +96,8 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         with progress("step", last, done) as advance:
             for step, metrics in loop.train(done):
                 done += 1
-                metrics |= _rounding_noise(job, metrics) if done == 1 else {}
+                squared = metrics.pop("margin_squared", 0.0)
+                metrics |= _rounding_noise(job, squared**0.5) if done == 1 else {}
                 if metrics.get("sampler_gap", 0) > WIDEST_SAMPLER_GAP:
                     raise UserError(
                         f"The vLLM server's log-probabilities are {metrics['sampler_gap']:.2f} a token from ours. "
@@ -123,12 +124,11 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         raise
 
 
-def _rounding_noise(job: Job, metrics: Metrics) -> Metrics:
+def _rounding_noise(job: Job, noise: float) -> Metrics:
     """In the first step the policy is its reference, so any margin is rounding."""
     aimed = job.method.aimed_margin
     if job.settings.precision == "fp32" or job.reference or not aimed:
         return {}
-    noise = metrics["margin_squared"] ** 0.5
     advice = " Lower --beta, or use --precision fp32." if noise > aimed / 5 else ""
     console.print(f"{job.settings.precision} rounding moves a margin by {noise:.2g}; the aim is {aimed:.2g}.{advice}")
     return {"margin_noise": noise, "margin_aimed_at": aimed}

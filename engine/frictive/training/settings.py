@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, get_type_hints
 
 from frictive.errors import UserError
 
@@ -20,12 +20,12 @@ class Checked:
     """Flags whose numbers are finite and not negative. Whole numbers are counts, so 1 or more unless listed."""
 
     def __post_init__(self) -> None:
-        for one in fields(self):
-            if type(value := getattr(self, one.name)) in (int, float):
-                least = int(one.type in (int, int | None) and one.name not in _MAY_BE_ZERO)
-                if not least <= value < math.inf or (one.name in _ABOVE_ZERO and value == 0):
-                    bound = "above 0" if one.name in _ABOVE_ZERO else f"{least} or more"
-                    raise UserError(f"{flag(one.name)} must be {bound}, not {value}.")
+        for name, kind in field_types(type(self)).items():
+            if type(value := getattr(self, name)) in (int, float):
+                least = int(kind in (int, int | None) and name not in _MAY_BE_ZERO)
+                if not least <= value < math.inf or (name in _ABOVE_ZERO and value == 0):
+                    bound = "above 0" if name in _ABOVE_ZERO else f"{least} or more"
+                    raise UserError(f"{flag(name)} must be {bound}, not {value}.")
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ class Settings(Inputs):
     """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
     checkpointed_layers: int | None = None
     """How many layers recompute their activations in the backward pass. By default, as few as fit."""
+    compile: bool = False
+    """Fuse the norms, the gate and RoPE with torch.compile. It pays once a run has more than some dozens of steps."""
 
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also log the metrics there. By default, nothing leaves the machine."""
@@ -132,6 +134,11 @@ class Settings(Inputs):
         if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
             return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
         raise UserError(f"--time-limit takes 90 (seconds), 30m, 4h or 3:50:00, not {self.time_limit!r}.")
+
+
+def field_types(kind: type) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {one.name: hints[one.name] for one in fields(kind)}
 
 
 def flag(name: str) -> str:

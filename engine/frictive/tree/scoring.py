@@ -1,7 +1,7 @@
 """The one scoring path: passes in, the log-probability of each scored token out."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from frictive.tree.attention import attend
 from frictive.tree.batch import Layout, Pass
-from frictive.tree.interface import replaced, tree_attention
+from frictive.tree.interface import CHECKPOINTERS, replaced, tree_attention
 from frictive_kernels.gather import gather_rows
-from frictive_kernels.head import MAX_MEMORY, head_logprobs
+from frictive_kernels.head import head_logprobs
 
 Columns = tuple[Tensor, ...]  # each [M]
 
@@ -33,7 +33,6 @@ class Scorer:
     layout: Layout
     head: Head | None  # None: the model's own head, as it is more than we can fuse, or a reward model's
     why_unshared: str = ""
-    head_memory: int = MAX_MEMORY
     temperature: float = 1.0
     entropy: bool = False
     values: bool = False  # from the model's `value_head`
@@ -77,11 +76,14 @@ class Scorer:
                 softcap=head.softcap,
                 temperature=self.temperature,
                 entropy=self.entropy,
-                max_memory=self.head_memory,
             )
             return (logprobs, _take(entropy, one.rows)) if self.entropy else (logprobs,)
 
-        with nullcontext() if one.runs is None else tree_attention(inner):
+        with ExitStack() as stack:
+            if one.runs is not None:
+                stack.enter_context(tree_attention(inner))
+                if mlp := _last_mlp(inner):
+                    stack.enter_context(replaced(mlp, "forward", partial(_on_places, mlp.forward, one.places)))
             if is_reward_model(inner):
                 reward = linear.forward
                 return _through_head(model, inputs, lambda x: (_take(reward(x).flatten()[one.places], one.rows),))
@@ -110,6 +112,20 @@ def is_reward_model(inner: Any) -> bool:
 
 def head_of(inner: Any) -> Any:
     return inner.score if is_reward_model(inner) else inner.get_output_embeddings()
+
+
+def _last_mlp(inner: Any) -> Any:
+    """Nothing reads what it gives for an unscored token. Not in a layer that is to be recomputed without us."""
+    layers = getattr(inner.get_decoder(), "layers", None)
+    if not layers or any(name in vars(module) for module in layers[-1].modules() for name in CHECKPOINTERS):
+        return None
+    return mlp if hasattr(mlp := getattr(layers[-1], "mlp", None), "down_proj") else None
+
+
+def _on_places(forward: Callable[[Tensor], Tensor], places: Tensor, hidden: Tensor) -> Tensor:
+    """[1, nodes, H] -> [1, nodes, H], with zeros elsewhere."""
+    outputs = forward(hidden.index_select(1, places))
+    return outputs.new_zeros(hidden.shape).index_copy(1, places, outputs)
 
 
 def _take(values: Tensor, rows: Tensor) -> Tensor:

@@ -1,0 +1,109 @@
+"""TRL's side of a race: the script that one of its users would write, at its fastest. `race.py` starts it."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import trl
+import tyro
+from datasets import load_dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
+
+import machine
+from frictive.training import cpu, ranks
+
+
+@dataclass(frozen=True)
+class Run:
+    method: Literal["faaf", "dpo", "ipo", "sft", "reward"]
+    model: str
+    data: str
+    output_dir: Path
+    cache_dir: Path
+    batch_size: int
+    max_length: int
+    learning_rate: float
+    lora_r: int
+    micro_batch: int
+    beta: float = 0.0
+    change: Literal["none", "live-reference", "oneDNN", "subclass"] = "none"
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        torch.get_device_module(machine.DEVICE).synchronize()
+        self.seconds.append(time.perf_counter() - self.began)
+
+
+def fastest_arguments(folder: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(folder),
+        "num_train_epochs": 1,
+        "gradient_checkpointing": False,
+        "bf16": ranks.usual_precision() == "bf16",
+        "optim": "adamw_torch_fused",
+        "use_cpu": machine.DEVICE.type == "cpu",
+        "ddp_find_unused_parameters": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def main(run: Run) -> None:
+    half = run.lora_r and ranks.usual_precision() == "bf16"  # what trains needs fp32 masters
+    loader = AutoModelForSequenceClassification if run.method == "reward" else AutoModelForCausalLM
+    model = loader.from_pretrained(
+        run.model, dtype=torch.bfloat16 if half else torch.float32, device_map=ranks.device()
+    )
+    cpu.keep_freed_memory()
+    if run.change == "oneDNN":
+        cpu.use_onednn(model)
+    arguments = fastest_arguments(run.output_dir) | {
+        "max_length": run.max_length,
+        "per_device_train_batch_size": run.micro_batch,
+        "gradient_accumulation_steps": run.batch_size // run.micro_batch // ranks.count(),
+        "train_sampling_strategy": "sequential",
+        "learning_rate": run.learning_rate,
+    }
+    kind = {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
+    if kind == "DPO":
+        arguments |= {"loss_type": ["sigmoid" if run.method == "dpo" else "ipo"], "beta": run.beta}
+        arguments |= {"precompute_ref_log_probs": run.change != "live-reference"}
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    trains = import_module("trl_dpo").TreeDPOTrainer if run.change == "subclass" else getattr(trl, f"{kind}Trainer")
+    lora = {"r": run.lora_r, "lora_alpha": 2 * run.lora_r, "target_modules": "all-linear"}
+    trainer = trains(
+        model,
+        args=getattr(trl, f"{kind}Config")(**arguments),
+        train_dataset=load_dataset("json", data_files=run.data, split="train", cache_dir=str(run.cache_dir)),
+        callbacks=[stopwatch := Stopwatch()],
+        peft_config=LoraConfig(**lora, task_type="SEQ_CLS" if kind == "Reward" else None) if run.lora_r else None,
+    )
+    trainer.train()
+    trainer.save_model()
+    if os.environ.get("RANK", "0") == "0":
+        losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        lines = [
+            {"seconds": seconds, "loss": loss, "peak_memory_bytes": ranks.peak_bytes()}
+            for seconds, loss in zip(stopwatch.seconds, losses, strict=True)
+        ]
+        (run.output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Run, description=__doc__))
