@@ -11,7 +11,7 @@ from torch import Tensor, nn
 GATED = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")  # down(act(gate(x)) · up(x))
 
 
-def scale_lora_early(model: nn.Module) -> None:
+def scale_lora_early(model: Any) -> None:
     """PEFT scales an adapter's wide output. Scaling its narrow middle is the same, and all but free."""
     for layer in model.modules():
         if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values()):
