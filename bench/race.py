@@ -9,7 +9,6 @@ counts.
 """
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -154,7 +153,6 @@ def contest(race: Race) -> dict[str, Result]:
 
 
 def main(race: Race) -> None:
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # our default, so TRL gets it too
     with tempfile.TemporaryDirectory() as folder:
         results = contest(
             replace(race, model=_with_scalar_head(race.model, folder)) if race.method == "reward" else race

@@ -22,7 +22,6 @@ USAGE = "usage: frictive COMMAND [--help]\n\n" + "\n".join(f"  {name:<11}{text}"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large CPU tensors: fewer page faults
     arguments = sys.argv[1:] if arguments is None else arguments
     arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]  # launchers'
     if arguments[:1] in (["-h"], ["--help"]):

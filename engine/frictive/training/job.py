@@ -26,7 +26,7 @@ from frictive.training.source import Source
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
     *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
-    *("max_tokens", "checkpointed_layers", "compile", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
+    *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
 
 

@@ -18,7 +18,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIF
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from frictive.errors import UserError
-from frictive.training import deferred, fusions, ranks
+from frictive.training import deferred, lora, ranks
 from frictive.training.settings import Settings
 from frictive.training.source import Source
 from frictive.tree.interface import replaced
@@ -112,9 +112,7 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
             model = get_peft_model(model, config)
         except ValueError as error:
             raise UserError(f"--lora-targets: {error!s:.300}") from None
-    fusions.scale_lora_early(model)
-    if settings.compile:
-        fusions.compile_pointwise(model)
+    lora.scale_early(model)
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     for layer in layers[: settings.checkpointed_layers or 0]:  # the first, since the last are needed again soonest
         _checkpoint(layer)

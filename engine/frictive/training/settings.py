@@ -105,8 +105,6 @@ class Settings(Inputs):
     """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
     checkpointed_layers: int | None = None
     """How many layers recompute their activations in the backward pass. By default, as few as fit."""
-    compile: bool = False
-    """Fuse the norms, the gate and RoPE with torch.compile. It pays once a run has more than some dozens of steps."""
 
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also log the metrics there. By default, nothing leaves the machine."""
