@@ -13,6 +13,8 @@ setup(
             sorted(map(str, Path("csrc").glob("*.cpp"))),
             depends=sorted(map(str, Path("csrc").glob("*.h"))),
             cxx_std=17,
+            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast"],
+            extra_link_args=["-fopenmp"],
         )
     ],
 )

@@ -8,8 +8,9 @@ import triton
 from torch import Tensor
 from torch.library import CustomOpDef
 
+AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # MKL leaves AVX-512 unused on AMD processors, where oneDNN's fp32 product is twice as fast.
-ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+ONEDNN = AVX512 and torch.backends.mkldnn.is_available()
 
 
 def operator(name: str) -> Callable[[Callable], CustomOpDef]:

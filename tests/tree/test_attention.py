@@ -56,12 +56,13 @@ def flash_attn_varlen_func(
     return torch.cat(outputs)
 
 
-@pytest.fixture(params=["torch", "flash-attn", "flash-attn's documentation"])
+@pytest.fixture(params=["ours", "torch", "flash-attn", "flash-attn's documentation"])
 def back_end(request, monkeypatch):
-    monkeypatch.setattr(attention, "FLASH_ATTN", request.param != "torch")
+    monkeypatch.setattr(attention, "FLASH_ATTN", request.param.startswith("flash-attn"))
+    monkeypatch.setattr(attention, "AVX512", attention.AVX512 and request.param == "ours")
     if request.param == "flash-attn":
         pytest.importorskip("flash_attn")
-    elif request.param != "torch":
+    elif attention.FLASH_ATTN:
         monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
         monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
 
@@ -82,7 +83,9 @@ def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, option
         assert (a - b).norm() / b.norm() < (1e-5 if dtype == torch.float32 else 1e-2)
 
 
-def test_the_peak_for_each_node_does_not_grow_with_the_branches():
+def test_the_peak_for_each_node_does_not_grow_with_the_branches(monkeypatch):
+    monkeypatch.setattr(attention, "AVX512", False)  # that kernel gathers nothing
+
     def peak(branches):
         one, sees = forest(branches, 2000)
         query, key, value = (torch.randn(len(sees), 2, 16, device=tiny.DEVICE, requires_grad=True) for _ in range(3))

@@ -14,6 +14,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from frictive.tree.attention_cpu import tree_attention
+from frictive_kernels.backend import AVX512
 from frictive_kernels.gather import gather_rows
 
 FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
@@ -59,6 +61,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
     """[nodes, heads, D], [nodes, kv heads, D], [nodes, kv heads, Dv] -> [nodes, heads, Dv]"""
     if torch.is_autocast_enabled(query.device.type):  # norms and RoPE leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if _suits_cpu_kernel(query, value, attention):
+        tree = (runs.paths, runs.path_offsets, runs.run_offsets)
+        return tree_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
     backend = flash if _suits_flash(query, value, attention) else by_run
 
     def along_paths(runs: Runs, query: Tensor, *pair: Tensor) -> Tensor:
@@ -98,6 +103,11 @@ _varlen = (
 )
 
 
+def _suits_cpu_kernel(query: Tensor, value: Tensor, attention: Attention) -> bool:
+    plain = query.shape[-1] == value.shape[-1] and not (attention.softcap or attention.dropout)
+    return AVX512 and query.is_cpu and query.dtype == value.dtype == torch.float32 and plain
+
+
 def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
     size = query.shape[-1]
     return (
@@ -111,7 +121,7 @@ def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
 
 
 def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
-    """Dense attention, one run at a time: for a CPU, and for whatever flash attention does not take."""
+    """Dense attention, one run at a time: for whatever neither kernel takes."""
     pieces = zip(
         query.split(runs.run_lengths), key.split(runs.path_lengths), value.split(runs.path_lengths), strict=True
     )

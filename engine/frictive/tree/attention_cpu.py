@@ -1,0 +1,61 @@
+"""Tree attention in fp32 on a CPU, by the kernel in csrc/attention.cpp. It keeps no copy of keys or values."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from frictive.tree import _native
+from frictive_kernels.backend import operator
+
+MOST_SHARES = 8  # copies of the keys' and values' gradients, which let more threads work than there are heads
+
+
+@operator("tree_attention")
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, paths: Tensor, path_offsets: Tensor, run_offsets: Tensor,
+    window: int, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """[nodes, heads, D], twice [nodes, kv heads, D] -> [nodes, heads, D] and the log-sum-exp [nodes, heads, 1]"""
+    outputs = _outputs(query)
+    heads, tree = _arrays(query, key, value, *outputs), _arrays(paths, path_offsets, run_offsets)
+    _native.attend(heads, tree, window, scale, torch.get_num_threads())
+    return outputs
+
+
+@operator("tree_attention_backward")
+def _backward(
+    grad: Tensor, heads: list[Tensor], tree: list[Tensor], window: int, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    (nodes, kv_heads, size), threads = heads[1].shape, torch.get_num_threads()
+    shares = min(threads // math.gcd(threads, kv_heads), MOST_SHARES)
+    grad_query, pair = grad.new_empty(grad.shape), grad.new_zeros(2, nodes, shares, kv_heads, size)
+    gradients = _arrays(grad, grad_query, *pair.flatten(2, 3))
+    _native.attend(_arrays(*heads) + gradients, _arrays(*tree), window, scale, threads)
+    return grad_query, pair[0].sum(1), pair[1].sum(1)
+
+
+def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(*query.shape[:2], 1)
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [(x if x.stride(-1) == 1 else x.contiguous()).detach().numpy() for x in tensors]
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[6:]
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
+    saved = list(ctx.saved_tensors)
+    return *_backward(grad, saved[:5], saved[5:], *ctx.options), *[None] * 5
+
+
+tree_attention.register_fake(_outputs)
+_backward.register_fake(lambda grad, heads, *_: tuple(x.new_empty(x.shape) for x in heads[:3]))
+tree_attention.register_autograd(_gradients, setup_context=_remember)
