@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,11 @@ def hardware() -> str:
 
 def versions() -> dict[str, str]:
     return {package: version(package) for package in PACKAGES}
+
+
+def python(ranks: int) -> list[str]:
+    """The start of a command that runs a script on this many ranks."""
+    return [sys.executable, *["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)]
 
 
 def save(path: Path, result: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ python bench/memory.py loading   # each of two ranks' peak while it loads a mode
 import ctypes
 import json
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -70,7 +69,7 @@ def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
 
 def loading(folder: str) -> dict[str, Any]:
     whole = random_model.save(Path(folder, "model"), layers=4)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launcher = machine.python(2)
     flags = f"--model model --data {samples.TRAIN} --lora-r 8 --precision bf16 --max-steps 2 --batch-size 2"
     recipe = [Path(__file__).resolve().parents[1] / "recipes/faaf.py", "--output-dir=run", "--cache-dir=cache"]
     subprocess.run([*launcher, *recipe, *flags.split()], cwd=folder, check=True)

@@ -17,22 +17,24 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
 import machine
+import online
 from frictive.training import cpu, ranks
 
 
 @dataclass(frozen=True)
 class Run:
-    method: Literal["faaf", "dpo", "ipo", "sft", "reward"]
+    method: str
     model: str
     data: str
     output_dir: Path
-    cache_dir: Path
+    cache_dir: str
     batch_size: int
     max_length: int
     learning_rate: float
     lora_r: int
     micro_batch: int
     beta: float = 0.0
+    max_new_tokens: int = 0  # for a method that samples
     change: Literal["none", "live-reference", "oneDNN", "subclass"] = "none"
 
 
@@ -74,15 +76,21 @@ def main(run: Run) -> None:
     if run.change == "oneDNN":
         cpu.use_onednn(model)
     arguments = fastest_arguments(run.output_dir) | {
-        "max_length": run.max_length,
         "per_device_train_batch_size": run.micro_batch,
         "gradient_accumulation_steps": run.batch_size // run.micro_batch // ranks.count(),
         "train_sampling_strategy": "sequential",
         "learning_rate": run.learning_rate,
     }
-    kind = {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
+    kind = "GRPO" if run.max_new_tokens else {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
+    if kind == "GRPO":  # TRL has no PPO, so GRPO with the same KL penalty stands in for it
+        arguments |= {"num_generations": online.GROUP, "max_completion_length": run.max_new_tokens, "beta": run.beta}
+        arguments |= {"shuffle_dataset": False}
+        inputs = online.for_trl(run.method, run.model, run.data, run.max_length, run.max_new_tokens, run.cache_dir)
+    else:
+        arguments |= {"max_length": run.max_length}
+        inputs = {"train_dataset": load_dataset("json", data_files=run.data, split="train", cache_dir=run.cache_dir)}
     if kind == "DPO":
-        arguments |= {"loss_type": ["sigmoid" if run.method == "dpo" else "ipo"], "beta": run.beta}
+        arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"], "beta": run.beta}
         arguments |= {"precompute_ref_log_probs": run.change != "live-reference"}
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     trains = import_module("trl_dpo").TreeDPOTrainer if run.change == "subclass" else getattr(trl, f"{kind}Trainer")
@@ -90,17 +98,18 @@ def main(run: Run) -> None:
     trainer = trains(
         model,
         args=getattr(trl, f"{kind}Config")(**arguments),
-        train_dataset=load_dataset("json", data_files=run.data, split="train", cache_dir=str(run.cache_dir)),
         callbacks=[stopwatch := Stopwatch()],
         peft_config=LoraConfig(**lora, task_type="SEQ_CLS" if kind == "Reward" else None) if run.lora_r else None,
+        **inputs,
     )
     trainer.train()
     trainer.save_model()
     if os.environ.get("RANK", "0") == "0":
-        losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+        logs = [log for log in trainer.state.log_history if "loss" in log]
         lines = [
-            {"seconds": seconds, "loss": loss, "peak_memory_bytes": ranks.peak_bytes()}
-            for seconds, loss in zip(stopwatch.seconds, losses, strict=True)
+            {"seconds": seconds, "loss": log["loss"], "peak_memory_bytes": ranks.peak_bytes()}
+            | {"completion_length": log.get("completions/mean_length")}
+            for seconds, log in zip(stopwatch.seconds, logs, strict=True)
         ]
         (run.output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 

@@ -2,10 +2,11 @@
 
     python bench/race.py --method faaf --data rows.jsonl
     python bench/race.py --method faaf --data rows.jsonl --betas 1 0.5 2 4   # a sweep, in whole commands
+    python bench/race.py --method grpo --data prompts.jsonl --batch-size 2 --trl-micro-batches 4 16
 
 Each run is a command of its own, one after the other. Neither side checkpoints activations, and both keep freed memory
 and save the model. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by length, and its fastest
-counts.
+counts. Where a method samples, the two draw different completions, so their losses cannot be compared.
 """
 
 import json
@@ -24,24 +25,27 @@ import numpy as np
 import tyro
 
 import machine
-from frictive.cli.methods import method_named
+import online
+from frictive.cli.methods import FPO, method_named
 from frictive.data import forms, friction, samples
 from frictive.data.chunks import chunks
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.errors import UnusableRow
+from frictive.friction.contexts import as_pair
+from frictive.methods import Method, Online
 from frictive.training import ranks
 from frictive.training.settings import DEMO_MODEL
 from frictive.training.source import Source
 
 ROOT = Path(__file__).resolve().parents[1]
 LEARNING_RATE = 1e-6
-BETAS = {"faaf": 1.0, "dpo": 0.1, "ipo": 0.5}
+BETAS = {"faaf": 1.0, "dpo": 0.1, "ipo": 0.5, "fpp": 0.1, "ppo": 0.02}
 
 
 @dataclass(frozen=True)
 class Race:
-    method: Literal["faaf", "dpo", "ipo", "sft", "reward"] = "faaf"
+    method: Literal["faaf", "dpo", "ipo", "sft", "reward", "fpp", "grpo", "ppo", "grfr", "far", "retas"] = "faaf"
     data: str = samples.TRAIN
     model: str = DEMO_MODEL
     name: str = "sample"
@@ -53,6 +57,7 @@ class Race:
     ranks: int = 1
     max_length: int = 1024
     """Longer rows are left out, since the two shorten them differently."""
+    max_new_tokens: int = 32
     words: tuple[int, int] | None = None
     """For FAAF: replace each state and reply by from this to that many of the file's words."""
     betas: tuple[float, ...] = ()
@@ -72,6 +77,7 @@ class Result:
     losses: list[float]
     peak_bytes: int
     share_of_peak_flops: float | None
+    completion_lengths: list[float | None]
     commands: list[float]  # seconds, start to end
 
     @property
@@ -79,9 +85,9 @@ class Result:
         return median(self.seconds[1:])
 
 
-def draw(race: Race) -> list[Row]:
+def draw(race: Race, method: Method) -> list[Row]:
     """Shuffled rows that Frictive neither skips nor shortens."""
-    method, encoder = method_named("race", [race.method])[0](), Source.find(race.model).encoder(race.max_length)
+    encoder = Source.find(race.model).encoder(race.max_length)
     rows, drawn, rng = list(read_rows(race.data, method.columns)), [], random.Random(race.seed)
     rng.shuffle(rows)
     words = " ".join(row.fields["chosen"] for row in rows).split() if race.words else []
@@ -90,7 +96,7 @@ def draw(race: Race) -> list[Row]:
             start = rng.randrange(len(words) - race.words[1])
             row = replace(row, fields=row.fields | {name: " ".join(words[start:][: rng.randint(*race.words)])})
         with suppress(UnusableRow):
-            if not any(sequence.shortened for sequence in method.sequences(row, encoder).values()):
+            if not any(sequence.shortened for sequence in method.encode(row, encoder).sequences.values()):
                 drawn.append(row)
         if len(drawn) == (race.steps + 1) * race.batch_size:
             return drawn
@@ -99,6 +105,7 @@ def draw(race: Race) -> list[Row]:
 
 def for_trl(row: Row, method: str) -> list[dict[str, Any]]:
     """TRL has no FAAF. IPO on the conditioned and the unconditioned pair scores the same four sequences."""
+    row = as_pair(row) if method == "fpp" else row
     pair: Any = forms.demonstration(row) if method == "sft" else forms.pair(row)
     plain = {"prompt": pair.prompt if isinstance(pair.prompt, str) else pair.prompt.messages} | pair.replies
     if method == "sft":
@@ -108,8 +115,7 @@ def for_trl(row: Row, method: str) -> list[dict[str, Any]]:
     return [plain | {side: forms.said(friction.intervention(row, side).conditioned) for side in forms.SIDES}, plain]
 
 
-def commands(race: Race, script: Path, rows: list[dict[str, Any]], betas: list[float | None], **flags: Any) -> Result:
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={race.ranks}"] * (race.ranks > 1)
+def commands(race: Race, program: list[str], rows: list[dict], betas: list[float | None], **flags: Any) -> Result:
     with tempfile.TemporaryDirectory() as name:
         folder, totals = Path(name), []
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -119,31 +125,38 @@ def commands(race: Race, script: Path, rows: list[dict[str, Any]], betas: list[f
             own = flags | {"output_dir": folder / str(number)} | ({"beta": beta} if beta else {})
             words = [f"--{k.replace('_', '-')}" + ("" if v is True else f"={v}") for k, v in own.items()]
             began = time.perf_counter()
-            subprocess.run([sys.executable, *launcher, script, *words], check=True)
+            subprocess.run([*machine.python(race.ranks), *program, *words], check=True)
             totals.append(time.perf_counter() - began)
         lines = [row.fields for row in read_rows(str(folder / "0/metrics.jsonl"), [])]
-    seconds, losses, shares = (
-        [line.get(name) for line in lines] for name in ("seconds", "loss", "share_of_peak_flops")
-    )
-    return Result(seconds, losses, lines[-1]["peak_memory_bytes"], shares[0] and median(shares[1:]), totals)
+    names = ("seconds", "loss", "share_of_peak_flops", "completion_length")
+    seconds, losses, shares, lengths = ([line.get(name) for line in lines] for name in names)
+    return Result(seconds, losses, lines[-1]["peak_memory_bytes"], shares[0] and median(shares[1:]), lengths, totals)
 
 
 def contest(race: Race) -> dict[str, Result]:
-    rows, betas = draw(race), list(race.betas) or [BETAS.get(race.method)]
-    steps = chunks(rows, race.batch_size)
-    pairs = [
-        sorted((one for row in step for one in for_trl(row, race.method)), key=lambda one: len(str(one)))
-        for step in steps
-    ]
+    kind = method_named("race", [race.method])[0]
+    options = online.options(race.method, race.max_new_tokens) if issubclass(kind, Online) else {}
+    rows, betas = draw(race, kind(**options)), list(race.betas) or [BETAS.get(race.method)]
+    fields = [row.fields for row in rows]
+    if options:
+        given, flags = fields, {"batch_size": race.batch_size * online.GROUP, "max_new_tokens": race.max_new_tokens}
+    else:
+        steps = [[one for row in step for one in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)]
+        given = [one for step in steps for one in sorted(step, key=lambda one: len(str(one)))]
+        flags = {"batch_size": len(steps[0])}
     # IPO aims at 1/(2β), where FAAF aims at 1/β.
     theirs = [beta and beta / 2 for beta in betas] if race.method == "faaf" else betas
 
     def trl(micro_batch: int, change: str = "none") -> Result:
-        flags = {"method": race.method, "batch_size": len(pairs[0]), "micro_batch": micro_batch, "change": change}
-        return commands(race, ROOT / "bench/peer.py", [one for step in pairs for one in step], theirs, **flags)
+        peer = [str(ROOT / "bench/peer.py")]
+        return commands(race, peer, given, theirs, method=race.method, micro_batch=micro_batch, change=change, **flags)
 
-    recipe, fields = ROOT / f"recipes/{race.method}.py", [row.fields for row in rows]
-    results = {"frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True)}
+    recipe = [str(ROOT / f"recipes/{race.method}.py")]
+    recipe = [str(ROOT / "recipes/fpo.py"), f"--method={race.method}"] if race.method in FPO else recipe
+    recipe += [f"--reward={online.__file__}:varied"] if options else []
+    results = {
+        "frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
+    }
     by_size = {size: trl(size) for size in race.trl_micro_batches}
     fastest = min(by_size, key=lambda size: by_size[size].step_seconds)
     results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": one for size, one in by_size.items()}
@@ -160,14 +173,15 @@ def main(race: Race) -> None:
     ours, precision = results["frictive"], ranks.usual_precision()
     # FAAF and its stand-in, or two adapters drawn at random, give one loss only until the first update.
     compared = 1 if race.method == "faaf" or race.lora_r else None
+    tolerance = 1e-4 if precision == "fp32" else 0.05
     for name, one in results.items():
         print(
             f"{name:<22}{one.step_seconds:7.2f} s a step {one.step_seconds / ours.step_seconds:5.2f}×"
             f"{sum(one.commands):8.0f} s in all {sum(one.commands) / sum(ours.commands):5.2f}×"
             f"{one.peak_bytes / 2**30:6.1f} GiB"
         )
-        tolerance = 1e-4 if precision == "fp32" else 0.05
-        np.testing.assert_allclose(one.losses[:compared], ours.losses[:compared], tolerance, tolerance, err_msg=name)
+        if not any(ours.completion_lengths):
+            np.testing.assert_allclose(one.losses[:compared], ours.losses[:compared], tolerance, tolerance, True, name)
     case = [race.method, race.name, *["lora"] * bool(race.lora_r), *[f"{race.ranks}-ranks"] * (race.ranks > 1)]
     machine.save(
         race.results / f"race-{'-'.join(case)}-{machine.DEVICE.type}.json",

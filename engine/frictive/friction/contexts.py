@@ -2,10 +2,10 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from frictive.data import forms
-from frictive.data.messages import Chat, chat, messages, number, optional
+from frictive.data.messages import Chat, chat, messages, number, optional, text
 from frictive.data.row import Row
 from frictive.data.transcripts import DIALOGUE_ID
 from frictive.errors import UserError
@@ -43,6 +43,15 @@ class Context:
     def preference(self, reflective: str, direct: str) -> dict[str, str]:
         """Needless friction loses too, or a model would learn to intervene always."""
         return dict(zip(forms.SIDES, (reflective, direct)[:: 1 if self.calls_for_friction else -1], strict=True))
+
+
+def as_pair(row: Row) -> Row:
+    """With `chosen` and `rejected`, as the context picks them."""
+    if "chosen" in row.fields:
+        return row
+    context = Context.of(row)
+    pair = context.preference(*(text(row, name) for name in REPLIES))
+    return replace(row, fields=row.fields | pair | {"prompt": context.chat.messages})
 
 
 def _share(row: Row, name: str) -> float:

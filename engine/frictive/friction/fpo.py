@@ -10,7 +10,6 @@ from typing import Any
 from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
-from frictive.data.messages import text
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.friction import contexts
@@ -103,8 +102,4 @@ class FPP(DPO):
         return None if self.reference_free else super().aimed_margin
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
-        if "chosen" not in row.fields:
-            context = Context.of(row)
-            pair = context.preference(*(text(row, name) for name in contexts.REPLIES))
-            row = replace(row, fields=row.fields | pair | {"prompt": context.chat.messages})
-        return encoder.replies(forms.pair(row))
+        return encoder.replies(forms.pair(contexts.as_pair(row)))

@@ -95,9 +95,9 @@ def complete(
         ours = dict.fromkeys(
             ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "sub_group_size"), "auto"
         )
-        config = config | {
-            "zero_optimization": ours | {"memory_efficient_linear": not whole} | config["zero_optimization"]
-        }
+        # On one rank a reduce-scatter only copies, where an all-reduce works in place.
+        defaults = ours | {"memory_efficient_linear": not whole, "reduce_scatter": ranks > 1}
+        config = config | {"zero_optimization": defaults | config["zero_optimization"]}
     autos = {
         "reduce_bucket_size": max(hidden**2, 2**22),
         "stage3_prefetch_bucket_size": max(int(0.9 * hidden**2), 2**22),

@@ -14,7 +14,7 @@ MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faste
 WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
 # A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
 WHOLE_SHARE = {"cuda": 0.4, "cpu": 0.1}
-SUB_GROUP = 10**8  # weights that the optimiser updates at once
+SUB_GROUP = {"cuda": 10**8, "cpu": 2**22}  # weights that the optimiser updates at once; a CPU's stay in its cache
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,9 @@ def _plan(job: Job, size: Size) -> Plan:
 
 
 def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
-    counts = {"steps": len(job.steps), "ranks": ranks.count(), "hidden": plan.size.hidden, "sub_group": SUB_GROUP}
-    return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, **counts)
+    counts = {"steps": len(job.steps), "ranks": ranks.count(), "hidden": plan.size.hidden}
+    sub_group = SUB_GROUP[plan.machine.device]
+    return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, sub_group=sub_group, **counts)
 
 
 def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:

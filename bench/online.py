@@ -1,0 +1,44 @@
+"""What both sides of a race share where a method samples: its options, its prompts and its rewards."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+GROUP = 8
+
+
+def options(method: str, max_new_tokens: int) -> dict[str, Any]:
+    """ReTAS's first stage is SFT, which has a race of its own."""
+    from frictive.friction.fpo import DEMO_SCORER
+
+    own = {"grfr": {"scorer": DEMO_SCORER}, "far": {"scorer": DEMO_SCORER}, "retas": {"stages": "grpo"}}
+    return {"group_size": GROUP, "max_new_tokens": max_new_tokens} | own.get(method, {})
+
+
+def varied(completion_ids: list, **_: Any) -> list[float]:
+    """Differs within every group, so that Frictive leaves no completion out."""
+    return [sum(tokens) % 97 / 97 for tokens in completion_ids]
+
+
+def for_trl(name: str, model: str, data: str, max_length: int, max_new_tokens: int, cache: str) -> dict[str, Any]:
+    """`GRPOTrainer`'s data and rewards. TRL has neither FPO nor ReTAS, so it borrows our reward functions."""
+    from datasets import Dataset
+
+    from frictive.cli.methods import method_named
+    from frictive.data.sources import read_rows
+    from frictive.training.source import Source
+
+    method: Any = method_named("race", [name])[0](**options(name, max_new_tokens))
+    encoder = Source.find(model).encoder(max_length)
+    rows = [method.encode(row, encoder).fields for row in read_rows(data, method.columns)]
+
+    def borrowed(function: Callable) -> Callable:
+        def reward(completions: list, index: list[int], **_: Any) -> list[float]:
+            return function(completions, **{column: [rows[i].get(column) for i in index] for column in rows[0]})
+
+        return reward
+
+    return {
+        "train_dataset": Dataset.from_list([{"prompt": row["prompt"], "index": i} for i, row in enumerate(rows)]),
+        "reward_funcs": [varied, *(borrowed(reward.source) for reward in method.own_rewards(model, Path(cache)))],
+    }
