@@ -32,13 +32,15 @@ def for_trl(name: str, model: str, data: str, max_length: int, max_new_tokens: i
     encoder = Source.find(model).encoder(max_length)
     rows = [method.encode(row, encoder).fields for row in read_rows(data, method.columns)]
 
-    def borrowed(function: Callable) -> Callable:
+    def borrowed(ours: Any) -> Callable:
+        ours.load()
+
         def reward(completions: list, index: list[int], **_: Any) -> list[float]:
-            return function(completions, **{column: [rows[i].get(column) for i in index] for column in rows[0]})
+            return ours.source(completions, **{column: [rows[i].get(column) for i in index] for column in rows[0]})
 
         return reward
 
     return {
         "train_dataset": Dataset.from_list([{"prompt": row["prompt"], "index": i} for i, row in enumerate(rows)]),
-        "reward_funcs": [varied, *(borrowed(reward.source) for reward in method.own_rewards(model, Path(cache)))],
+        "reward_funcs": [varied, *map(borrowed, method.own_rewards(model, Path(cache)))],
     }

@@ -1,5 +1,6 @@
 """TRL's side of a race: the script that one of its users would write, at its fastest. `race.py` starts it."""
 
+# ruff: noqa: E402
 import json
 import os
 import sys
@@ -8,6 +9,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
+
+from frictive.cli import collect_rarely
+
+collect_rarely()  # as our commands do, before the slow imports
 
 import torch
 import trl
@@ -18,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import machine
 import online
+from frictive.teacher.requests import NO_THINKING
 from frictive.training import cpu, ranks
 
 
@@ -84,10 +90,11 @@ def main(run: Run) -> None:
     kind = "GRPO" if run.max_new_tokens else {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
     if kind == "GRPO":  # TRL has no PPO, so GRPO with the same KL penalty stands in for it
         arguments |= {"num_generations": online.GROUP, "max_completion_length": run.max_new_tokens, "beta": run.beta}
-        arguments |= {"shuffle_dataset": False}
+        arguments |= {"shuffle_dataset": False, "chat_template_kwargs": NO_THINKING if run.method == "retas" else None}
         inputs = online.for_trl(run.method, run.model, run.data, run.max_length, run.max_new_tokens, run.cache_dir)
     else:
-        arguments |= {"max_length": run.max_length}
+        # The rows fit. With a limit, TRL's reference cache is keyed on all its arguments, and another β misses it.
+        arguments |= {"max_length": None}
         inputs = {"train_dataset": load_dataset("json", data_files=run.data, split="train", cache_dir=run.cache_dir)}
     if kind == "DPO":
         arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"], "beta": run.beta}

@@ -6,13 +6,23 @@ from matplotlib.figure import Figure
 
 import machine
 
+METHODS = {"reward": "reward model", "retas": "ReTAS"}
+DATA = {"delidata": "DeliData", "ultrafeedback": "UltraFeedback", "gsm8k": "GSM8K", "sharegpt": "ShareGPT"}
+
+
+def label(race: dict) -> str:
+    data = "{}–{} words".format(*race["words"]) if race["words"] else DATA.get(race["name"], race["name"])
+    method = METHODS.get(race["method"], race["method"].upper())
+    return ", ".join(
+        [method, data, *["LoRA"] * bool(race["lora_r"]), *[f"{race['ranks']} ranks"] * (race["ranks"] > 1)]
+    )
+
 
 def main() -> None:
     races = {}
     for path in machine.RESULTS.glob(f"race-*-{machine.DEVICE.type}.json"):
-        method, _, case = path.stem.removeprefix("race-").removesuffix(f"-{machine.DEVICE.type}").partition("-")
         result = json.loads(path.read_text())
-        races[f"{method.upper()}, {case}"] = result["speed_up"]
+        races[label(result["race"])] = result["speed_up"]
     names = sorted(races, key=races.__getitem__)
     figure = Figure(figsize=(7, 0.9 + 0.24 * len(names)), layout="constrained")
     axes = figure.subplots()

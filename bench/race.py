@@ -40,7 +40,7 @@ from frictive.training.source import Source
 
 ROOT = Path(__file__).resolve().parents[1]
 LEARNING_RATE = 1e-6
-BETAS = {"faaf": 1.0, "dpo": 0.1, "ipo": 0.5, "fpp": 0.1, "ppo": 0.02}
+BETAS = {"faaf": 1.0, "dpo": 0.1, "ipo": 0.5, "fpp": 0.1, "ppo": 0.02, "far": 0.02}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Race:
     """For FAAF: replace each state and reply by from this to that many of the file's words."""
     betas: tuple[float, ...] = ()
     """One command for each, on one cache. All but the first find it warm."""
-    trl_micro_batches: tuple[int, ...] = (1, 2)
+    trl_micro_batches: tuple[int, ...] = ()
+    """By default 1 and 2 pairs, or half a group and a whole group of completions."""
     trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass"], ...] = ()
     """Also run TRL's fastest with no precomputed reference, with our CPU product, or as examples/trl_dpo.py has it."""
     seed: int = 0
@@ -122,7 +123,7 @@ def commands(race: Race, program: list[str], rows: list[dict], betas: list[float
         flags |= {"model": race.model, "data": folder / "rows.jsonl", "cache_dir": folder / "cache"}
         flags |= {"max_length": race.max_length, "learning_rate": LEARNING_RATE, "lora_r": race.lora_r}
         for number, beta in enumerate(betas):
-            own = flags | {"output_dir": folder / str(number)} | ({"beta": beta} if beta else {})
+            own = flags | {"output_dir": folder / str(number)} | ({"beta": beta} if beta is not None else {})
             words = [f"--{k.replace('_', '-')}" + ("" if v is True else f"={v}") for k, v in own.items()]
             began = time.perf_counter()
             subprocess.run([*machine.python(race.ranks), *program, *words], check=True)
@@ -144,6 +145,9 @@ def contest(race: Race) -> dict[str, Result]:
         steps = [[one for row in step for one in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)]
         given = [one for step in steps for one in sorted(step, key=lambda one: len(str(one)))]
         flags = {"batch_size": len(steps[0])}
+    sizes = race.trl_micro_batches or ((online.GROUP // 2, online.GROUP) if options else (1, 2))
+    if uneven := [size for size in sizes if flags["batch_size"] % (size * race.ranks)]:
+        sys.exit(f"Micro-batches of {uneven[0]} do not divide TRL's step of {flags['batch_size']}.")
     # IPO aims at 1/(2β), where FAAF aims at 1/β.
     theirs = [beta and beta / 2 for beta in betas] if race.method == "faaf" else betas
 
@@ -157,7 +161,7 @@ def contest(race: Race) -> dict[str, Result]:
     results = {
         "frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
     }
-    by_size = {size: trl(size) for size in race.trl_micro_batches}
+    by_size = {size: trl(size) for size in sizes}
     fastest = min(by_size, key=lambda size: by_size[size].step_seconds)
     results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": one for size, one in by_size.items()}
     for change in race.trl_changes:

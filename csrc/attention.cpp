@@ -6,7 +6,7 @@
 #include <vector>
 
 // After the standard headers, whose functions the other files share. Python calls this file only where AVX-512 runs.
-#ifdef __x86_64__
+#if BUILT_FOR_AVX512
 #pragma GCC target("avx512f")
 #endif
 #include "lanes.h"
@@ -152,8 +152,7 @@ class Worker {
   }
 
   // target[each key's node, head] += weights [keys, lanes] @ rows [lanes, size]
-  void add_along_path(const Heads& target, int64_t head, Matrix weights, Matrix rows, int64_t start,
-                             int64_t count) {
+  void add_along_path(const Heads& target, int64_t head, Matrix weights, Matrix rows, int64_t start, int64_t count) {
     for (int64_t d = 0; d < padded; d += LANES)
       multiply<false>(sums.from_column(d), weights, rows.from_column(d), count, tile.count);
     for (int64_t k = 0; k < count; ++k) {

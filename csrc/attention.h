@@ -3,6 +3,13 @@
 
 #include <cstdint>
 
+// Clang takes no target from a pragma, and without AVX-512 this is slower than PyTorch.
+#if defined(__x86_64__) && !defined(__clang__)
+#define BUILT_FOR_AVX512 true
+#else
+#define BUILT_FOR_AVX512 false
+#endif
+
 namespace frictive {
 
 // [nodes, heads, size], with the last dimension dense.

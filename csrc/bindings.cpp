@@ -63,6 +63,7 @@ PYBIND11_MODULE(_native, module) {
     return build_tree(sequences);
   });
 
+  module.attr("BUILT_FOR_AVX512") = BUILT_FOR_AVX512;
   module.def("attend", attend_or_differentiate);
 
   module.def("pack", [](const Array<int32_t>& tokens, const Array<int64_t>& offsets, const Indices& groups,

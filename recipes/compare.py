@@ -18,7 +18,7 @@ from frictive import cli
 from frictive.cli.flags import parse
 from frictive.evaluation.intervals import Estimate
 from frictive.evaluation.report import Results, plot, table
-from frictive.friction.contest import EvalJudge
+from frictive.friction.eval_judge import EvalJudge
 from frictive.teacher.access import Access
 
 # FAAF comes first, since its four sequences fill the reference cache for the other four.

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -17,7 +18,12 @@ def module_at(name: str) -> ModuleType:
         raise UserError(f"{name}: no such file.")
     sys.path.append(str(path.parent))
     module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(module)
+    try:
+        specification.loader.exec_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{name}, line {lines[-1]}" if lines else name  # a SyntaxError names its own
+        raise UserError(f"{where}: {type(error).__name__}: {error!s:.300}") from None
     return module
 
 

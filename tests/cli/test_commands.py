@@ -118,6 +118,15 @@ def test_a_method_of_the_users_own(llama, friction_file):
     assert launch.curve(run) == [pytest.approx(9, abs=1e-3)]
 
 
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("\nimport absent", "mine.py, line 2: ModuleNotFoundError: No module named 'absent'"), ("def (", "line 1")],
+)
+def test_a_users_file_that_fails_on_import_is_named_with_its_line(capsys, source, message):
+    Path("mine.py").write_text(source)
+    assert message in launch.refusal(capsys, "train", "mine.py")
+
+
 def test_inspect_shows_the_four_branches(llama, friction_file, capsys):
     row, tokenizer = tiny.friction_rows(1)[0], tiny.tokenizer()
 

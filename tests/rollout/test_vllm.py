@@ -33,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
                 del server.models[name]
             case "/v1/completions", {"return_token_ids": True, "logprobs": 0} if not server.stale:
                 prompts = [prompt for prompt in body["prompt"] for _ in range(body["n"])]
+                server.seeds += [body["seed"]] * len(body["prompt"])
                 torch.manual_seed(body["seed"])
                 return self.answer({"choices": [self.complete(body, *pair) for pair in enumerate(prompts)]})
             case _:
@@ -57,6 +58,7 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.base, server.stale, server.offset, server.keys = online.model("model"), False, 0.0, set()
+        server.seeds = []
         server.models = {"base": AutoModelForCausalLM.from_pretrained(server.base)}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
@@ -76,6 +78,7 @@ def test_the_server_samples_from_the_weights_of_each_step(server, monkeypatch, l
     assert launch.curve(run, "sampler_gap") == pytest.approx([0] * 4, abs=1e-5)
     assert len(server.models) == 1 + bool(lora_r)
     assert server.keys == {"Bearer none"}
+    assert len(set(server.seeds)) == len(server.seeds) > 4  # one for each prompt of each step
 
 
 @pytest.mark.parametrize(("offset", "factor"), [(0.5, 0.60653), (-2.0, 3.0)])

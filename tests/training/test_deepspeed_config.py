@@ -30,6 +30,21 @@ def test_an_explicit_value_applies_unless_a_flag_contradicts_it(config, name, va
         deepspeed_config.reconcile(Settings(), [name], config, 2)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"zero_hpz_partition_size": 2},
+        {"zero_quantized_nontrainable_weights": True},
+        {"offload_param": {"device": "nvme"}},
+    ],
+)
+def test_what_would_bypass_the_sharded_loading_is_refused(llama, friction_file, capsys, option):
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0} | option
+    Path("ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    message = launch.refusal(capsys, "train", "faaf", model=llama, data=friction_file, ds="ds.json")
+    assert f"sets {next(iter(option))}" in message
+
+
 def test_a_scheduler_in_the_file_sets_the_rate(llama, friction_file):
     params = {"warmup_min_lr": "auto", "warmup_max_lr": "auto", "warmup_num_steps": 2, "warmup_type": "linear"}
     Path("ds.json").write_text(json.dumps({"scheduler": {"type": "WarmupLR", "params": params}}))

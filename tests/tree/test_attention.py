@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import tiny
 from frictive.data.example import Sequence
-from frictive.tree import attention
+from frictive.tree import attention, attention_cpu
 from frictive.tree.attention import Attention, attend
 from frictive.tree.batch import lay_out
 
@@ -59,7 +59,7 @@ def flash_attn_varlen_func(
 @pytest.fixture(params=["ours", "torch", "flash-attn", "flash-attn's documentation"])
 def back_end(request, monkeypatch):
     monkeypatch.setattr(attention, "FLASH_ATTN", request.param.startswith("flash-attn"))
-    monkeypatch.setattr(attention, "AVX512", attention.AVX512 and request.param == "ours")
+    monkeypatch.setattr(attention_cpu, "USABLE", attention_cpu.USABLE and request.param == "ours")
     if request.param == "flash-attn":
         pytest.importorskip("flash_attn")
     elif attention.FLASH_ATTN:
@@ -84,7 +84,7 @@ def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, option
 
 
 def test_the_peak_for_each_node_does_not_grow_with_the_branches(monkeypatch):
-    monkeypatch.setattr(attention, "AVX512", False)  # that kernel gathers nothing
+    monkeypatch.setattr(attention_cpu, "USABLE", False)  # that kernel gathers nothing
 
     def peak(branches):
         one, sees = forest(branches, 2000)

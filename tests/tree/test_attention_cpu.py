@@ -3,11 +3,10 @@ import pytest
 import torch
 
 from frictive.data.example import Sequence
-from frictive.tree.attention_cpu import tree_attention
+from frictive.tree.attention_cpu import USABLE, cpu_attention
 from frictive.tree.batch import lay_out
-from frictive_kernels.backend import AVX512
 
-pytestmark = pytest.mark.skipif(not AVX512, reason="the kernel needs AVX-512")
+pytestmark = pytest.mark.skipif(not USABLE, reason="the kernel needs AVX-512")
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +34,7 @@ def problem(seed):
 
 def ours(runs, inputs, upstream, window, scale):
     inputs = [x.detach().requires_grad_() for x in inputs]
-    output = tree_attention(*inputs, runs.paths, runs.path_offsets, runs.run_offsets, window, scale)[0]
+    output = cpu_attention(*inputs, runs.paths, runs.path_offsets, runs.run_offsets, window, scale)[0]
     return [output, *torch.autograd.grad(output, inputs, upstream)]
 
 
@@ -77,5 +76,5 @@ def test_a_query_that_is_not_a_number_spoils_its_own_output_alone():
 def test_it_is_an_operator_that_torch_can_compile():
     runs, inputs, _, window = problem(1)
     tree = (runs.paths, runs.path_offsets, runs.run_offsets)
-    report = torch.library.opcheck(tree_attention, (*(x.requires_grad_() for x in inputs), *tree, window, 0.2))
+    report = torch.library.opcheck(cpu_attention, (*(x.requires_grad_() for x in inputs), *tree, window, 0.2))
     assert set(report.values()) == {"SUCCESS"}

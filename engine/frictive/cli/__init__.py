@@ -1,6 +1,5 @@
 """The `frictive` command. A subcommand's module, and with it torch, is imported only once it is called."""
 
-import atexit
 import gc
 import importlib
 import os
@@ -32,14 +31,13 @@ def main(arguments: list[str] | None = None) -> None:
     with reporting_mistakes():
         if not arguments or arguments[0] not in COMMANDS:
             raise UserError(f"Name a command.\n{USAGE}")
-        _spare_the_collector()
+        collect_rarely()
         importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
 
 
-def _spare_the_collector() -> None:
-    """The libraries make a million objects that never die. Walking them costs seconds, at import and again at exit."""
+def collect_rarely() -> None:
+    """Importing the libraries makes a million objects that never die, and walking them all again takes seconds."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 from frictive.cli.tasks import run_one
 
 KINDS = {
-    "judge": ("frictive.friction.contest:EvalJudge", "two models' interventions, before a judge"),
-    "reward": ("frictive.friction.contest:EvalReward", "two models' interventions, by a reward model"),
+    "judge": ("frictive.friction.eval_judge:EvalJudge", "two models' interventions, before a judge"),
+    "reward": ("frictive.friction.eval_reward:EvalReward", "two models' interventions, by a reward model"),
     "roleplay": ("frictive.friction.eval_roleplay:EvalRoleplay", "simulated groups, with and without the agent"),
     "friction": ("frictive.friction.eval_friction:EvalFriction", "needless and missed interventions"),
     "scorer": ("frictive.friction.eval_friction:EvalScorer", "how well a friction scorer tells good from bad replies"),

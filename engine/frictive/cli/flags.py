@@ -13,7 +13,7 @@ import tyro
 import yaml
 
 from frictive.errors import UserError
-from frictive.training.settings import field_types, flag
+from frictive.options import field_types, flag
 
 CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
 

@@ -7,8 +7,8 @@ from itertools import islice
 from frictive.cli.flags import parse
 from frictive.console import console
 from frictive.data import friction, samples
+from frictive.data.account import interpreted
 from frictive.data.chunks import chunks
-from frictive.data.dataset import interpreted
 from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.data.sources import read_rows

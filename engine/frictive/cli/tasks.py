@@ -1,12 +1,12 @@
 """Commands that ask models. Each is a dataclass of flags with a method `run(access)`."""
 
 import signal
-import threading
 from collections.abc import Mapping
 from pkgutil import resolve_name
 
 from frictive.cli.flags import parse, pick
 from frictive.errors import Stopped
+from frictive.signals import handling
 from frictive.teacher.access import Access
 
 
@@ -14,15 +14,8 @@ def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, s
     """`tasks` gives each name's dataclass, and what it does."""
     name = pick(program, "kind", arguments, {name: text for name, (_, text) in tasks.items()})
     (task, access), _ = parse(f"{program} {name}", arguments[1:], resolve_name(tasks[name][0]), Access)
-    if threading.current_thread() is not threading.main_thread():
+    with handling((signal.SIGINT, signal.SIGTERM), _stop):
         task.run(access)
-        return
-    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        task.run(access)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _stop(number: int, _: object) -> None:

@@ -3,71 +3,30 @@
 import json
 import os
 import pickle
-import sys
 import tempfile
 import zlib
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, pairwise
 from multiprocessing import get_context
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import xxhash
 
+from frictive.data.account import Account
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
 from frictive.data.row import Row
 from frictive.data.tokens import common_prefix
-from frictive.errors import UnusableRow, UserError
+from frictive.errors import UnusableRow
 
-T = TypeVar("T")
 Encode = Callable[[Row], Example]
 CHUNK = 128  # rows that a worker takes at once
 BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could start
-
-
-@dataclass
-class Account:
-    read: int = 0
-    kept: int = 0
-    shortened: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
-
-    def keep(self, shortened: bool = False) -> None:
-        self.read, self.kept, self.shortened = self.read + 1, self.kept + 1, self.shortened + shortened
-
-    def skip(self, where: str, reason: str) -> None:
-        self.read += 1
-        self.skipped[reason] += 1
-        self.first_skipped.setdefault(reason, where)
-
-    def check(self) -> None:
-        if not self.kept:
-            raise UserError(f"No row can be used: {self}")
-
-    def __str__(self) -> str:
-        lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
-        lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
-        return "\n  ".join(lines)
-
-
-def interpreted(name: str, rows: Iterable[Row], interpret: Callable[[Row], T]) -> dict[int, T]:
-    """The usable rows by their number, from 0. What became of them all is printed."""
-    account, kept = Account(), {}
-    for index, row in enumerate(rows):
-        try:
-            kept[index] = interpret(row)
-            account.keep()
-        except UnusableRow as reason:
-            account.skip(row.where, str(reason))
-    account.check()
-    print(f"{name}: {account}", file=sys.stderr)
-    return kept
 
 
 class _Stored(NamedTuple):

@@ -5,21 +5,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import xxhash
 
-from frictive.data.dataset import interpreted
+from frictive.data.account import interpreted
 from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.evaluation.report import Report, claim
+from frictive.options import Checked, Renaming
 from frictive.teacher.access import Access
 from frictive.teacher.requests import Write
 from frictive.teacher.teacher import Teacher
-from frictive.training.settings import Checked, Renaming
 
 T = TypeVar("T")
 
@@ -35,6 +35,11 @@ class Evaluation(Checked, ABC):
     max_new_tokens: int = 256
     """The longest reply of a model under test."""
 
+    @property
+    def inputs(self) -> list[str | None]:
+        """The files that it reads, which its report must not replace."""
+        return []
+
     @abstractmethod
     def report(self, access: Access) -> Report: ...
 
@@ -43,7 +48,7 @@ class Evaluation(Checked, ABC):
         settings["request_fields"] = sorted(access.extra)  # their values may be private
         digest = xxhash.xxh3_64_hexdigest(json.dumps(settings | {"labels": None}, default=str).encode())[:8]
         folder = self.output_dir or Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
-        claim(folder, getattr(self, "labels", None), getattr(self, "data", None))
+        claim(folder, *self.inputs)
         report = self.report(access)
         try:
             report.save(folder, settings)
@@ -77,7 +82,14 @@ class OnRows(Evaluation, Renaming):
     limit: int | None = None
     """Take only so many rows, drawn at random and the same each time."""
 
-    def read(self, source: str, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
+    if TYPE_CHECKING:  # each evaluation declares this flag, with its own default
+        data: str
+
+    @property
+    def inputs(self) -> list[str | None]:
+        return [self.data]
+
+    def read(self, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
         """By the row's number, from 0."""
-        kept = list(interpreted(source, read_rows(source, columns, self.renames, "test"), interpret).items())
+        kept = list(interpreted(self.data, read_rows(self.data, columns, self.renames, "test"), interpret).items())
         return dict(kept[place] for place in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))

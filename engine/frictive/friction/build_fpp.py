@@ -4,14 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Literal
 
 from frictive.console import progress
 from frictive.data.chunks import chunks
-from frictive.data.dataset import interpreted
 from frictive.data.messages import Chat, optional
-from frictive.data.sources import read_rows
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import Rubric
 from frictive.teacher.access import Access
@@ -41,10 +38,10 @@ class BuildFPP(Build):
     """A reply that is cut off is not used."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
-        contexts = interpreted(self.data, islice(read_rows(self.data, COLUMNS, self.renames), self.limit), Context.of)
+        contexts = self.read(self.data, COLUMNS, Context.of)
         teacher = access.teacher(self.model)
         with progress("context", len(contexts)) as advance:
-            for chunk in chunks(contexts.values(), CONTEXTS_AT_ONCE):
+            for chunk in chunks(contexts, CONTEXTS_AT_ONCE):
                 yield from self._pairs(teacher, chunk, tally)
                 advance(len(chunk), "")
 

@@ -34,7 +34,7 @@ class OnContexts(OnRows):
             _ = context.calls_for_friction, [text(row, name) for name in needed]  # each names what is missing
             return context
 
-        return self.read(self.data, COLUMNS, labelled)
+        return self.read(COLUMNS, labelled)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,8 +59,7 @@ class Frictive(Online, Serving):
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
         scorer = open_scorer(self.scorer, self.access(cache_dir))
-        scorer.load()
-        return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity)]
+        return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity, scorer.load)]
 
     def _friction(self, scorer: Scorer, completions: list, friction_context: list[Context], **_: Any) -> list[float]:
         parts = assess(scorer, friction_context, list(map(text_of, completions)))

@@ -17,6 +17,7 @@ from frictive.data.example import Example, Sequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
+from frictive.options import flag
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,7 @@ class Reward:
     weight: float
     source: Callable | str  # a function, or a reward model
     identity: str = ""  # of any model that the function asks
+    load: Callable[[], None] = lambda: None  # has that model take its memory, so that a run can plan around it
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Online(Method):
     def __post_init__(self) -> None:
         for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon"):
             if not getattr(self, name) > 0:
-                raise UserError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}.")
+                raise UserError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
         if not self.beta >= 0:
             raise UserError(f"--beta must be 0 or more, not {self.beta}.")
 

@@ -3,12 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from frictive.data.dataset import interpreted
-from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.retas import finqa
 from frictive.retas.cases import Case
@@ -35,7 +32,7 @@ class BuildAttribution(Build):
     """The share of the reports, or of Spider's gold queries, that is held out."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
-        cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._read()]
+        cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._cases()]
         cases = [replace(case, evidence_ids=case.gold_ids) if self.gold_evidence else retrieve(case) for case in cases]
         author, answers = "gold", [Answer(case.gold_answer) for case in cases]
         if not self.gold_answers:
@@ -50,15 +47,12 @@ class BuildAttribution(Build):
                 )
                 yield row, case.group
 
-    def _read(self) -> list[Case]:
+    def _cases(self) -> list[Case]:
         path = self.data / "dev.json" if self.data.is_dir() else self.data
         if not path.is_file():
             raise UserError(f"{path}: no such file.")
         if self.task == "finqa":
-            columns, interpret = set(finqa.COLUMNS), finqa.case
-        else:
-            from frictive.retas import spider
+            return self.read(str(path), finqa.COLUMNS, finqa.case)
+        from frictive.retas import spider
 
-            columns, interpret = set(spider.COLUMNS), spider.Spider(path.parent).case
-        rows = islice(read_rows(str(path), columns, self.renames), self.limit)
-        return list(interpreted(str(path), rows, interpret).values())
+        return self.read(str(path), spider.COLUMNS, spider.Spider(path.parent).case)

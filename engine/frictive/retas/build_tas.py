@@ -3,11 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from frictive.console import console
-from frictive.data.dataset import interpreted
-from frictive.data.sources import read_rows
 from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
 from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt
 from frictive.teacher.access import Access
@@ -40,8 +37,7 @@ class BuildTAS(Build):
     """The share of the reports, or of Spider's gold queries, that is held out."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
-        rows = islice(read_rows(self.data, COLUMNS, self.renames), self.limit)
-        cases, kept = list(interpreted(self.data, rows, Case.of).values()), 0
+        cases, kept = self.read(self.data, COLUMNS, Case.of), 0
         if self.by_rule:
             author, pairs = BY_RULE, [[Answer(by_rule(case, role)) for role in ROLES] for case in cases]
         else:

@@ -76,7 +76,7 @@ class EvalAttribution(OnRows):
     def report(self, access: Access) -> Report:
         if not self.prompts:
             raise UserError("--prompts needs one of tas, plain, objective and dual.")
-        numbered = self.read(self.data, cases.COLUMNS | {*TRACE, *forms.COMPLETION}, Trace.of)
+        numbered = self.read(cases.COLUMNS | {*TRACE, *forms.COMPLETION}, Trace.of)
         traces, model = list(numbered.values()), access.teacher(self.model)
         answerer = access.agent(self.answerer, self.answerer_endpoint, "ANSWERER") if self.answerer else model
         asked = [(number, trace, role) for number, trace in numbered.items() for role in ROLES]

@@ -20,6 +20,7 @@ from frictive.retas.cases import Case
 from frictive.retas.reflection import ROLES, committed, prompt
 from frictive.rollout.builtin import text_of
 from frictive.teacher.access import REACHING, Serving
+from frictive.teacher.requests import NO_THINKING
 from frictive.teacher.teacher import Teacher
 
 
@@ -84,8 +85,8 @@ class ReTAS(GRPO, Serving):
         ]
         if self.answer_weight:
             answerer = self.access(cache_dir).teacher(self._answerer(model))
-            answerer.backend.load()
-            rewards.append(Reward("answer", self.answer_weight, partial(_answer, answerer), answerer.fingerprint))
+            rate = partial(_answer, answerer)
+            rewards.append(Reward("answer", self.answer_weight, rate, answerer.fingerprint, answerer.backend.load))
         return rewards
 
     def _answerer(self, model: str) -> str | None:
@@ -108,7 +109,7 @@ class Trajectories(SFT):
 
 def _without_thinking(row: Row) -> Row:
     """The three stages are the model's reasoning, here as in the evaluation."""
-    return replace(row, fields={"chat_template_kwargs": {"enable_thinking": False}} | row.fields)
+    return replace(row, fields={"chat_template_kwargs": NO_THINKING} | row.fields)
 
 
 def _format(completions: list, **_: Any) -> list[float]:

@@ -3,18 +3,20 @@
 import os
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openai
 
-from frictive.data.chunks import chunks
 from frictive.errors import RolloutError
 from frictive.rollout.sampler import Completion, Sampling
 
 TIMEOUT = 3600.0
+REQUESTS_AT_ONCE = 256
 
 
 class Server:
@@ -39,13 +41,18 @@ class Server:
             if old != self._base:
                 self._post("/v1/unload_lora_adapter", {"lora_name": old})
 
-    def sample(self, prompts: list[np.ndarray], seed: int, sampling: Sampling) -> list[list[Completion]]:
+    def sample(self, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
+        """A request for each prompt, since within one the prompts would share their random draws."""
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(partial(self._group, sampling=sampling), prompts, seeds))
+
+    def _group(self, prompt: np.ndarray, seed: int, sampling: Sampling) -> list[Completion]:
         # Spelled out, or the server would take them from the model's generation config.
         whole_distribution = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         with self._asking("generate"):
             reply: Any = self._client.completions.create(
                 model=self._model,
-                prompt=[prompt.tolist() for prompt in prompts],
+                prompt=[prompt.tolist()],
                 n=sampling.count,
                 max_tokens=sampling.max_new_tokens,
                 temperature=sampling.temperature,
@@ -54,8 +61,7 @@ class Server:
                 extra_body=whole_distribution | {"stop_token_ids": sorted(sampling.ends), "return_token_ids": True},
             )
         choices = sorted(reply.choices, key=lambda choice: choice.index)
-        completions = [Completion(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
-        return list(chunks(completions, sampling.count))
+        return [Completion(choice.token_ids, choice.logprobs.token_logprobs) for choice in choices]
 
     def _post(self, path: str, body: dict[str, Any]) -> None:
         self._client.post(self._url + path, body=body, cast_to=str)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from frictive.errors import UserError
+from frictive.options import Checked, default_cache
 from frictive.teacher.cache import Cache
 from frictive.teacher.teacher import Teacher
-from frictive.training.settings import Checked, default_cache
 
 REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is reached, and leave its answers alone
 

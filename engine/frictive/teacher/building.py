@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from frictive.console import console
+from frictive.data.account import interpreted
 from frictive.data.output import is_held_out, writing
+from frictive.data.row import Row
+from frictive.data.sources import read_rows
 from frictive.errors import UserError
+from frictive.options import Renaming
 from frictive.teacher.access import Access
-from frictive.training.settings import Renaming
 
+T = TypeVar("T")
 Built = tuple[dict[str, Any], str]  # a row, and the content that decides whether it is held out
 
 
@@ -37,6 +42,10 @@ class Build(Renaming, ABC):
     @abstractmethod
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         """`tally` counts what became of the inputs."""
+
+    def read(self, source: str, columns: Collection[str], interpret: Callable[[Row], T]) -> list[T]:
+        rows = islice(read_rows(source, columns, self.renames), self.limit)
+        return list(interpreted(source, rows, interpret).values())
 
     def run(self, access: Access) -> None:
         tally: Counter[str] = Counter()

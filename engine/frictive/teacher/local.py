@@ -1,5 +1,6 @@
 """A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
 
+import gc
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from frictive.data.messages import Chat
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
 from frictive.rollout.sampler import Sampling, end_tokens, sample
-from frictive.teacher.requests import TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
+from frictive.teacher.requests import NO_THINKING, TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
 from frictive.training import cpu, models, ranks
 from frictive.training.source import Source
 from frictive.tree.batch import lay_out, pack
@@ -51,6 +52,7 @@ class Local:
     @cached_property
     def _loaded(self) -> tuple[Any, Scorer]:
         """Only once the cache has missed."""
+        gc.collect()  # an earlier model may be held by cycles alone
         pad = self.encoder.pad if self.source.is_reward_model else None
         model = models.load(self.source, models.DTYPES[self._precision], reward_pad=pad).requires_grad_(False)
         cpu.tune(model)
@@ -101,7 +103,7 @@ class Local:
             )
 
     def _opening(self, chat: Chat, start: str, room: int) -> np.ndarray:
-        tokens = self.encoder.opening(Chat(chat.messages, {"enable_thinking": False} | chat.options), start, room)
+        tokens = self.encoder.opening(Chat(chat.messages, NO_THINKING | chat.options), start, room)
         if len(tokens) + room > self._limit:
             raise UnusableRow(TOO_LONG)
         return tokens

@@ -12,6 +12,7 @@ from typing import Protocol
 from frictive.data.messages import Chat
 
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
+NO_THINKING = {"enable_thinking": False}  # for a chat template
 END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
 CALLS = ("tool_calls", "function_call")
 CUT_OFF, EMPTY, REFUSED, TOO_LONG, NO_OPTION = "cut off", "empty", "refused", "prompt too long", "named no option"

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from frictive.errors import UserError
-from frictive.training.settings import Settings, flag
+from frictive.options import flag
+from frictive.training.settings import Settings
 
 Config = dict[str, Any]
 
@@ -91,12 +92,15 @@ def complete(
     config: Config, settings: Settings, *, whole: bool, steps: int, ranks: int, hidden: int, sub_group: int
 ) -> Config:
     """What DeepSpeed is given. `whole` says that every rank keeps all the weights gathered."""
+    if not whole:
+        _check_shardable(config)
     if explicit(config, "zero_optimization.stage") == 3:
         ours = dict.fromkeys(
             ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "sub_group_size"), "auto"
         )
         # On one rank a reduce-scatter only copies, where an all-reduce works in place.
-        defaults = ours | {"memory_efficient_linear": not whole, "reduce_scatter": ranks > 1}
+        scatter = ranks > 1 or bool(explicit(config, "zero_optimization.zero_quantized_gradients"))
+        defaults = ours | {"memory_efficient_linear": not whole, "reduce_scatter": scatter}
         config = config | {"zero_optimization": defaults | config["zero_optimization"]}
     autos = {
         "reduce_bucket_size": max(hidden**2, 2**22),
@@ -126,6 +130,18 @@ def complete(
         "gradient_clipping": settings.max_grad_norm or NO_CLIPPING,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def _check_shardable(config: Config) -> None:
+    """Each rank reads its own slices from disk. With these, DeepSpeed would use a copy that was made before that."""
+    zero = config["zero_optimization"]
+    refused = {
+        "zero_hpz_partition_size": explicit(zero, "zero_hpz_partition_size") not in (None, 0, 1),
+        "zero_quantized_nontrainable_weights": explicit(zero, "zero_quantized_nontrainable_weights"),
+        "offload_param to nvme": explicit(zero, "offload_param.device") == "nvme",
+    }
+    for name in filter(refused.get, refused):
+        raise UserError(f"The --ds file sets {name}, which does not work with sharded weights here. Remove it.")
 
 
 def _filled(config: Config, autos: Config) -> Config:

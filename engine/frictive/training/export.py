@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 
 from frictive.console import console
 from frictive.errors import UserError
-from frictive.training import checkpoints, deferred, models, saving
+from frictive.training import checkpoints, deferred, lora, models, saving
 from frictive.training.source import Source
 
 TOLERATED = 0.01  # the share of an adapter's update, by norm, that rounding the merged weights may lose
@@ -30,7 +30,7 @@ def export(run: Path, output: Path, precision: str | None) -> None:
             dtype = torch.float32
         else:
             console.print(f"In {dtype}, rounding loses {lost:.1%} of the adapter's update.")
-        model = models.merge(model)
+        model = lora.merge(model)
     model.config.dtype = model.config.get_text_config().dtype = dtype
 
     def fetch(tensor: torch.Tensor) -> torch.Tensor:

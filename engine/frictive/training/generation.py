@@ -45,4 +45,4 @@ class FromServer:
         weights = saving.weights_of(model, gathered)
         saving.publish(self._folder, partial(saving.write_model, model, weights, self._tokenizer), weights)
         ranks.on_first(lambda: self._server.load(self._folder))
-        return ranks.on_first(lambda: self._server.sample(prompts, seeds[0], sampling))
+        return ranks.on_first(lambda: self._server.sample(prompts, seeds, sampling))

@@ -17,10 +17,11 @@ from frictive.data.encoder import Encoder
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.methods import Method, Online
+from frictive.options import default_cache
 from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
-from frictive.training.settings import Inputs, Settings, default_cache
+from frictive.training.settings import Inputs, Settings
 from frictive.training.source import Source
 
 # Settings that leave the result alone, or that the identity holds by content.

@@ -77,7 +77,10 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.parts.total <= self.machine.usable
+        """Between passes, ZeRO-3 may gather all the whole weights into one buffer, and copy them out of that."""
+        parts, regathers = self.parts, self.whole and self.stage == 3 and self.machine.ranks > 1
+        between = parts.total - parts.activations - parts.head + regathers * self.itemsize * self.size.trained
+        return max(parts.total, between) <= self.machine.usable
 
     def sent(self, micro_batches: int) -> int:
         """Bytes that each rank receives in a step."""
@@ -183,8 +186,8 @@ def _remedies(blank: Plan, example: int) -> list[str]:
         "--lora-r 16": not size.lora and fits(replace(blank, size=lora)),
         "--precision bf16": fits(replace(blank, itemsize=2)),
         "the packaged ZeRO-3 file, with no --ds": fits(replace(blank, ds=stage3)),
-        f"--ds zero3-offload.json, with {(20 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB of "
-        "host memory": fits(replace(blank, ds=offload)),
+        f"--ds zero3-offload.json, with at least {(20 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB "
+        "of host memory": fits(replace(blank, ds=offload)),
         f"a --max-length that gives examples half as long (the largest has {example} tokens)": fits(
             blank, example // 2
         ),

@@ -62,8 +62,10 @@ def device() -> torch.device:
     )
 
 
-def usual_precision() -> Literal["bf16", "fp32"]:
-    return "bf16" if torch.cuda.is_available() else "fp32"
+def usual_precision() -> Literal["bf16", "fp16", "fp32"]:
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device()) >= (8, 0) else "fp16"
 
 
 def free_bytes() -> int:

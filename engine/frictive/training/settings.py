@@ -1,46 +1,16 @@
 """The settings that every method shares. Each field is a flag, and a key of `--config`."""
 
 import math
-import os
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from typing import Literal
 
 from frictive.errors import UserError
+from frictive.options import Renaming
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
-_MAY_BE_ZERO = ("seed", "warmup_steps", "lora_r", "checkpointed_layers", "thinking_tokens")
-_ABOVE_ZERO = ("epochs", "sft_epochs", "lora_alpha", "timeout")
-
-
-@dataclass(frozen=True)
-class Checked:
-    """Flags whose numbers are finite and not negative. Whole numbers are counts, so 1 or more unless listed."""
-
-    def __post_init__(self) -> None:
-        for name, kind in field_types(type(self)).items():
-            if type(value := getattr(self, name)) in (int, float):
-                least = int(kind in (int, int | None) and name not in _MAY_BE_ZERO)
-                if not least <= value < math.inf or (name in _ABOVE_ZERO and value == 0):
-                    bound = "above 0" if name in _ABOVE_ZERO else f"{least} or more"
-                    raise UserError(f"{flag(name)} must be {bound}, not {value}.")
-
-
-@dataclass(frozen=True)
-class Renaming(Checked):
-    columns: tuple[str, ...] = field(default=(), kw_only=True)
-    """Other names for columns, as OURS=YOURS."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if wrong := [pair for pair in self.columns if not all(pair.partition("="))]:
-            raise UserError(f"--columns takes OURS=YOURS, such as prompt=question, not {wrong[0]!r}.")
-
-    @property
-    def renames(self) -> dict[str, str]:
-        return dict(pair.split("=", 1) for pair in self.columns)
 
 
 @dataclass(frozen=True)
@@ -132,16 +102,3 @@ class Settings(Inputs):
         if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", self.time_limit):
             return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
         raise UserError(f"--time-limit takes 90 (seconds), 30m, 4h or 3:50:00, not {self.time_limit!r}.")
-
-
-def field_types(kind: type) -> dict[str, Any]:
-    hints = get_type_hints(kind)
-    return {one.name: hints[one.name] for one in fields(kind)}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive"

@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # addressed to DeepSpeed
 deepspeed.utils.logger.setLevel(logging.ERROR)
-# Skips compiling a shared-memory all-reduce at the first start, which takes 40 s and needs ninja on PATH.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Its one reader compiles a shared-memory all-reduce, which takes 40 s and needs ninja. Filling it runs compilers too.
+deepspeed.ops.__compatible_ops__ = {}
 
 
 class Root(nn.Module):

@@ -15,7 +15,7 @@ from torch import Tensor
 from frictive.console import console
 from frictive.data.example import Example
 from frictive.methods import Online
-from frictive.training import cpu, deepspeed_config, models, ranks
+from frictive.training import cpu, deepspeed_config, lora, models, ranks
 from frictive.training.engine import Engine, Frozen
 from frictive.training.generation import FromServer, in_process
 from frictive.training.job import Job
@@ -40,11 +40,13 @@ from frictive.tree.scoring import is_reward_model, language_model
 def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     """Loads the policy and scores the reference. Returns the loop, and the facts of both for `run.json`."""
     settings = job.settings
-    models.check_adapter(job.source, settings, job.method.scalar_head)
+    lora.check(job.source, settings, job.method.scalar_head)
     plan = _plan(job, size := Size.of(job.source.config, settings))
     online = job.method if isinstance(job.method, Online) else None
     if online:
         generate = FromServer(online.vllm, served, job.encoder.tokenizer) if online.vllm else in_process
+        for reward in job.rewards:
+            reward.load()
         raters = {r.name: _reward_model(job, r.source) for r in job.rewards if isinstance(r.source, str)}
         second = frozen(job, job.reference or job.source) if online.beta and (job.reference or not size.lora) else None
         plan = _plan(job, size)  # in the memory that those leave
@@ -62,7 +64,7 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     pad = job.encoder.pad if job.method.scalar_head else None
     model = models.load_policy(job.source, settings, on_disk=not plan.whole, reward_pad=pad)
     if online and online.beta and not second:
-        models.keep_starting_adapter(model, job.source)
+        lora.keep_start(model, job.source)
     if online and online.has_values:
         models.add_value_head(model)
     ds = _deepspeed_config(job, plan)
@@ -113,7 +115,7 @@ def _reward_model(job: Job, name: str) -> RewardModel:
 def _as_reference(policy: Policy, second: Policy | None, batch: MicroBatch) -> Tensor:
     """On the policy's own micro-batch and at its temperature, so that equal weights give equal numbers."""
     if second is None:
-        with models.as_it_started(policy.engine.model):
+        with lora.as_it_started(policy.engine.model):
             return policy.score(batch).token_logprobs
     scorer = replace(second.scorer, temperature=policy.scorer.temperature)
     if scorer.layout != policy.scorer.layout:

@@ -1,7 +1,6 @@
 """Stopping early, at a signal or a time limit, with all ranks at the same place."""
 
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 import psutil
 
 from frictive.errors import Stopped
+from frictive.signals import handling
 from frictive.training import ranks
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -41,10 +41,5 @@ class Watch:
 def watching(seconds: float) -> Iterator[Watch]:
     """The time allowed counts from the start of the process."""
     watch = Watch(psutil.Process().create_time() + seconds)
-    handled = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, watch.note) for number in handled}
-    try:
+    with handling(SIGNALS, watch.note):
         yield watch
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,5 +1,7 @@
 import numpy as np
 
+BUILT_FOR_AVX512: bool
+
 class Tree:
     tokens: np.ndarray
     depths: np.ndarray

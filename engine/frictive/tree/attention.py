@@ -1,6 +1,5 @@
 """Attention on the token tree: each run of nodes attends to its own path from the root."""
 
-import importlib.util
 import inspect
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -13,12 +12,12 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import is_flash_attn_2_available
 
-from frictive.tree.attention_cpu import tree_attention
-from frictive_kernels.backend import AVX512
+from frictive.tree.attention_cpu import cpu_attention, suits
 from frictive_kernels.gather import gather_rows
 
-FLASH_ATTN = importlib.util.find_spec("flash_attn") is not None
+FLASH_ATTN = is_flash_attn_2_available()  # version 4 has the same package name, and other functions
 QUERY_BLOCK = 256
 # Gathered keys and values may be this many times the queries' size, a fraction of what a layer keeps anyway. Past it
 # they are gathered part by part, and again for the backward pass, so memory does not grow with branches × prefix.
@@ -61,9 +60,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
     """[nodes, heads, D], [nodes, kv heads, D], [nodes, kv heads, Dv] -> [nodes, heads, Dv]"""
     if torch.is_autocast_enabled(query.device.type):  # norms and RoPE leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if _suits_cpu_kernel(query, value, attention):
+    if suits(query, key, value, sum(runs.run_lengths)) and not (attention.softcap or attention.dropout):
         tree = (runs.paths, runs.path_offsets, runs.run_offsets)
-        return tree_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
+        return cpu_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
     backend = flash if _suits_flash(query, value, attention) else by_run
 
     def along_paths(runs: Runs, query: Tensor, *pair: Tensor) -> Tensor:
@@ -103,11 +102,6 @@ _varlen = (
 )
 
 
-def _suits_cpu_kernel(query: Tensor, value: Tensor, attention: Attention) -> bool:
-    plain = query.shape[-1] == value.shape[-1] and not (attention.softcap or attention.dropout)
-    return AVX512 and query.is_cpu and query.dtype == value.dtype == torch.float32 and plain
-
-
 def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
     size = query.shape[-1]
     return (
@@ -138,7 +132,7 @@ def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
 
 def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
     """The queries stand at the last of the keys."""
-    (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
+    queries, (_, kv_heads, keys, _) = query.shape[2], key.shape
     kind = (attention.window, query.dtype)
     if kind not in runs.masks or runs.masks[kind].shape[1] < keys:  # every block's mask is a corner of this one
         width = 2 ** keys.bit_length()
@@ -148,11 +142,18 @@ def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
         runs.masks[kind] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     mask = runs.masks[kind][-queries:, -keys:]
     mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it aligned
-    if not attention.softcap:
-        return scaled_dot_product_attention(
-            query, key, value, mask, attention.dropout, scale=attention.scale, enable_gqa=heads != kv_heads
-        )
-    scores = query.unflatten(1, (kv_heads, -1)) @ key[:, :, None].mT * attention.scale
-    scores = torch.tanh(scores / attention.softcap) * attention.softcap + mask
-    weights = dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), attention.dropout)
-    return (weights @ value[:, :, None]).flatten(1, 2)
+    # A group's heads become the batch, since CUDA's memory-efficient kernel takes a mask or grouped heads, not both.
+    query = query[0].unflatten(0, (kv_heads, -1)).transpose(0, 1)
+    key, value = (x.expand(len(query), -1, -1, -1) for x in (key, value))
+    if attention.softcap:  # computed again for the backward pass, or every score would be kept
+        random = attention.dropout > 0
+        output = checkpoint(_capped, query, key, value, mask, attention, use_reentrant=False, preserve_rng_state=random)
+    else:
+        output = scaled_dot_product_attention(query, key, value, mask, attention.dropout, scale=attention.scale)
+    return output.transpose(0, 1).flatten(0, 1)[None]
+
+
+def _capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, attention: Attention) -> Tensor:
+    assert attention.softcap
+    scores = torch.tanh(query @ key.mT * attention.scale / attention.softcap) * attention.softcap + mask
+    return dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), attention.dropout) @ value

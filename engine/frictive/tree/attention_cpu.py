@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from frictive.tree import _native
-from frictive_kernels.backend import operator
+from frictive_kernels.backend import AVX512, operator
 
+USABLE = AVX512 and _native.BUILT_FOR_AVX512
 MOST_SHARES = 8  # copies of the keys' and values' gradients, which let more threads work than there are heads
 
 
-@operator("tree_attention")
-def tree_attention(
+@operator("cpu_attention")
+def cpu_attention(
     query: Tensor, key: Tensor, value: Tensor, paths: Tensor, path_offsets: Tensor, run_offsets: Tensor,
     window: int, scale: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -25,7 +26,7 @@ def tree_attention(
     return outputs
 
 
-@operator("tree_attention_backward")
+@operator("cpu_attention_backward")
 def _backward(
     grad: Tensor, heads: list[Tensor], tree: list[Tensor], window: int, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,6 +36,13 @@ def _backward(
     gradients = _arrays(grad, grad_query, *pair.flatten(2, 3))
     _native.attend(_arrays(*heads) + gradients, _arrays(*tree), window, scale, threads)
     return grad_query, pair[0].sum(1), pair[1].sum(1)
+
+
+def suits(query: Tensor, key: Tensor, value: Tensor, nodes: int) -> bool:
+    """The kernel trusts these shapes."""
+    (count, heads, size), kv_heads = query.shape, key.shape[1]
+    fits = count == nodes and key.shape == value.shape == (nodes, kv_heads, size) and heads % kv_heads == 0
+    return USABLE and fits and all(x.is_cpu and x.dtype == torch.float32 for x in (query, key, value))
 
 
 def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -56,6 +64,6 @@ def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
     return *_backward(grad, saved[:5], saved[5:], *ctx.options), *[None] * 5
 
 
-tree_attention.register_fake(_outputs)
+cpu_attention.register_fake(_outputs)
 _backward.register_fake(lambda grad, heads, *_: tuple(x.new_empty(x.shape) for x in heads[:3]))
-tree_attention.register_autograd(_gradients, setup_context=_remember)
+cpu_attention.register_autograd(_gradients, setup_context=_remember)

@@ -1,0 +1,52 @@
+"""What became of each row that was read."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from frictive.data.row import Row
+from frictive.errors import UnusableRow, UserError
+
+T = TypeVar("T")
+
+
+@dataclass
+class Account:
+    read: int = 0
+    kept: int = 0
+    shortened: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
+
+    def keep(self, shortened: bool = False) -> None:
+        self.read, self.kept, self.shortened = self.read + 1, self.kept + 1, self.shortened + shortened
+
+    def skip(self, where: str, reason: str) -> None:
+        self.read += 1
+        self.skipped[reason] += 1
+        self.first_skipped.setdefault(reason, where)
+
+    def check(self) -> None:
+        if not self.kept:
+            raise UserError(f"No row can be used: {self}")
+
+    def __str__(self) -> str:
+        lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
+        lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
+        return "\n  ".join(lines)
+
+
+def interpreted(name: str, rows: Iterable[Row], interpret: Callable[[Row], T]) -> dict[int, T]:
+    """The usable rows by their number, from 0. What became of them all is printed."""
+    account, kept = Account(), {}
+    for index, row in enumerate(rows):
+        try:
+            kept[index] = interpret(row)
+            account.keep()
+        except UnusableRow as reason:
+            account.skip(row.where, str(reason))
+    account.check()
+    print(f"{name}: {account}", file=sys.stderr)
+    return kept

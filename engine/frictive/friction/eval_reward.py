@@ -1,0 +1,32 @@
+"""`frictive eval reward`"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from frictive.evaluation.report import Report
+from frictive.friction.contest import Contest, results_of
+from frictive.teacher.access import Access
+from frictive.teacher.requests import Rate, usable
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalReward(Contest):
+    """A reward model compares two models' interventions, head to head."""
+
+    reward: str
+    """A reward model, such as recipes/reward.py trains."""
+
+    def report(self, access: Access) -> Report:
+        unusable: Counter[str] = Counter()
+        dialogues, rater = self.dialogues(), access.rater(self.reward)
+        bouts = self.bouts(dialogues, access, unusable)
+        rows: list[dict[str, Any]] = []
+        requests = [[Rate(bout.dialogue.chat, said) for said in bout.said] for bout in bouts]
+        for bout, pair in zip(bouts, rater.ask_each(requests, "reward"), strict=True):
+            if not usable(pair, "reward model", unusable):
+                rows.append(bout.record(None) | {"scores": {}})
+                continue
+            ours, theirs = (answer.shares[0] for answer in pair)
+            rows.append(bout.record((ours > theirs) + (ours == theirs) / 2) | {"scores": {"reward": [ours, theirs]}})
+        return Report(f"{self.model} against {self.against}, by {self.reward}", results_of(bouts, rows), unusable, rows)
