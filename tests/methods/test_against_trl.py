@@ -4,7 +4,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import launch
@@ -116,7 +116,8 @@ def test_a_reward_model_whose_padding_is_its_end_of_text():
 def test_a_reward_adapter_loads_with_its_head(llama):
     data = tiny.write("rows.jsonl", rows := [FORMS["text"](row) for row in ROWS])
     run = launch.train("reward", model=llama, data=data, eval_data=data, lora_r=2)
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(run / "model", num_labels=1), tiny.tokenizer()
+    model = AutoPeftModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
+    tokenizer = tiny.tokenizer()
 
     def reward(text):
         return model(**tokenizer(text + tokenizer.eos_token, return_tensors="pt")).logits.item()

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForSequenceClassification, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -64,7 +64,7 @@ def test_an_adapter_trained_in_bf16_is_saved_unrounded(llama, friction_file):
 def test_a_reward_adapter_comes_out_with_its_head(llama, friction_file):
     llama = launch.train("reward", "first", model=llama, data=friction_file) / "model"
     run, tokens = launch.train("reward", model=llama, data=friction_file, lora_r=2), torch.arange(3, 30)[None]
-    adapted = AutoModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
+    adapted = AutoPeftModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
     torch.testing.assert_close(exported(run, AutoModelForSequenceClassification)(tokens).logits, adapted(tokens).logits)
 
 

@@ -36,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def collect_rarely() -> None:
-    """Importing the libraries makes a million objects that never die, and walking them all again takes seconds."""
+    """Importing the libraries makes a million objects that never die, and each full collection walks them all."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
