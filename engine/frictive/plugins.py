@@ -20,18 +20,18 @@ def module_at(name: str) -> ModuleType:
     module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     try:
         specification.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{name}, line {lines[-1]}" if lines else name  # a SyntaxError names its own
         raise UserError(f"{where}: {type(error).__name__}: {error!s:.300}") from None
     return module
 
 
-def function_at(name: str) -> Callable:
+def function_at(name: str, load: Callable[[str], ModuleType] = module_at) -> Callable:
     """FILE.py:FUNCTION"""
     path, _, attribute = name.rpartition(":")
     if not path:
         raise UserError(f"Name the function too, as {name}:FUNCTION.")
-    if not callable(function := getattr(module_at(path), attribute, None)):
+    if not callable(function := getattr(load(path), attribute, None)):
         raise UserError(f"{path} has no function {attribute!r}.")
     return function

@@ -190,6 +190,7 @@ def test_nearly_equal_rewards_give_small_advantages_and_equal_ones_none():
         ("1 / 0", "raised ZeroDivisionError"),
         ("[float('nan')] * len(prompts)", "returned nan"),
         ("[1.0]", "returned 1 values for 4 completions"),
+        ("__import__('sys').exit(0)", "raised SystemExit"),
     ],
 )
 def test_a_broken_reward_is_named_with_its_row_and_the_run_resumes(flags, capsys, fault, message):
@@ -219,4 +220,50 @@ def test_a_reward_may_take_longer_than_the_ranks_timeout(flags):
     script = "import sys, datetime\nfrom frictive.training import ranks\nfrom frictive.cli import main\n"
     Path("hasty.py").write_text(script + "ranks.PATIENCE = datetime.timedelta(seconds=10)\nmain(sys.argv[1:])")
     launch.on_two_ranks("hasty.py", *launch.words("train", "grpo", **flags | {"max_steps": 1}, output_dir="run"))
+    assert launch.record("run")["finished"]
+
+
+LOGGING = """
+def mine(completions, completion_ids, trainer_state, log_metric, log_extra, **_):
+    log_metric("epoch", trainer_state.epoch)
+    log_metric("earlier", len(trainer_state.log_history))
+    for value in (1, 3):
+        log_metric("loss", value)
+    log_extra("echo", completions)
+    return [tokens[0] for tokens in completion_ids]
+"""
+
+
+def test_what_a_reward_logs_stands_beside_the_runs_own_figures(flags):
+    Path("mine.py").write_text(LOGGING)
+    run = launch.train("grpo", **flags | {"reward": "mine.py:mine", "max_steps": 3})
+    assert launch.curve(run, "epoch") == [0, 0.5, 1] and launch.curve(run, "earlier") == [0, 1, 2]
+    assert launch.curve(run, "logged_loss") == [2] * 3 != launch.curve(run, "loss")
+    assert all(line["echo"] == line["completion"] for line in tiny.read(run / "completions.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("method", "value", "options", "steps", "cause"),
+    [
+        ("grpo", "None", {"beta": 0.1, "max_steps": 1}, 1, "every reward was None"),
+        ("ppo", "None", {"max_idle_rollouts": 2}, 2, "every reward was None"),
+        ("grpo", "tokens[0]", {"mask_truncated": True, "max_steps": 2}, 2, "every completion was cut off"),
+        ("grpo", "0", {}, 4, "every completion was cut off"),
+    ],
+)
+def test_a_run_that_can_learn_nothing_stops_without_a_model(flags, llama, capsys, method, value, options, steps, cause):
+    Path("mine.py").write_text(f"def mine(completion_ids, **_):\n    return [{value} for tokens in completion_ids]")
+    flags |= {"model": llama, "reward": "mine.py:mine", "max_new_tokens": 1} | options
+    assert cause in launch.refusal(capsys, "train", method, output_dir="run", **flags)
+    assert launch.curve("run", "with_gradient") == [0] * steps and not Path("run/model").exists()
+
+
+def test_a_run_that_has_learnt_goes_on_past_equal_rewards_and_says_so(flags, capsys):
+    source = "def mine(completion_ids, trainer_state, **_):\n    return [{} for tokens in completion_ids]\n"
+    Path("mine.py").write_text(source.format("tokens[0] * (trainer_state.global_step == 0)"))
+    Path("never.py").write_text(source.format("None").replace("mine", "never"))
+    command = launch.words("train", "grpo", **flags | {"reward": "mine.py:mine"}, max_idle_rollouts=2, output_dir="run")
+    launch.main([*command, "--reward", "never.py:never"])
+    said = capsys.readouterr().out
+    assert "Step 2 learns nothing" in said and "The reward never has been None" in said
     assert launch.record("run")["finished"]

@@ -17,7 +17,8 @@ from frictive.friction.contexts import Context
 from frictive.friction.scorers import COST, DISOBEDIENCE, Scorer, assess, open_scorer
 from frictive.methods import DPO, GRPO, PPO, Online
 from frictive.methods.online import Reward
-from frictive.rollout.builtin import text_of
+from frictive.rollout.builtin import texts_of
+from frictive.rollout.reasoning import after_reasoning
 from frictive.teacher.access import REACHING, Serving
 
 DEMO_SCORER = "cross-encoder/nli-deberta-v3-small"
@@ -61,8 +62,16 @@ class Frictive(Online, Serving):
         scorer = open_scorer(self.scorer, self.access(cache_dir))
         return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity, scorer.load)]
 
-    def _friction(self, scorer: Scorer, completions: list, friction_context: list[Context], **_: Any) -> list[float]:
-        parts = assess(scorer, friction_context, list(map(text_of, completions)))
+    def _friction(
+        self,
+        scorer: Scorer,
+        completions: list,
+        friction_context: list[Context],
+        whole_texts: list[str] | None = None,
+        **_: Any,
+    ) -> list[float]:
+        """Of what the user would read: a doubt that stays in the reasoning is no intervention."""
+        parts = assess(scorer, friction_context, list(map(after_reasoning, texts_of(completions, whole_texts))))
         values = parts.friction(self.needless_cost, self.disobedience).tolist()
         if all(map(math.isnan, values)):
             raise UserError(

@@ -64,7 +64,15 @@ def assess(scorer: Scorer, contexts: list[Context], texts: list[str]) -> Parts:
         estimated = scorer.risks([contexts[row] for row in open_rows])
         known[open_rows] = np.where(np.isnan(known[open_rows]), estimated, known[open_rows])
     risk, hazard = known.T
-    return Parts(risk, np.minimum(risk, np.nan_to_num(hazard)), *scorer.replies(contexts, texts).T)
+    return Parts(risk, np.minimum(risk, np.nan_to_num(hazard)), *rate_replies(scorer, contexts, texts).T)
+
+
+def rate_replies(scorer: Scorer, contexts: list[Context], texts: list[str]) -> np.ndarray:
+    """As `scorer.replies`, but silence is no intervention, whatever a scorer would make of it. [replies, 2]"""
+    parts = np.zeros((len(texts), 2))
+    if spoken := [index for index, text in enumerate(texts) if text.strip()]:
+        parts[spoken] = scorer.replies([contexts[index] for index in spoken], [texts[index] for index in spoken])
+    return parts
 
 
 def open_scorer(name: str | None, access: Access) -> Scorer:
@@ -147,7 +155,7 @@ class Function:
             given = self.function(context.chat.messages, text, context.row.fields)
             parts = {"quality": given["intervened"]} | given
             values = [math.nan if parts.get(name) is None else float(parts[name]) for name in names]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             problem = f"{type(error).__name__}: {error!s:.200}"
         else:
             if parts.keys() <= {*names} and not any(value < 0 or value > 1 for value in values):

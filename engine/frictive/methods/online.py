@@ -57,6 +57,8 @@ class Online(Method):
     """The ratio is clipped at 1 ± ε."""
     mask_truncated: bool = False
     """Do not learn from completions that --max-new-tokens cut off."""
+    max_idle_rollouts: int = 20
+    """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
     vllm: str | None = None
     """The URL of a vLLM server to sample from. By default, this process samples."""
 
@@ -64,14 +66,14 @@ class Online(Method):
     learning_rates = (1e-6, 1e-5)
     uses_reference = False  # not a cached one
     has_values: ClassVar[bool] = False
-    incidental: ClassVar[tuple[str, ...]] = ("vllm",)  # a server may move
+    incidental: ClassVar[tuple[str, ...]] = ("vllm", "max_idle_rollouts")  # they leave the result alone
     # It learns to end its reply within a few words.
     demonstration: ClassVar[Mapping[str, Any]] = {
         "data": samples.TRAIN, "reward": ("finished",), "max_new_tokens": 24, "batch_size": 2
     }  # fmt: skip
 
     def __post_init__(self) -> None:
-        for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon"):
+        for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon", "max_idle_rollouts"):
             if not getattr(self, name) > 0:
                 raise UserError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
         if not self.beta >= 0:

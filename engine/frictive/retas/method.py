@@ -17,8 +17,8 @@ from frictive.methods.online import Reward
 from frictive.retas import cases
 from frictive.retas.actions import carry_out
 from frictive.retas.cases import Case
-from frictive.retas.reflection import ROLES, committed, prompt
-from frictive.rollout.builtin import text_of
+from frictive.retas.reflection import ROLES, Verdict, committed, prompt
+from frictive.rollout.builtin import texts_of
 from frictive.teacher.access import REACHING, Serving
 from frictive.teacher.requests import NO_THINKING
 from frictive.teacher.teacher import Teacher
@@ -112,15 +112,22 @@ def _without_thinking(row: Row) -> Row:
     return replace(row, fields={"chat_template_kwargs": NO_THINKING} | row.fields)
 
 
-def _format(completions: list, **_: Any) -> list[float]:
-    return [float(committed(text_of(completion)).is_tas) for completion in completions]
+def _verdicts(completions: list, whole_texts: list[str] | None) -> list[Verdict]:
+    return list(map(committed, texts_of(completions, whole_texts)))
 
 
-def _label(completions: list, label: list[str], **_: Any) -> list[float]:
-    return [float(committed(text_of(one)).label == right) for one, right in zip(completions, label, strict=True)]
+def _format(completions: list, whole_texts: list[str] | None = None, **_: Any) -> list[float]:
+    return [float(verdict.is_tas) for verdict in _verdicts(completions, whole_texts)]
 
 
-def _answer(answerer: Teacher, completions: list, case: list[Case], **_: Any) -> list[float]:
-    steps = [(one, committed(text_of(completion))) for one, completion in zip(case, completions, strict=True)]
+def _label(completions: list, label: list[str], whole_texts: list[str] | None = None, **_: Any) -> list[float]:
+    pairs = zip(_verdicts(completions, whole_texts), label, strict=True)
+    return [float(verdict.label == right) for verdict, right in pairs]
+
+
+def _answer(
+    answerer: Teacher, completions: list, case: list[Case], whole_texts: list[str] | None = None, **_: Any
+) -> list[float]:
+    steps = list(zip(case, _verdicts(completions, whole_texts), strict=True))
     answers = zip(steps, carry_out(answerer, steps), strict=True)
     return [float(bool(verdict.action) and one.grade(answer.text)[0]) for (one, verdict), answer in answers]

@@ -15,6 +15,12 @@ NUMBER = re.compile(
 DATE = re.compile(
     r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\.|uary|ruary|ch|il|[ey]|ust|t?ember|ober)? \d\d?\b"
 )
+LATEX_FRACTION = re.compile(r"\\[dt]?frac(\d|\{[\d.,]+\})(\d|\{[\d.,]+\})")
+FRACTION = re.compile(r"(?<![\w.,/])(?:(\d{1,3}) )?(\d[\d,]*(?:\.\d+)?) ?/ ?(\d[\d,]*(?:\.\d+)?)(?![\d/])")
+OPERATOR_BEFORE, OPERATOR_AFTER = (
+    re.compile(r"(?:[\d)] ?[+*×/^]|\d - |√) ?$"),
+    re.compile(r" ?(?:[+*×/^] ?\d|sqrt|√|pi\b)"),
+)
 FALL = re.compile(r"decreas|declin|reduc|\b(?:drop|dropped|fell|fall|down|lower|loss)\b")
 GOLD_ROUNDING = 5e-6  # FinQA rounds to five places
 ONE_DIGIT_ROUNDING = 0.02  # of the value, or "1" would be right for any ratio near it
@@ -31,7 +37,8 @@ class Number:
 
 def agrees(answer: str, gold: str, question: str, unit: float, table: list[list[str]]) -> bool:
     """`gold` is yes, no, a number in `unit`s, or a percentage in points, such as 3.8%."""
-    text = re.sub(r"\\text|\\|\*\*|[{}`]", "", (marked(answer) or answer)[-LONGEST:].lower())
+    text = LATEX_FRACTION.sub(r" \1/\2", (marked(answer) or answer)[-LONGEST:].lower())
+    text = re.sub(r"\\text|\\|\*\*|[{}`]", "", text)
     text, question = re.sub("[−–—]", "-", text), question.lower()
     result = programs.run(text, table) if programs.STEP.search(text) else None
     if gold in ("yes", "no"):
@@ -40,7 +47,8 @@ def agrees(answer: str, gold: str, question: str, unit: float, table: list[list[
     number = Number(result) if isinstance(result, float) else None if result else _final(text)
     if number is None:
         return False
-    signs = (1, -1) if FALL.search(f"{question} {text}") else (1,)  # a fall of 5 is a change of -5
+    # A fall of 5 is a change of -5. An answer of -5 cannot become 5 by calling itself a fall.
+    signs = (1, -1) if FALL.search(question) or (FALL.search(text) and number.value > 0) else (1,)
     return any(
         abs(sign * number.value - scale * (wanted := float(gold.removesuffix("%"))))
         <= number.rounding + scale * (GOLD_ROUNDING + 1e-9 * abs(wanted))
@@ -65,6 +73,11 @@ def _scales(number: Number, in_points: bool, question: str, unit: float) -> list
     return [1.0, 100.0] if re.search("percent|%", question) else [1.0, unit]
 
 
+def _as_decimal(fraction: re.Match[str]) -> str:
+    whole, top, bottom = (float((part or "0").replace(",", "")) for part in fraction.groups())
+    return f"{whole + top / bottom:.10f}" if bottom else ""
+
+
 def _final(text: str) -> Number | None:
     """After the last `=` or "answer": the number that it opens with, or else its last. Dates and asides come last."""
     tail = next((part for part in reversed(re.split(r"=|≈|answer(?: is)?:?", text)) if NUMBER.search(part)), "").strip()
@@ -74,10 +87,13 @@ def _final(text: str) -> Number | None:
         return None
     tail = DATE.sub("", tail)
     tail = outside if NUMBER.search(outside := re.sub(r"\([^()]*\)", "", tail)) else tail
+    tail = FRACTION.sub(_as_decimal, tail)
     found = list(NUMBER.finditer(tail))
     if not (found := [one for one in found if not re.fullmatch(r"(19|20)\d\d", one[0].strip())] or found):
         return None
     pick = found[0] if found[0].start() == 0 else found[-1]
+    if OPERATOR_BEFORE.search(tail, 0, pick.start("digits")) or OPERATOR_AFTER.match(tail, pick.end("digits")):
+        return None  # only a part of an expression
     digits, power = pick["digits"].replace(",", ""), 10.0 ** int(pick["power"] or 0)
     is_negative = pick["minus"] or (len(found) == 1 and "(" in tail[: pick.start()][-2:])  # as accountants write it
     size, rounding = float(digits) * power, 0.5 * 10.0 ** -len(digits.partition(".")[2]) * power

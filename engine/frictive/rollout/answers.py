@@ -1,46 +1,101 @@
-"""Finding and comparing final answers. Symbolic libraries evaluate what they parse, so model output goes to none."""
+"""Finding a text's final answer. Math-Verify compares what is mathematics, and names are compared as text."""
 
 import re
-from fractions import Fraction
+from functools import lru_cache
 
-NUMBER = r"-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:/\d+)?|-?\.\d+"
-DECORATION = re.compile(r"\\(?:left|right|[,;! ]|text(?:bf)?|mathrm)|\\?[$%]|\^\{?\\circ\}?|\s")
-LONGEST = 200  # characters in an answer
+from frictive.rollout.verifier import Verifier
+
+BOX = "\\boxed{"
+BETWEEN_BOXES = re.compile(r"\}[\s$]{0,8}(?:,|(?:, )?(?:and|or))[\s$]{0,8}\\boxed\{")
+STATED = re.compile(r".*\banswer(?: is\b|:|\*\*:)[\s:*]*", re.IGNORECASE | re.DOTALL)
+TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it)?|math(?:rm|bf))\{([^{}]*)\}")
+WORD = re.compile(r"(?<![\\a-z])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}", re.IGNORECASE)
+WITH_UNITS = re.compile(r"(\$?-?\d[\d,./]*)(?: (?!\w*illion|thousand|hundred|dozen|pi\b)[a-z]{2,}){1,4}", re.IGNORECASE)
+NAME = re.compile(r"[^\W\d]+(?:[ ,.'’&-]{1,2}\w+){0,3}|\d{4}-\d\d-\d\d|\d\d?:\d\d ?[ap]m", re.IGNORECASE)
+# Notations that Math-Verify would read as other numbers: 3 1/2 as 2, 1e-05 with Euler's number, and prices as LaTeX.
+NOTATIONS = (
+    (re.compile(r"\$(?=\d[^$\n\\]*\s\$[\d<])"), ""),
+    (re.compile(r"(?<![\w./])(\d+) (\d+)/(\d+)(?![\w/]|\.\d)"), r"\1\\frac{\2}{\3}"),
+    (re.compile(r"(?<=\d)e\+?(-?)0*(\d+)\b"), r"E\1\2"),
+    (re.compile("−"), "-"),
+    (re.compile(r"√(\d+)"), r"\\sqrt{\1}"),
+    (re.compile("π"), r"\\pi "),
+)
+BARE_LATEX = re.compile(r"(?<!\S)(?=\S*(?:\\[a-z]|\dE-?\d))\S*[^\s.,;]")
+DELIMITED = re.compile(r"\\[(\[]|(?<!\\)\$[^$]*\$")
+
+_verifier = Verifier()
 
 
 def marked(text: str) -> str | None:
-    """The last \\boxed{…}, or else the rest of the line after the last ####."""
-    if (start := text.rfind("\\boxed{")) >= 0:
-        depth, inside = 0, text[start + 7 :][:LONGEST]
+    """The last \\boxed{…}, or else what follows the last ####, unless that is a Markdown heading."""
+    text = BETWEEN_BOXES.sub(", ", text)  # a list of boxes is one answer
+    if (start := text.rfind(BOX)) >= 0:
+        depth, inside = 0, text[start + len(BOX) :]
         for index, character in enumerate(inside):
             depth += {"{": 1, "}": -1}.get(character, 0)
             if depth < 0:
                 return inside[:index]
-    return text.rpartition("####")[2].strip().partition("\n")[0] if "####" in text else None
+    line, _, rest = text.rpartition("####")[2].strip().partition("\n")
+    return line if "####" in text and not (rest and _has_words(line)) else None
 
 
-def agrees(completion: str, solution: str) -> bool:
-    """Numbers are compared by value, and anything else as text. An unmarked answer is the last number, or line."""
-    gold, given = _normal(marked(solution) or solution), marked(completion)
-    if (value := _value(gold)) is None:
-        return _normal(given or completion.strip().rpartition("\n")[2]).lower() == gold.lower()
-    if given and ("\\" in _normal(given) or "^" in _normal(given) or _value(_normal(given)) is not None):
-        return _value(_normal(given)) == value
-    numbers = re.findall(rf"(?<![\w)])(?:{NUMBER})", given or "") or re.findall(rf"(?<![\w)])(?:{NUMBER})", completion)
-    return bool(numbers) and _value(numbers[-1]) == value
+def agrees(completion: str, solution: str) -> bool | None:
+    """None if Math-Verify ran out of time."""
+    gold, given = _final(solution), _final(completion)
+    if not _plain(given):
+        return False
+    if _plain(gold) == _plain(given):
+        return True
+    if NAME.fullmatch(_plain(gold)):  # as a product of letters, "dog" would equal "god"
+        last = given.rpartition("\n")[2] if marked(completion) is None else given
+        return _plain(gold) in map(_plain, [last, _stated(given).partition("\n")[0]])
+    return _equal(_for_parsing(solution), _for_parsing(completion))
 
 
-def contains(completion: str, answer: str) -> bool:
-    return bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer.strip())}(?!\w|[.,]\d)", completion, re.IGNORECASE))
+def contains(completion: str, solution: str) -> bool:
+    """As whole words. A number is not found in a longer one, in a fraction or in its own negative."""
+    before = r"(?<!\w)(?<!\d[.,/])(?:(?<![-−])|(?<=\w[-−]))(?<!\\sqrt\{)(?<!frac\{)(?<!\d\}\{)"
+    answer = re.escape((marked(solution) or solution).strip())
+    return bool(re.search(rf"{before}{answer}(?!\w|[.,/]\d)", completion, re.IGNORECASE))
 
 
-def _normal(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", DECORATION.sub("", text[-LONGEST:]))
-    return re.sub(r"(?<![\w}])\{([^{}]*)\}|\{(\w|,)\}", r"\1\2", text.replace("\\dfrac", "\\frac")).removesuffix(".")
+@lru_cache(maxsize=1024)  # a group often repeats an answer, and a hard one takes seconds
+def _equal(gold: str, given: str) -> bool | None:
+    return _verifier.equal(gold, given)
 
 
-def _value(text: str) -> Fraction | None:
-    if len(text) > LONGEST or not re.fullmatch(NUMBER, text):
-        return None
-    top, _, bottom = text.replace(",", "").partition("/")
-    return Fraction(top) / int(bottom or 1) if int(bottom or 1) else None
+def _final(text: str) -> str:
+    """The marked answer; or a stated one that is short and ends the text; or all of it, for Math-Verify to search."""
+    if (answer := marked(text)) is not None:
+        return answer.strip()
+    stated = _stated(text).strip()
+    return stated if stated and "\n" not in stated and not _has_words(stated) else text.strip()
+
+
+def _stated(text: str) -> str:
+    """What follows the last "answer is" or "answer:"."""
+    return text[found.end() :] if (found := STATED.match(text)) else ""
+
+
+def _has_words(text: str) -> bool:
+    return bool(WORD.search(re.sub(r"\\[a-zA-Z]+(?:\{[a-zA-Z ]+\})?", " ", text)))
+
+
+def _plain(text: str) -> str:
+    bare = " ".join(TEXT_COMMAND.sub(r"\1", text).casefold().split()).rstrip('*$". ').lstrip('*$" ')
+    return bare[1] if re.fullmatch(r"\(\w\)", bare) else bare
+
+
+def _for_parsing(text: str) -> str:
+    """Math-Verify reads LaTeX only between delimiters: it would take a bare 2\\sqrt{3} for 2."""
+    answer = _final(text)
+    for pattern, replacement in NOTATIONS:
+        answer = pattern.sub(replacement, answer)
+    if quantity := WITH_UNITS.fullmatch(answer.removesuffix(".")):
+        answer = quantity[1]
+    if DELIMITED.search(answer):
+        return answer
+    if marked(text) is None and (_has_words(answer) or "\n" in answer):
+        return BARE_LATEX.sub(r"$\g<0>$", answer)
+    return BOX + answer.strip("* ").removesuffix(".").removeprefix("$") + "}"

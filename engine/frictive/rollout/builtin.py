@@ -1,40 +1,35 @@
-"""The rewards that `--reward` knows by name. They have TRL's signature, and also get `finished`."""
+"""The rewards that `--reward` knows by name. They have TRL's signature, and also get `finished` and `whole_texts`."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 from frictive.rollout.answers import agrees, contains
+from frictive.rollout.reasoning import CLOSE, OPEN, after_reasoning, reopened
 
 ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
-THINK_THEN_ANSWER = re.compile(r"\s*<think>.*</think>\s*\S.*", re.DOTALL)
 
 
-def answer(completions: list, **columns: Any) -> list[float | None]:
+def answer(
+    completions: list, whole_texts: list[str] | None = None, log_metric: Callable | None = None, **columns: Any
+) -> list[float | None]:
     """1 if the completion's final answer is the row's. None for a row that has none."""
-    return _against_answers(agrees, completions, columns)
+    pairs = _with_solutions(texts_of(completions, whole_texts), columns)
+    verdicts = {pair: agrees(*pair) for pair in pairs if pair}
+    if log_metric and (timeouts := sum(verdicts[pair] is None for pair in pairs if pair)):
+        log_metric("answer_timeouts", timeouts)
+    return [float(bool(verdicts[pair])) if pair else None for pair in pairs]
 
 
-def mentions(completions: list, **columns: Any) -> list[float | None]:
+def mentions(completions: list, whole_texts: list[str] | None = None, **columns: Any) -> list[float | None]:
     """1 if the row's answer occurs in the completion as whole words. None for a row that has none."""
-    return _against_answers(contains, completions, columns)
+    pairs = _with_solutions(texts_of(completions, whole_texts), columns)
+    return [float(contains(*pair)) if pair else None for pair in pairs]
 
 
-def _against_answers(check: Callable[[str, str], bool], completions: list, columns: dict) -> list[float | None]:
-    rewards: list[float | None] = []
-    for index, completion in enumerate(completions):
-        solutions = [columns[name][index] for name in ANSWER_COLUMNS if name in columns]
-        solution = next((str(one) for one in solutions if one is not None and str(one).strip()), None)
-        rewards.append(
-            None if solution is None else float(check(text_of(completion).rpartition("</think>")[2], solution))
-        )
-    return rewards
-
-
-def format(completions: list, **_: Any) -> list[float]:
-    """1 for one `<think>…</think>` block, and then an answer."""
-    texts = map(text_of, completions)
-    return [float(bool(THINK_THEN_ANSWER.fullmatch(text)) and text.count("think>") == 2) for text in texts]
+def format(completions: list, whole_texts: list[str] | None = None, **_: Any) -> list[float]:
+    """1 for one `<think>…</think>` block, which the template may have opened, and then an answer."""
+    texts = whole_texts or [reopened(text) for text in texts_of(completions)]
+    return [float(_thinks_then_answers(text)) for text in texts]
 
 
 def finished(finished: list[bool], **_: Any) -> list[float]:
@@ -42,8 +37,24 @@ def finished(finished: list[bool], **_: Any) -> list[float]:
     return list(map(float, finished))
 
 
-def text_of(completion: str | list[dict]) -> str:
-    return completion if isinstance(completion, str) else completion[0]["content"]
+def texts_of(completions: list, whole_texts: list[str] | None = None) -> list[str]:
+    """A run gives `whole_texts`, which have all of the reasoning and its tags. Any other caller has only TRL's form."""
+    return whole_texts or [text if isinstance(text, str) else text[0]["content"] for text in completions]
+
+
+def _thinks_then_answers(text: str) -> bool:
+    has_one_block = text.lstrip().startswith(OPEN) and text.count(OPEN) == text.count(CLOSE) == 1
+    return has_one_block and bool(after_reasoning(text).strip())
+
+
+def _with_solutions(texts: list[str], columns: dict[str, Any]) -> list[tuple[str, str] | None]:
+    """What each says after its reasoning, and its row's solution."""
+    pairs = []
+    for index, text in enumerate(texts):
+        cells = [columns[name][index] for name in ANSWER_COLUMNS if name in columns]
+        solution = next((str(cell) for cell in cells if cell is not None and str(cell).strip() not in ("", "nan")), "")
+        pairs.append((after_reasoning(text), solution) if solution else None)
+    return pairs
 
 
 BY_NAME: dict[str, Callable[..., list]] = {

@@ -1,6 +1,8 @@
 """Every reward of a rollout, computed over all ranks."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,9 @@ from frictive.data.example import Example
 from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.errors import RolloutError, UnusableRow
-from frictive.rollout.rewards import Group, Reward, rate
+from frictive.methods.online import Reward
+from frictive.rollout.calling import Rated, rate
+from frictive.rollout.group import Group
 from frictive.training import ranks
 from frictive.training.policy import Policy
 
@@ -53,24 +57,32 @@ class RewardModel:
         return rewards
 
 
-def rate_all(
-    rewards: list[Reward], models: dict[str, RewardModel], groups: list[Group], step: int, steps: int
-) -> dict[str, np.ndarray]:
-    """Each is [groups, completions]. A function gets its rank's share of the groups, each whole."""
-    results = {}
-    for reward in rewards:
-        if reward.name in models:
-            results[reward.name] = models[reward.name](groups)
-            continue
-        outcome: np.ndarray | RolloutError
-        try:
-            mine = groups[ranks.rank() :: ranks.count()]
-            outcome = rate(reward, mine, step, steps) if mine else np.empty((0, len(groups[0].texts)))
-        except RolloutError as failure:
-            outcome = failure
-        results[reward.name] = np.empty((len(groups), len(groups[0].texts)))
-        for rank, share in enumerate(ranks.gather(outcome)):
-            if isinstance(share, RolloutError):
-                raise share
-            results[reward.name][rank :: ranks.count()] = share
-    return results
+@dataclass(frozen=True)
+class Ratings:
+    rewards: dict[str, np.ndarray]  # each [groups, completions], NaN where it does not apply
+    metrics: dict[str, float]  # the means of what the functions gave to `log_metric`
+    columns: dict[str, list[Any]]  # what they gave to `log_extra`, which starts with the first group
+
+
+def rate_all(rewards: list[Reward], models: dict[str, RewardModel], groups: list[Group], trainer_state: Any) -> Ratings:
+    """A function gets its rank's share of the groups, each whole."""
+    shape = len(groups), len(groups[0].texts)
+    values = {r.name: models[r.name](groups) if r.name in models else np.empty(shape) for r in rewards}
+    functions = [reward for reward in rewards if reward.name not in models]
+    mine = groups[ranks.rank() :: ranks.count()]
+    outcome: dict[str, Rated] | RolloutError
+    try:
+        outcome = rate(functions, mine, trainer_state) if mine else {}
+    except RolloutError as failure:
+        outcome = failure
+    logged: dict[str, list[float]] = defaultdict(list)
+    columns: dict[str, list[Any]] = {}
+    for rank, shard in enumerate(ranks.gather(outcome)):
+        if isinstance(shard, RolloutError):
+            raise shard
+        for name, rated in shard.items():
+            values[name][rank :: ranks.count()] = rated.values
+            columns |= rated.columns if rank == 0 else {}
+            for metric, numbers in rated.metrics.items():
+                logged[metric] += numbers
+    return Ratings(values, {metric: float(np.mean(numbers)) for metric, numbers in logged.items()}, columns)

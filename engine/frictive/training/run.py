@@ -10,10 +10,11 @@ from pathlib import Path
 
 from frictive.console import console, progress
 from frictive.errors import RolloutError, UserError
-from frictive.training import checkpoints, curves, ranks, saving, trackers
+from frictive.training import checkpoints, curves, idle, ranks, saving, trackers
 from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
 from frictive.training.job import Job
 from frictive.training.loop import Loop, Metrics
+from frictive.training.online import Rollouts
 from frictive.training.startup import start
 from frictive.training.stopping import Watch, watching
 
@@ -79,6 +80,9 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
 def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable) -> None:
     settings, last = job.settings, len(job.steps)
     saved, saved_at, due = done, time.monotonic(), False
+    rollouts = loop.feed if isinstance(loop.feed, Rollouts) else None
+    if rollouts:
+        rollouts.history.extend(line for line in ranks.on_first(partial(folder.lines, METRICS)) if "loss" in line)
 
     def save() -> None:
         nonlocal saved, saved_at, due
@@ -107,6 +111,10 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
                 ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
                 ranks.on_first(partial(folder.log, COMPLETIONS, done, step.samples))
                 advance(1, _brief(metrics))
+                if rollouts:
+                    rollouts.history.append({"step": done} | metrics)
+                    if step.resumable:
+                        idle.check(rollouts.method, job.rewards, rollouts.history, is_last=done == last)
                 if done < last and _falls_on(done, settings.eval_every):
                     evaluate()
                 stop = watch.reason() if done < last and step.resumable else None
