@@ -58,6 +58,52 @@ def test_held_out_files_stay_out_of_training(train, held_out):
     assert prompts("d", "test") == held_out
 
 
+@pytest.mark.parametrize(
+    ("names", "split", "unclear"),
+    [
+        (["january.jsonl", "february.jsonl", "march_train.jsonl"], "train", "february.jsonl, january.jsonl"),
+        (["train/a.jsonl", "more/b.csv"], "train", "more/b.csv"),
+        (["train.jsonl", "test.jsonl", "april.parquet"], "test", "april.parquet"),
+        (["train.jsonl", "train_extra-00000-of-00001.json"], "train", "train_extra-00000-of-00001.json"),
+    ],
+)
+def test_files_that_may_belong_to_a_split_are_named_until_the_user_picks_it(names, split, unclear, capsys):
+    write("d", *names)
+    with pytest.raises(UserError, match=f"not clear whether it includes {unclear}. Pass d:{split} "):
+        prompts("d", split)
+    assert len(prompts(f"d:{split}")) == 1
+    assert unclear in capsys.readouterr().err
+
+
+def test_data_is_read_though_its_name_starts_as_a_document_does_and_documents_are_listed(capsys):
+    data = ["__old.jsonl", "license_questions.jsonl", "licenses/a.jsonl", "readme_pairs.json"]
+    write("d", *data, "LICENSE-MIT", "notes.md")
+    assert prompts("d") == data
+    assert "not read, as documents or code: LICENSE-MIT, notes.md" in capsys.readouterr().err
+
+
+def test_several_sources_of_any_form_are_read_in_turn():
+    write("d", "train.jsonl", "dev.jsonl")
+    write("hub/org/name", "train.jsonl")
+    Path("a.csv").write_text("Prompt;Chosen\nfrom a table;x\n")
+    assert prompts(("a.csv", "d:dev", "org/name")) == ["from a table", "dev.jsonl", "train.jsonl"]
+
+
+def test_a_mistyped_source_is_found_before_any_row_is_read():
+    write(".", "a.jsonl")
+    with pytest.raises(UserError, match=r"b\.jsonl: no such file"):
+        next(read_rows(("a.jsonl", "b.jsonl"), COLUMNS))
+
+
+@pytest.mark.parametrize("sources", [("a.jsonl", "b.jsonl"), ("b.jsonl", "a.jsonl")])
+def test_a_rename_applies_to_the_sources_that_have_its_column_and_one_must(sources):
+    write(".", "a.jsonl")
+    Path("b.jsonl").write_text('{"question": "b.jsonl"}')
+    assert tuple(row.fields["prompt"] for row in read_rows(sources, COLUMNS, {"prompt": "question"})) == sources
+    with pytest.raises(UserError, match="there is no column 'query'"):
+        list(read_rows(sources, COLUMNS, {"prompt": "query"}))
+
+
 def test_a_named_split_overrides_the_default():
     write("d", "train1.jsonl", "train2.jsonl", "train3.jsonl", "test.jsonl", "dev.jsonl")
     assert prompts("d", "test") == ["test.jsonl"]

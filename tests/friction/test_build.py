@@ -80,6 +80,15 @@ def test_simulated_weights_dialogues_become_pairs_and_an_earlier_file_is_kept():
     assert Path(".p.jsonl.1").read_text() == "mine"
 
 
+def test_several_sources_of_transcripts_are_built_together(dialogues, capsys):
+    Path("more.txt").write_text("Our talk\nLi, Ben: topic 9.\nAna: No.")
+    with serving(teacher) as server:
+        flags = {"endpoint": server.url, "output": "p.jsonl", "held_out": 0}
+        main(launch.words("build", "faaf", "--data", "talks/1.txt", "talks/2.txt", data="more.txt", **flags))
+    assert [row["dialogue_id"] for row in tiny.read("p.jsonl")] == ["talks/1", "talks/2", "more"]
+    assert "more.txt, line 1: 'Our talk'" in capsys.readouterr().out
+
+
 def test_fpp_prefers_friction_only_where_there_is_risk():
     def script(call):
         if "Answer Yes or No" in call["text"]:

@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import hjson
 import pytest
 
 import launch
 from frictive.errors import UserError
 from frictive.training import deepspeed_config
+from frictive.training.plan import offloads
 from frictive.training.settings import Settings
 
 
@@ -28,6 +30,85 @@ def test_an_explicit_value_applies_unless_a_flag_contradicts_it(config, name, va
     assert getattr(deepspeed_config.reconcile(Settings(**{name: value}), [name], config, 2), name) == value
     with pytest.raises(UserError, match=f"--{name.replace('_', '-')} is"):
         deepspeed_config.reconcile(Settings(), [name], config, 2)
+
+
+def read(text):
+    Path("ds.json").write_text(text)
+    return deepspeed_config.read(Path("ds.json"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"bfloat16": {"enabled": true}}',
+        '{"fp16": {"enabled": "false"}, "bf16": {"enabled": "True"}}',
+        '{"fp16": {"enabled": "no"}, "bf16": {"enabled": 1}}',
+        '{"fp16": {"enabled": "on"}, "zero_optimization": {"stage": "2"}}',
+        '{"zero_optimization": true}',
+        '{"zero_optimization": {"stage": 2.0, "cpu_offload": true}}',
+        '{"zero_optimization": {"stage": 3, "cpu_offload_param": "true", "param_persistence_threshold": 1e4}}',
+        '{\n// a comment\n"bf16": {"enabled": true,}, # another\nzero_optimization: {"stage": 3},\n}',
+    ],
+)
+def test_a_file_means_here_what_it_means_to_deepspeed(text):
+    from deepspeed.runtime.precision_config import get_bfloat16_config, get_float16_config
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    config, theirs = read(text), hjson.loads(text)
+    zero = get_zero_config(theirs)
+    precision = (
+        "bf16" if get_bfloat16_config(theirs).enabled else "fp16" if get_float16_config(theirs).enabled else None
+    )
+    assert deepspeed_config.reconcile(Settings(), [], config, 1).precision == precision
+    assert (deepspeed_config.explicit(config, "zero_optimization.stage") or 0) == zero.stage
+    assert offloads(config, "optimizer") == bool(zero.offload_optimizer)
+    assert offloads(config, "param") == bool(zero.offload_param)
+    threshold = deepspeed_config.explicit(config, "zero_optimization.stage3_param_persistence_threshold")
+    assert (threshold or 100_000) == zero.param_persistence_threshold
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ('{"train_batch_size": 4.0}', "batch_size", 4),
+        ('{"train_micro_batch_size_per_gpu": "2", "gradient_accumulation_steps": 3.0}', "batch_size", 6),
+        ('{"optimizer": {"type": "adamw", "params": {"lr": "1e-5", "betas": "Auto"}}}', "learning_rate", 1e-5),
+        ('{"gradient_clipping": 2.0, "scheduler": null}', "max_grad_norm", 2.0),  # a run's folder tells 2.0 from 2
+    ],
+)
+def test_a_number_is_read_however_it_is_written(text, name, value):
+    assert repr(getattr(deepspeed_config.reconcile(Settings(), [], read(text), 1), name)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"bf16": {"enabled": true, "enabled": false}}', "'enabled' appears twice"),
+        ('{"bf16": {}, "bfloat16": {}}', "bf16 is given twice"),
+        ('{"fp16": {"enabled": "maybe"}}', "enabled must be true, false"),
+        ('{"train_batch_size": 4.5}', "whole number"),
+        ('{"gradient_accumulation_steps": 0}', "whole number above 0"),
+        ('{"zero_optimisation": {"stage": 3}}', "Did you mean zero_optimization"),
+        ('{"zero_optimization": 3}', "must be an object"),
+        ('{"zero_optimization": {"stage": 4}}', "0, 1, 2 or 3"),
+        ('{"zero_optimization": {"offload_param": "cpu"}}', 'must name a "device"'),
+        ('{"optimizer": {"type": "Adam", "params": {"adam_w_mode": "false"}}}', "Only AdamW"),
+        ('{"optimizer": {"params": {"amsgrad": true}}}', "amsgrad cannot be True"),
+        ('{"optimizer": {"params": {"betas": 0.9}}}', "two numbers"),
+        ('{"scheduler": {"params": {"warmup_num_steps": 5}}}', "Use one of WarmupLR"),
+        ("", "is not JSON"),
+        ("{/* never closed", "is not JSON"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(text, message):
+    with pytest.raises(UserError, match=rf"--ds ds\.json.*{message}"):
+        read(text)
+
+
+def test_what_deepspeed_refuses_is_one_message():
+    config = read('{"zero_optimization": {"stage": 2, "overlap": true}}')
+    with pytest.raises(UserError, match=r"DeepSpeed refuses it \(overlap: Extra"):
+        deepspeed_config.complete(config, Settings(), whole=True, steps=1, ranks=1, hidden=8, sub_group=8)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The `frictive` command. A subcommand's module, and with it torch, is imported only once it is called."""
 
+import errno
 import gc
 import importlib
 import os
@@ -59,6 +60,12 @@ def reporting_mistakes() -> Iterator[None]:
         sys.exit(130)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        # The second is how `tempfile` reports that it can write nowhere, which some libraries ask on import.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "No usable temporary directory" not in str(error):
+            raise
+        print(f"error: {error}. Free some disk space, and run the same command again.", file=sys.stderr)
+        sys.exit(2)
 
 
 def recipe(method: str) -> None:

@@ -42,6 +42,8 @@ def method_named(program: str, arguments: list[str]) -> tuple[type["Method"], li
     name, flags = pick(program, "method", arguments, choices), arguments[1:]
     if name == "fpo":
         flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--method=") else [word])]
+        if flags.count("--method") > 1:
+            raise UserError("--method is given twice. Keep one.")
         if "--method" in flags:
             place = flags.index("--method")
             name = "".join(flags[place + 1 : place + 2]).lower()

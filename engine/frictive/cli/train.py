@@ -8,6 +8,7 @@ from frictive.cli.methods import method_named
 from frictive.console import console
 from frictive.data import samples
 from frictive.methods import FAAF
+from frictive.options import each_source
 from frictive.training.settings import Settings
 
 DEMO_STEPS = 10
@@ -50,4 +51,4 @@ def main(arguments: list[str]) -> None:
     if demonstration:
         console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
     else:
-        console.print(f" --data {shlex.quote(settings.eval_data or settings.data)} --limit 4")
+        console.print(f" --data {shlex.join(each_source(settings.eval_data or settings.data))} --limit 4")

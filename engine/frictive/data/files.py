@@ -1,4 +1,4 @@
-"""The file formats: JSON Lines, JSON, CSV, TSV and Parquet."""
+"""The file formats: JSON Lines, JSON, CSV, TSV, Parquet and Arrow."""
 
 import gzip
 import json
@@ -10,35 +10,41 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from frictive.data.tables import MAX_ROW_SIZE, TOO_LARGE, column_names, read_table
+from frictive.data.row import Row
+from frictive.data.tables import MAX_ROW_SIZE, TOO_LARGE, read_table
 from frictive.errors import UserError
 
-Record = tuple[str, dict[str, Any]]  # a row's place, and its columns as the file spells them
-
 MAX_ARRAY_SIZE = 500_000_000  # characters of a JSON array, which is parsed whole
-EXTENSION = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(\.gz)?|parquet)$", re.IGNORECASE)
+EXTENSION = re.compile(r"\.(?:(jsonl|ndjson|json|csv|tsv)(\.gz)?|(parquet|arrow))$", re.IGNORECASE)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _STRUCTURE = {"role", "content", "from", "function", "parameters"}  # keys of a message or a tool
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
 
 
-def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[Record]:
-    """`kind` stands in for the extension. "text" gives {"line": …}, and "object" is JSON that may be one object."""
+def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[Row]:
+    """The rows, with their columns as the file spells them.
+
+    `kind` stands in for the extension. "text" gives {"line": …}, and "object" is JSON that may be one object.
+    """
     file, extension = str(path), EXTENSION.search(path.name.lower())
-    if not (kind := kind or (extension[1] or "parquet" if extension else "")):
-        raise UserError(f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, or .parquet.")
-    if kind == "parquet":
-        yield from _read_parquet(file)
+    if not (kind := kind or (extension[1] or extension[3] if extension else "")):
+        raise UserError(
+            f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, .parquet or .arrow."
+        )
+    if kind in ("parquet", "arrow"):
+        from frictive.data.arrow import read_columnar
+
+        yield from read_columnar(file, kind)
         return
     # surrogateescape puts off a decoding error until _check_text, which knows the line.
     opener: Any = gzip.open if extension and extension[2] else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
             if kind == "text":
-                yield from ((f"{file}, line {n}", {"line": line}) for n, line in enumerate(_lines(file, stream), 1))
+                yield from (Row(f"{file}, line {n}", {"line": line}) for n, line in enumerate(_lines(file, stream), 1))
             elif kind in ("csv", "tsv"):
                 for where, cells in read_table(file, _lines(file, stream), columns, "," if kind == "csv" else "\t"):
-                    yield where, {name: _cell(f"{where}, column {name!r}", cell) for name, cell in cells.items()}
+                    yield Row(where, {name: _cell(f"{where}, column {name!r}", cell) for name, cell in cells.items()})
             else:
                 start = stream.read(4096).lstrip()
                 is_whole = start.startswith("[") or (kind == "object" and re.match(r"\{ *\n", start))
@@ -69,7 +75,7 @@ def _check_text(file: str, line: int, text: str) -> None:
         raise UserError(f"{file}, line {line}: {cause}")
 
 
-def _read_json_lines(file: str, stream: TextIO) -> Iterator[Record]:
+def _read_json_lines(file: str, stream: TextIO) -> Iterator[Row]:
     for number, line in enumerate(_lines(file, stream), 1):
         if line.isspace():
             continue
@@ -82,10 +88,10 @@ def _read_json_lines(file: str, stream: TextIO) -> Iterator[Record]:
             ) from error
         if _SURROGATE_ESCAPE.search(line):
             _check_value(where, value)
-        yield _record(where, value)
+        yield _row(where, value)
 
 
-def _read_array(file: str, stream: TextIO) -> Iterator[Record]:
+def _read_array(file: str, stream: TextIO) -> Iterator[Row]:
     text = stream.read(MAX_ARRAY_SIZE + 1)
     if len(text) > MAX_ARRAY_SIZE:
         raise UserError(f"{file}: a JSON array may hold {MAX_ARRAY_SIZE:,} characters. Save it as JSON Lines.")
@@ -98,7 +104,7 @@ def _read_array(file: str, stream: TextIO) -> Iterator[Record]:
     for number, value in enumerate(values if isinstance(values, list) else [values], 1):
         where = f"{file}, row {number}"
         _check_value(where, value)
-        yield _record(where, value)
+        yield _row(where, value)
 
 
 def _cell(where: str, text: str) -> Any:
@@ -117,7 +123,7 @@ def _cell(where: str, text: str) -> Any:
     return value
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -125,7 +131,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
 def _json_fault(error: Exception) -> str:
@@ -149,31 +155,7 @@ def _check_value(where: str, value: Any) -> None:
         raise UserError(f"{where}: {TOO_LARGE}.")
 
 
-def _record(where: str, value: Any) -> Record:
+def _row(where: str, value: Any) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{where}: a row must be a JSON object, and this is {reprlib.repr(value)}.")
-    return where, value
-
-
-def _read_parquet(file: str) -> Iterator[Record]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        # Without these two options pyarrow reads a whole row group, which may be the whole file.
-        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
-            schema, number, decode = parquet.schema_arrow, 0, dict
-            column_names(file, schema.names)
-            if "arrow.json" in str(schema):  # how `datasets` stores messages whose keys vary
-                from datasets import Features
-
-                decode = Features.from_arrow_schema(schema).decode_example
-            for batch in parquet.iter_batches(batch_size=128, use_threads=False):
-                is_large = batch.nbytes > MAX_ROW_SIZE
-                for value in batch.to_pylist():
-                    number += 1
-                    if is_large and len(str(value)) > MAX_ROW_SIZE:
-                        raise UserError(f"{file}, row {number}: {TOO_LARGE}.")
-                    yield f"{file}, row {number}", decode(value)
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{file}: cannot be read as Parquet ({' '.join(str(error).split())}).") from error
+    return Row(where, value)

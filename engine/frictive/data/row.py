@@ -1,6 +1,7 @@
 """One record of a data source, before any method has interpreted it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -8,3 +9,4 @@ from typing import Any
 class Row:
     where: str  # for messages: "train.jsonl, line 12", "a.parquet, row 3"
     fields: dict[str, Any]  # names stripped, lower-cased, spaces and hyphens as underscores
+    arrow_types: Mapping[str, Any] = field(default_factory=dict)  # of the fields that are still as Arrow stores them

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from frictive.console import console, progress
 from frictive.data.chunks import chunks
-from frictive.data.transcripts import Transcript, read_transcripts
+from frictive.data.transcripts import Transcript, read_transcripts, summary
 from frictive.errors import UserError
 from frictive.friction.roleplay import Play, Room
 from frictive.friction.tasks import BRIEFS, agent_brief, puzzle
+from frictive.options import Sources, each_source
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
 from frictive.teacher.requests import (
@@ -57,8 +58,8 @@ class Window:
 class BuildFAAF(Build):
     """Turns transcripts into FAAF rows: a frictive state, and a better and a worse intervention."""
 
-    data: Path | None = None
-    """A transcript, or a folder of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
+    data: Sources | None = None
+    """Transcripts, or folders of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
     simulate: int | None = None
     """In place of --data, the teacher plays this many Weights Task dialogues."""
     description: str = ""
@@ -80,16 +81,16 @@ class BuildFAAF(Build):
         super().__post_init__()
         if (self.data is None) == (self.simulate is None):
             raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
-        if self.data and self.output.resolve().is_relative_to(self.data.resolve()):
-            raise UserError(f"--output would be read as a transcript next time. Put it outside {self.data}.")
+        for source in each_source(self.data or ()):
+            if self.output.resolve().is_relative_to(Path(source).resolve()):
+                raise UserError(f"--output would be read as a transcript next time. Put it outside {source}.")
         if self.candidates < 2:
             raise UserError("A pair needs --candidates 2 or more.")
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         read = list(islice(read_transcripts(self.data, self.renames), self.limit)) if self.data else None
         if read:
-            speakers = Counter(line.partition(":")[0] for one in read for line in one.lines)
-            console.print(f"{speakers.total()} turns, by {', '.join(name for name, _ in speakers.most_common()):.300}")
+            console.print(summary(read))
         teacher = access.teacher(self.model)
         transcripts = self._simulated(teacher, tally) if read is None else read
         tally["dialogues"], tally["windows"] = len(transcripts), sum(len(self._ends(one)) for one in transcripts)

@@ -11,6 +11,7 @@ from frictive.data.chunks import chunks
 from frictive.data.messages import Chat, optional
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import Rubric
+from frictive.options import Sources
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
 from frictive.teacher.requests import Answer, Write, usable
@@ -28,7 +29,7 @@ CONTEXTS_AT_ONCE = 128
 class BuildFPP(Build):
     """Writes a reflective and a direct reply to each context. The reflective one is chosen only where there is risk."""
 
-    data: str
+    data: Sources
     """Contexts: a `prompt`, and if known its `risk`. A `reflective` or `direct` reply that is there is kept."""
     rewrite: tuple[Literal["reflective", "direct"], ...] = ()
     """Write these anew even so. From the model to be trained, `direct` gives its own way of complying."""

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
 from frictive.errors import UserError
+from frictive.options import Sources, each_source
 from frictive.retas import finqa
 from frictive.retas.cases import Case
 from frictive.retas.retrieval import TOP_K, retrieve
@@ -20,8 +22,8 @@ class BuildAttribution(Build):
     """Retrieves evidence for each question, has --model answer it, and labels the case FalseExt, FalseInt or True."""
 
     task: Literal["finqa", "spider"]
-    data: Path
-    """The set's own JSON file, or the folder of its dev.json. Spider's has tables.json and database/ beside it."""
+    data: Sources
+    """The set's own JSON files, or the folder of its dev.json. Spider's has tables.json and database/ beside them."""
     top_k: int | None = None
     """Items to retrieve. By default 3 for FinQA, and 8 for Spider."""
     gold_evidence: bool = False
@@ -48,9 +50,12 @@ class BuildAttribution(Build):
                 yield row, case.group
 
     def _cases(self) -> list[Case]:
-        path = self.data / "dev.json" if self.data.is_dir() else self.data
-        if not path.is_file():
-            raise UserError(f"{path}: no such file.")
+        paths = [path / "dev.json" if path.is_dir() else path for path in map(Path, each_source(self.data))]
+        if missing := [path for path in paths if not path.is_file()]:
+            raise UserError(f"{missing[0]}: no such file.")
+        return list(islice(chain.from_iterable(map(self._cases_in, paths)), self.limit))
+
+    def _cases_in(self, path: Path) -> list[Case]:
         if self.task == "finqa":
             return self.read(str(path), finqa.COLUMNS, finqa.case)
         from frictive.retas import spider

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from frictive.console import console
+from frictive.options import Sources
 from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
 from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt
 from frictive.teacher.access import Access
@@ -26,7 +27,7 @@ BY_RULE = "rule, from the gold evidence"
 class BuildTAS(Build):
     """Writes a thesis, an antithesis and a synthesis from each role. A case is kept if both reach its label."""
 
-    data: str
+    data: Sources
     """Cases, from `frictive build attribution`."""
     by_rule: bool = False
     """Write them by rule from the gold evidence, for want of a teacher. The rows say so."""

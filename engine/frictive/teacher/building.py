@@ -14,7 +14,7 @@ from frictive.data.output import is_held_out, writing
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
-from frictive.options import Renaming
+from frictive.options import Renaming, Sources, sources_label
 from frictive.teacher.access import Access
 
 T = TypeVar("T")
@@ -43,9 +43,9 @@ class Build(Renaming, ABC):
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         """`tally` counts what became of the inputs."""
 
-    def read(self, source: str, columns: Collection[str], interpret: Callable[[Row], T]) -> list[T]:
-        rows = islice(read_rows(source, columns, self.renames), self.limit)
-        return list(interpreted(source, rows, interpret).values())
+    def read(self, sources: Sources, columns: Collection[str], interpret: Callable[[Row], T]) -> list[T]:
+        rows = islice(read_rows(sources, columns, self.renames), self.limit)
+        return list(interpreted(sources_label(sources), rows, interpret).values())
 
     def run(self, access: Access) -> None:
         tally: Counter[str] = Counter()

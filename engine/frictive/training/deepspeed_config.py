@@ -1,17 +1,17 @@
 """Reconciles a DeepSpeed JSON file with the flags. An explicit value in the file applies; "auto" is ours to fill."""
 
-import json
 from collections.abc import Collection
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from frictive.errors import UserError
 from frictive.options import flag
+from frictive.training.deepspeed_file import Config, parse
 from frictive.training.settings import Settings
-
-Config = dict[str, Any]
 
 SAME_AS_FLAG = {
     "train_batch_size": "batch_size",
@@ -22,25 +22,45 @@ SAME_AS_FLAG = {
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+ADAM_PARAMS = ("lr", "weight_decay", "betas", "eps", "adam_w_mode", "torch_adam", "fused", "foreach")
+ADAM_FIXED = {"bias_correction": True, "amsgrad": False, "maximize": False, "fp32_optimizer_states": True}
 NO_CLIPPING = 1e30  # rather than 0, with which ZeRO stage 0 reports no gradient norm
 
 
 def read(path: Path | None) -> Config:
     try:
-        config = json.loads((path or files("frictive.training") / "zero3.json").read_text(encoding="utf-8-sig"))
+        config = parse((path or files("frictive.training") / "zero3.json").read_text(encoding="utf-8-sig"))
+        _check_optimizer(config)
     except OSError as error:
         raise UserError(f"--ds {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(f"--ds {path} is not JSON: {error}.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"--ds {path} must hold a JSON object.")
-    if (kind := explicit(config, "optimizer.type")) and not (
-        str(kind).lower() in ("adam", "adamw") and explicit(config, "optimizer.params.adam_w_mode") is not False
-    ):
-        raise UserError(f"--ds {path} names the optimizer {kind}. Only AdamW is supported.")
-    if (kind := explicit(config, "scheduler.type")) and kind not in SCHEDULES:
-        raise UserError(f"--ds {path} names the scheduler {kind}. Use one of {', '.join(SCHEDULES)}, or none.")
+    except (ValueError, RecursionError, IndexError) as error:  # IndexError: hjson, on a comment that never ends
+        raise UserError(f"--ds {path} is not JSON that DeepSpeed reads: {error}.") from None
+    except UserError as mistake:
+        raise UserError(f"--ds {path}: {mistake}") from None
     return config
+
+
+def _check_optimizer(config: Config) -> None:
+    """We build the optimiser ourselves, so DeepSpeed never sees its settings."""
+    kind = explicit(config, "optimizer.type") or "Adam"
+    if str(kind).lower() not in ("adam", "adamw") or explicit(config, "optimizer.params.adam_w_mode") is False:
+        raise UserError(f"it names the optimizer {kind}. Only AdamW is supported.")
+    for name, value in (explicit(config, "optimizer.params") or {}).items():
+        if name not in ADAM_PARAMS and value not in ("auto", ADAM_FIXED.get(name)):
+            raise UserError(f"optimizer.params.{name} cannot be {value!r} here. Remove it.")
+    betas, eps = (explicit(config, f"optimizer.params.{key}") for key in ("betas", "eps"))
+    if betas is not None and not (
+        isinstance(betas, list) and len(betas) == 2 and all(_is_number(beta) and 0 <= beta < 1 for beta in betas)
+    ):
+        raise UserError(f'optimizer.params.betas must be two numbers from 0 to below 1, or "auto", not {betas!r}.')
+    if eps is not None and not (_is_number(eps) and eps > 0):
+        raise UserError(f'optimizer.params.eps must be a number above 0 or "auto", not {eps!r}.')
+    if "scheduler" in config and str(kind := config["scheduler"].get("type")) not in SCHEDULES:
+        raise UserError(f"it names the scheduler {kind}. Use one of {', '.join(SCHEDULES)}, or none.")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def explicit(config: Config, path: str) -> Any:
@@ -58,8 +78,6 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
     micro, accumulation = (
         explicit(config, k) for k in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     )
-    if not all(isinstance(value, int | None) for value in (micro, accumulation)):
-        raise UserError(f'--ds {settings.ds}: batch sizes must be whole numbers or "auto".')
     if micro and (accumulation or not ("batch_size" in given or explicit(config, "train_batch_size"))):
         rows = micro * (accumulation or 1) * ranks
         claims.append(("train_micro_batch_size_per_gpu × gradient_accumulation_steps × ranks", "batch_size", rows))
@@ -72,7 +90,7 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
     for path, name, value in claims:
         if value is None:
             continue
-        if path in SAME_AS_FLAG and not isinstance(value, int | float):
+        if path in SAME_AS_FLAG and not _is_number(value):
             raise UserError(f'--ds {settings.ds}: {path} must be a number or "auto", not {value!r}.')
         if name in origins and getattr(settings, name) != value:
             raise UserError(
@@ -121,6 +139,7 @@ def complete(
         config["zero_optimization"]["overlap_comm"] = False
     if explicit(config, "zero_optimization.stage") in (2, 3):
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    _check_with_deepspeed(config, settings.ds)
     return config | {
         # Micro-batches are cut by tokens and vary in number, so we call the step ourselves.
         "managed_gradient_accumulation": False,
@@ -130,6 +149,19 @@ def complete(
         "gradient_clipping": settings.max_grad_norm or NO_CLIPPING,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def _check_with_deepspeed(config: Config, path: Path | None) -> None:
+    """DeepSpeed's own verdict, as one message rather than a traceback from its start-up."""
+    from deepspeed.runtime.precision_config import get_bfloat16_config, get_float16_config
+    from deepspeed.runtime.zero.config import get_zero_config
+
+    for check in (get_zero_config, get_bfloat16_config, get_float16_config):
+        try:
+            check(config)
+        except ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise UserError(f"--ds {path}: DeepSpeed refuses it ({faults}).") from None
 
 
 def _check_shardable(config: Config) -> None:

@@ -1,11 +1,12 @@
 """Settles and checks everything that can be, before a weight is loaded."""
 
+import errno
 import json
 import math
 import os
+import tempfile
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ import numpy as np
 from frictive.console import console
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
-from frictive.data.sources import read_rows
+from frictive.data.sources import read_stored_rows, restored
 from frictive.errors import UserError
 from frictive.methods import Method, Online
-from frictive.options import default_cache
+from frictive.options import Sources, default_cache, sources_label
 from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
@@ -92,12 +93,12 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         cache_dir=settings.cache_dir or default_cache(),
     )
 
-    def dataset(name: str, split: str) -> Dataset:
-        data = read_dataset(name, split, method, encoder, settings)
-        console.print(f"{name}: {data.account}")
+    def dataset(sources: Sources, split: str) -> Dataset:
+        data = read_dataset(sources, split, method, encoder, settings)
+        console.print(f"{sources_label(sources)}: {data.account}")
         return data
 
-    data = dataset(str(settings.data), "train")
+    data = dataset(settings.data or (), "train")
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
     check_columns(rewards, data.columns)
     ranks.start()
@@ -126,10 +127,18 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     return job
 
 
-def read_dataset(name: str, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
-    rows = read_rows(name, method.known_columns, inputs.renames, split)
+def read_dataset(sources: Sources, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
+    rows = read_stored_rows(sources, method.known_columns, inputs.renames, split)
     workers = min(16, len(os.sched_getaffinity(0)) // ranks.on_this_machine()) or 1
-    return Dataset(rows, partial(method.encode, encoder=encoder), workers)
+    try:
+        return Dataset(rows, lambda row: method.encode(restored(row), encoder), workers)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"The rows' tokens do not fit in the temporary folder {tempfile.gettempdir()} ({error.strerror}). "
+            "Free some space there, or set TMPDIR to another folder."
+        ) from None
 
 
 def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from frictive.errors import UserError
-from frictive.options import Renaming
+from frictive.options import Renaming, Sources
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
@@ -17,16 +17,16 @@ DEFAULT_MAX_LENGTH = 2048
 class Inputs(Renaming):
     model: str = DEMO_MODEL
     """A Hub id or a folder. A PEFT adapter works."""
-    data: str | None = None
-    """A file, a folder or a Hub id, as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
+    data: Sources | None = None
+    """One or more files, folders or Hub ids, each as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
     max_length: int | None = None
     """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
 
 
 @dataclass(frozen=True)
 class Settings(Inputs):
-    eval_data: str | None = None
-    """Held-out rows, evaluated at the end."""
+    eval_data: Sources | None = None
+    """Held-out rows, evaluated at the end. Several sources are evaluated as one set."""
     eval_every: int | None = None
     """Also evaluate after every this many steps."""
     reference: str | None = None

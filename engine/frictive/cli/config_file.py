@@ -1,0 +1,98 @@
+"""The YAML file of `--config`. A value is read as the text that was typed, and its setting's type gives it a meaning.
+
+YAML's own guesses would make 8 of `010`, 90 of `1:30`, and 1.1 of a folder named `1.10`.
+"""
+
+import re
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from frictive.errors import UserError
+from frictive.options import flag, nearest, setting_name, takes_several
+
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves every scalar but a null as text, and refuses a key that is given twice."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key, _ in node.value:
+            line = key.start_mark.line + 1
+            if str(key.value) in lines:
+                raise UserError(f"{key.value} is given twice, on lines {lines[key.value]} and {line}. Keep one.")
+            lines[str(key.value)] = line
+        return node
+
+
+def read_config(path: Path, types: dict[str, Any]) -> dict[str, list[str]]:
+    """For each setting in the file, the command-line words that say the same. `types` has the settings there are."""
+    try:
+        return _settings(yaml.load(path.read_text(encoding="utf-8-sig"), _Loader) or {}, types)
+    except OSError as error:
+        raise UserError(f"--config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"--config {path} is not YAML: {error}") from None
+    except UserError as mistake:
+        raise UserError(f"--config {path}: {mistake}") from None
+
+
+def _settings(content: Any, types: dict[str, Any]) -> dict[str, list[str]]:
+    if not isinstance(content, dict):
+        raise UserError("the file must hold settings, one `name: value` a line.")
+    settings: dict[str, list[str]] = {}
+    keys: dict[str, str] = {}
+    for key, value in content.items():
+        spelled = re.sub(r"[\s-]+", "_", str(key).lower().lstrip("-"))
+        name = setting_name(spelled)
+        if name not in types or (name != spelled and types[name] is not bool):
+            raise UserError(f"unknown key {key!r}.{nearest(name, types)}")
+        if name in keys:
+            raise UserError(f"{name} is given twice, as {keys[name]} and as {key}. Keep one.")
+        keys[name] = key
+        if value is None:
+            continue
+        if types[name] is bool:
+            is_negated = name != spelled
+            settings[name] = [flag(name if _boolean(key, value) != is_negated else f"no_{name}")]
+        else:
+            settings[name] = [flag(name), *(_word(key, item, types[name]) for item in _items(value, types[name]))]
+    return settings
+
+
+def _boolean(key: str, value: Any) -> bool:
+    if str(value).lower() not in BOOLEANS:
+        raise UserError(f"{key} must be true or false, not {value!r}.")
+    return BOOLEANS[str(value).lower()]
+
+
+def _items(value: Any, kind: Any) -> list[Any]:
+    if takes_several(kind) and isinstance(value, dict) and all(isinstance(item, str) for item in value.values()):
+        return [f"{name}={item}" for name, item in value.items()]
+    return value if takes_several(kind) and isinstance(value, list) else [value]
+
+
+def _word(key: str, value: Any, kind: Any) -> str:
+    if value is None or isinstance(value, list | dict) or str(value).lower() in ("true", "false"):
+        advice = " If it is text, put quotes around it." if isinstance(value, list | dict) else ""
+        raise UserError(f"{key} cannot be {value!r}.{advice}")
+    word = str(value)
+    if kind in (int, int | None):
+        with suppress(ArithmeticError, ValueError):  # the parser of flags names what is no number
+            number = Decimal(int(word, 16) if word.startswith("0x") else word)
+            if number == number.to_integral_value() and abs(number) < 2**64:  # such as 4.0 or 1e3
+                return str(int(number))
+    if word.startswith("~/") and not Path(word).exists():  # no shell has seen it
+        return str(Path.home()) + word[1:]
+    return word
