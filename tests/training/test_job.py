@@ -46,6 +46,13 @@ def test_parquet_gives_the_tokens_of_json_lines(llama, tmp_path):
     assert [first, second] == tokens(job(model, tiny.write("a.jsonl", rows)).data) and first != second
 
 
+def test_rows_of_several_forms_in_one_table_give_the_tokens_of_json_lines(llama):
+    rows = [*PLAIN, *CHATS, {"instruction": "Add.", "output": "Four."}, {"text": "Just text."}]
+    pq.write_table(pa.Table.from_struct_array(pa.array(rows)), "a.parquet")
+    expected = tokens(job(llama, tiny.write("a.jsonl", rows)).data)
+    assert tokens(job(llama, "a.parquet").data) == expected and len(expected) == 4
+
+
 def test_parquet_rows_keep_the_digest_that_release_0_3_0_gave_them(llama):
     pq.write_table(pa.Table.from_pylist(CHATS), "a.parquet")
     assert job(llama, "a.parquet").identity["data"] == "e6ffae3a16f5cc76fe5f0c52c9e5b55b"

@@ -15,6 +15,8 @@ from frictive.errors import UserError
 from frictive.options import Sources, each_source, nearest
 
 Reader = Callable[[Collection[str]], Iterable[Row]]  # given the names by which a table's header is found
+# Each form of row starts from one of these. Where rows of several forms share a table, the others are null.
+_ALTERNATIVES = ("prompt", "messages", "conversations", "instruction", "text")
 
 
 def read_rows(
@@ -37,13 +39,15 @@ def read_stored_rows(
 
 
 def restored(row: Row) -> Row:
-    """The row as JSON Lines would give it, without the nulls that Parquet and Arrow put in nested objects."""
-    if not row.arrow_types:
-        return row
-    from frictive.data.arrow import as_json
+    """The row as JSON Lines would give it, without the nulls with which a table of one shape fills its gaps."""
+    fields = dict(row.fields)
+    if row.arrow_types:
+        from frictive.data.arrow import as_json
 
-    changed = {name: as_json(row.fields[name], kind) for name, kind in row.arrow_types.items()}
-    return Row(row.where, row.fields | changed)
+        fields |= {name: as_json(fields[name], kind) for name, kind in row.arrow_types.items()}
+    if any(fields.get(name) is not None for name in _ALTERNATIVES):
+        fields = {name: value for name, value in fields.items() if value is not None or name not in _ALTERNATIVES}
+    return Row(row.where, fields)
 
 
 def under_our_names(readers: Sequence[Reader], columns: Collection[str], renames: Mapping[str, str]) -> Iterator[Row]:
