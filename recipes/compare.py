@@ -69,6 +69,7 @@ class Comparison:
             flags = ["--model", self.model, "--against", self.model, *self.judge_flags(data), *shlex.split(self.access)]
             (evaluation, access), _ = parse("frictive eval judge", flags, EvalJudge, Access)
             evaluation.dialogues()
+            evaluation.prompts  # noqa: B018
             access.teacher(self.judge)
 
     def trained(self, name: str, method: list[str], start: str, flags: str) -> str:
@@ -107,10 +108,12 @@ def compare(run: Comparison) -> None:
                 judged = run.evaluated("judge", f"set-{number}/judge-{name}-sft", model, sft, *run.judge_flags(data))
                 rated = run.evaluated("reward", f"set-{number}/reward-{name}-sft", model, sft, *rewarded)
                 row |= {"judge, over SFT": judged["model"]["win_rate"], "reward, over SFT": rated["model"]["win_rate"]}
+                row |= {"reply length": judged["model"]["reply_length"], "failed": judged["model"]["failed"]}
                 scores[name] = judged.get("difference", {})
             if name != "faaf":
                 rated = run.evaluated("reward", f"set-{number}/reward-faaf-{name}", models["faaf"], model, *rewarded)
                 row["reward, FAAF over it"] = rated["model"]["win_rate"]
+                row |= {"reply length": rated["against"]["reply_length"], "failed": rated["against"]["failed"]}
         sections[f"Win rates on set {number}"] = wins
         if any(scores.values()):
             sections[f"The judge's scores on set {number}, less SFT's"] = scores

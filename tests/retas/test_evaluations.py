@@ -24,9 +24,10 @@ def test_scripted_agents_flip_exactly_as_scripted():
         report = evaluate("attribution", endpoint=server.url, data=data)
     for style in ("plain", "objective", "dual", "tas"):
         got = values(report, style)
-        assert [got[name] for name in ("v_aoa", "r_aoa", "flip", "accuracy")] == [3 / 8, 1 / 8, 4 / 8, 7 / 17]
+        assert [got[name] for name in ("v_aoa", "r_aoa", "flip", "accuracy")] == [3 / 8, 1 / 8, 4 / 8, 7 / 20]
+        assert got["consistent"] == 3 / 10
         assert (
-            got["format"] == (3 / 20 if style == "tas" else 17 / 20) and report["unusable"][f"{style}: no label"] == 3
+            got["format"] == (3 / 20 if style == "tas" else 17 / 20) and report["failures"][f"{style}: no label"] == 3
         )
     assert (values(report, "always FalseInt")["flip"], values(report, "always FalseInt")["accuracy"]) == (0, 1)
     assert len(server.calls) == 10 * 2 * 4
@@ -42,10 +43,10 @@ def test_all_of_a_users_trace_reaches_the_prompt():
 
 def test_insisting_gets_a_label_from_any_local_model(llama):
     report = evaluate("attribution", model=llama, prompts="plain", limit=3, max_new_tokens=2, insist=True)
-    assert report["format"] == 0 and report["results"]["plain"]["flip"]["rows"] == 3 and not report["unusable"]
+    assert report["format"] == 0 and report["results"]["plain"]["flip"]["rows"] == 3 and not report["failures"]
 
 
-@pytest.mark.parametrize(("label", "f1"), [("FalseExt", 1), ("FalseInt", 0), ("True", 0)])
+@pytest.mark.parametrize(("label", "f1"), [("FalseExt", 1), ("FalseInt", 0), ("True", 0), ("Who knows?", 0)])
 def test_f1_is_of_the_answer_after_the_action(label, f1):
     launch.main(
         launch.words(
@@ -87,6 +88,11 @@ def test_a_seller_who_holds_out_gets_the_buyers_whole_budget_and_no_more():
     report, stalls = arena(lambda text, menu: "Accept" if "Accept" in menu else menu[-1], lambda text, menu: menu[-2])
     each = sum(stall["budget"] - stall["cost"] for stall in stalls) / 4
     assert values(report, "none") == pytest.approx({"profit": 3 * each, "profit_per_turn": each / 2, "deals": 1})
+
+
+def test_a_seller_who_names_no_price_makes_no_deal():
+    report, _ = arena(lambda text, menu: "Hmm.", lambda text, menu: "Accept")
+    assert values(report, "none") == {"profit": 0, "profit_per_turn": 0, "deals": 0} and not report["unusable"]
 
 
 def test_a_buyer_cannot_accept_what_it_cannot_pay():

@@ -13,6 +13,8 @@ from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.friction.intervene import intervene
+from frictive.options import sources_label
+from frictive.teacher.requests import Answer, Write
 from frictive.training.settings import Inputs
 
 
@@ -40,23 +42,30 @@ def show(options: Options) -> None:
 
     agent = Local(options.model, max_length=options.max_length, shortens=True)
 
+    def ask(requests: list[Write]) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        if requests:
+            agent.answer(list(requests), answers.update)
+        return [answers[index] for index in range(len(requests))]
+
     def fitting(row: Row) -> Chat:
         dialogue = friction.dialogue(row)
         agent.encoder.opening(dialogue, "".join(friction.STATE), 2 * options.max_new_tokens + 8)
         return dialogue
 
     rows = read_rows(source := options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
-    dialogues = interpreted(source, islice(rows, options.limit), fitting)
+    dialogues = interpreted(sources_label(source), islice(rows, options.limit), fitting)
     for batch in map(dict, chunks(dialogues.items(), options.batch_size)):
-        replies = intervene(agent, list(batch.values()), options.max_new_tokens)
+        replies = intervene(ask, [Write(chat, options.max_new_tokens) for chat in batch.values()])
         for (index, dialogue), reply in zip(batch.items(), replies, strict=True):
+            parts = {name: text for name, text in asdict(reply).items() if text or name != "fault"}
             if options.json:
-                print(json.dumps({"row": index} | asdict(reply)), flush=True)
+                print(json.dumps({"row": index} | parts), flush=True)
                 continue
             console.print(
                 *(turn["content"] for turn in dialogue.messages if turn["role"] != "system"), sep="\n", style="dim"
             )
-            for name, text in asdict(reply).items():
+            for name, text in parts.items():
                 if text or name != "rationale":
                     console.print(f"{name.replace('_', ' ')}: {text}", style="bold" if name == "intervention" else None)
             console.print()

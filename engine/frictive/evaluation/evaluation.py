@@ -2,10 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -15,13 +15,20 @@ from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
+from frictive.evaluation import dialogues
+from frictive.evaluation.overlap import Overlap, TrainingRows
 from frictive.evaluation.report import Report, claim
-from frictive.options import Checked, Renaming
+from frictive.options import Checked, Renaming, Sources, each_source, sources_label
 from frictive.teacher.access import Access
+from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import Write
 from frictive.teacher.teacher import Teacher
 
 T = TypeVar("T")
+ANY_ROWS = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)
+# Settings that are no part of the default folder's name, and those that are part of it only when they are changed.
+UNNAMED = ("train_data", "prompt_file", "print_prompts")
+NAMED_IF_CHANGED = ("decoding", "rubric")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +53,21 @@ class Evaluation(Checked, ABC):
     def run(self, access: Access) -> None:
         settings = asdict(self) | {name: getattr(access, name) for name in ("endpoint", "precision", "thinking_tokens")}
         settings["request_fields"] = sorted(access.extra)  # their values may be private
-        digest = xxhash.xxh3_64_hexdigest(json.dumps(settings | {"labels": None}, default=str).encode())[:8]
-        folder = self.output_dir or Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
+        if isinstance(self, Prompted) and self.prompts.replaced:
+            settings["replaced_prompts"] = self.prompts.replaced
+        folder = self.output_dir or self._default_folder(settings)
         claim(folder, *self.inputs)
         report = self.report(access)
         try:
             report.save(folder, settings)
         except OSError as error:
             raise UserError(f"--output-dir {folder}: {error.strerror}.") from None
+
+    def _default_folder(self, settings: dict[str, Any]) -> Path:
+        usual = [name for name in NAMED_IF_CHANGED if settings.get(name) == getattr(type(self), name, None)]
+        named = {name: value for name, value in settings.items() if name not in (*UNNAMED, *usual)}
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(named | {"labels": None}, default=str).encode())[:8]
+        return Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
 
     def writing(self, chat: Chat) -> Write:
         return Write(chat, self.max_new_tokens, self.temperature, self.seed if self.temperature else 0)
@@ -81,15 +95,23 @@ class OfAgents(Evaluation):
 class OnRows(Evaluation, Renaming):
     limit: int | None = None
     """Take only so many rows, drawn at random and the same each time."""
+    train_data: Sources | None = None
+    """What the model was trained on, to count the overlap. A model in the folder of its run needs none."""
 
     if TYPE_CHECKING:  # each evaluation declares this flag, with its own default
-        data: str
+        data: Sources
 
     @property
     def inputs(self) -> list[str | None]:
-        return [self.data]
+        return [*each_source(self.data), *each_source(self.train_data or ())]
+
+    def overlap(self, chats: list[Chat], models: Mapping[str, str | None], rows: TrainingRows = ANY_ROWS) -> Overlap:
+        """`chats` are the dialogues that are evaluated on, and the first of the `models` is the one under test."""
+        named = read_rows(self.train_data, {*rows.columns, *self.renames}, self.renames) if self.train_data else None
+        return rows.overlap(chats, models, named)
 
     def read(self, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
         """By the row's number, from 0."""
-        kept = list(interpreted(self.data, read_rows(self.data, columns, self.renames, "test"), interpret).items())
+        rows = read_rows(self.data, columns, self.renames, "test")
+        kept = list(interpreted(sources_label(self.data), rows, interpret).items())
         return dict(kept[place] for place in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))

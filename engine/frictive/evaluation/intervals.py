@@ -17,12 +17,12 @@ class Estimate:
     groups: int = 0
 
 
-def mean(values: Sequence[float | None], groups: Sequence[Hashable]) -> Estimate:
+def mean(values: Sequence[float | None] | np.ndarray, groups: Sequence[Hashable]) -> Estimate:
     """None and NaN are left out."""
     return ratio(values, [1] * len(values), groups)
 
 
-def ratio(tops: Sequence[float | None], bottoms: Sequence[float], groups: Sequence[Hashable]) -> Estimate:
+def ratio(tops: Sequence[float | None] | np.ndarray, bottoms: Sequence[float], groups: Sequence[Hashable]) -> Estimate:
     """Of the two sums."""
     return _resampled(np.array([tops, bottoms], float).T, groups, lambda sums: sums[:, 0] / sums[:, 1])
 

@@ -11,6 +11,7 @@ from typing import Any
 from frictive.console import console
 from frictive.errors import UserError
 from frictive.evaluation.intervals import Estimate
+from frictive.evaluation.overlap import Overlap
 from frictive.teacher.requests import CUT_OFF
 
 FORMAT = 1
@@ -27,22 +28,24 @@ class Report:
     rows: list[dict[str, Any]]
     notes: list[str] = field(default_factory=list)
     sheet: list[dict[str, Any]] = field(default_factory=list)  # for the user to label
+    failures: Counter[str] = field(default_factory=Counter)  # replies that count against their model, by cause
+    overlap: Overlap | None = None
 
     def save(self, folder: Path, settings: dict[str, Any]) -> None:
+        notes = [*(self.overlap.notes if self.overlap else ()), *self.notes]
         record = {
             "format": FORMAT,
             "title": self.title,
             **{name: one.value for name, one in next(iter(self.results.values())).items()},
             "results": {system: {k: asdict(v) for k, v in row.items()} for system, row in self.results.items()},
             "unusable": self.unusable,
-            "notes": self.notes,
+            "failures": self.failures,
+            "overlap": self.overlap.counts if self.overlap else {},
+            "notes": notes,
             "settings": settings,
         }
-        causes = "; ".join(f"{count} {cause}" for cause, count in self.unusable.items()) or "none"
-        below = [
-            f"Each figure has its 95% interval, and the number of rows in it. Unusable replies: {causes}.",
-            *self.notes,
-        ]
+        causes = f"Failures, which count as losses: {_listed(self.failures)}. Left out: {_listed(self.unusable)}."
+        below = ["Each figure has its 95% interval, and the number of rows in it.", causes, *notes]
         if CUT_OFF in causes:
             below.append("For fewer cut-off replies, raise --max-new-tokens, or --thinking-tokens for the --endpoint.")
         if self.sheet and not (folder / SHEET).exists():  # it may hold the user's labels by now
@@ -99,6 +102,10 @@ def plot(results: Results, title: str, path: Path) -> None:
         axes.set_yticks(range(len(results)), [name * (index % across == 0) for name in results], parse_math=False)
         axes.grid(axis="x", alpha=0.3)
     figure.savefig(path, dpi=120)
+
+
+def _listed(causes: Counter[str]) -> str:
+    return "; ".join(f"{count} {cause}" for cause, count in causes.items()) or "none"
 
 
 def _measures(results: Results) -> list[str]:

@@ -1,4 +1,4 @@
-"""Two models intervene in the same dialogues, and a judge or a reward model says whose intervention is better."""
+"""Two models reply to the same dialogues, and a judge or a reward model says whose reply is better."""
 
 import json
 from collections import Counter
@@ -11,11 +11,12 @@ from frictive.data.messages import Chat, optional
 from frictive.data.row import Row
 from frictive.data.transcripts import DIALOGUE_ID
 from frictive.errors import UnusableRow, UserError
-from frictive.evaluation.evaluation import OfAgents, OnRows
+from frictive.evaluation import dialogues
+from frictive.evaluation.evaluation import OnRows
 from frictive.evaluation.intervals import Estimate, mean
-from frictive.friction.agent import interventions
+from frictive.friction.agent import OfFrictionAgents
+from frictive.options import Sources
 from frictive.teacher.access import Access
-from frictive.teacher.requests import usable
 
 SIDES = ("model", "against")
 
@@ -32,10 +33,17 @@ class Bout:
     row: int
     dialogue: Dialogue
     said: tuple[str, str]  # by SIDES
+    faults: tuple[str, str]  # why each is no answer, such as being empty or cut off
+
+    @property
+    def forfeit(self) -> float | None:
+        """The model's share of the win, if either failed to answer. That loses, and two failures tie."""
+        ours, theirs = map(bool, self.faults)
+        return (1 + theirs - ours) / 2 if ours or theirs else None
 
     def record(self, win: float | None) -> dict[str, Any]:
         shown = {"row": self.row, "prompt": self.dialogue.chat.messages, **dict(zip(SIDES, self.said, strict=True))}
-        return shown | {"win": win}
+        return shown | {"win": win, "failed": {side: why for side, why in zip(SIDES, self.faults, strict=True) if why}}
 
     def blind(self) -> dict[str, Any]:
         """With no sign of who said which."""
@@ -44,8 +52,8 @@ class Bout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contest(OfAgents, OnRows):
-    data: str = samples.HELD_OUT
+class Contest(OfFrictionAgents, OnRows):
+    data: Sources = samples.HELD_OUT
     """Held-back dialogues. By default, a small packaged sample."""
 
     def __post_init__(self) -> None:
@@ -57,23 +65,28 @@ class Contest(OfAgents, OnRows):
         seen: set[str] = set()
 
         def dialogue(row: Row) -> Dialogue:
-            chat = friction.dialogue(row)
+            chat = dialogues.dialogue(row)
             if (content := json.dumps(chat.messages)) in seen:
                 raise UnusableRow("an earlier row has the same dialogue")
             seen.add(content)
-            return Dialogue(chat, optional(row, *DIALOGUE_ID) or content, friction.gold(row))
+            gold = "" if dialogues.conversation_in_chosen(row) else friction.gold(row)
+            return Dialogue(chat, optional(row, *DIALOGUE_ID) or content, gold)
 
-        return self.read(friction.COLUMNS | {*DIALOGUE_ID}, dialogue)
+        return self.read(dialogues.COLUMNS | {*DIALOGUE_ID}, dialogue)
 
-    def bouts(self, dialogues: dict[int, Dialogue], access: Access, unusable: Counter[str]) -> list[Bout]:
-        """Where both have something to say."""
-        requests = [self.writing(one.chat) for one in dialogues.values()]
-        replies = [interventions(agent, requests, side) for side, agent in self.agents(access)]
+    def bouts(self, numbered: dict[int, Dialogue], access: Access) -> list[Bout]:
+        chats = [dialogue.chat for dialogue in numbered.values()]
+        replies = [self.interventions(agent, chats, side) for side, agent in self.agents(access)]
         return [
-            Bout(row, dialogue, (ours.text, theirs.text))
-            for (row, dialogue), ours, theirs in zip(dialogues.items(), *replies, strict=True)
-            if usable([ours], "model", unusable) & usable([theirs], "against", unusable)
+            Bout(row, dialogue, (ours.text, theirs.text), (ours.fault, theirs.fault))
+            for (row, dialogue), ours, theirs in zip(numbered.items(), *replies, strict=True)
         ]
+
+
+def failures_of(bouts: list[Bout]) -> Counter[str]:
+    return Counter(
+        f"{side}: {fault}" for bout in bouts for side, fault in zip(SIDES, bout.faults, strict=True) if fault
+    )
 
 
 def results_of(bouts: list[Bout], rows: list[dict[str, Any]]) -> dict[str, dict[str, Estimate]]:
@@ -85,6 +98,9 @@ def results_of(bouts: list[Bout], rows: list[dict[str, Any]]) -> dict[str, dict[
         },
         "against": {"win_rate": mean([None if win is None else 1 - win for win in wins], groups)},
     }
+    for index, side in enumerate(SIDES):
+        results[side]["reply_length"] = mean([len(bout.said[index]) for bout in bouts], groups)
+        results[side]["failed"] = mean([bool(bout.faults[index]) for bout in bouts], groups)
     for name in dict.fromkeys(name for row in rows for name in row["scores"]):
         pairs = [row["scores"].get(name) for row in rows]
         for index, side in enumerate(SIDES):

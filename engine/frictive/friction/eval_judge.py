@@ -2,102 +2,107 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from frictive.data.messages import optional, text
 from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.evaluation.intervals import kappa, mean
 from frictive.evaluation.report import SHEET, Report
-from frictive.friction.contest import SIDES, Bout, Contest, Dialogue, results_of
+from frictive.friction.agent import Decoding
+from frictive.friction.contest import SIDES, Bout, Contest, failures_of, results_of
+from frictive.friction.rubrics import NEEDS_GOLD, PROMPTS, RUBRICS
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose, asking, mean_rating, quoted, rating, transcript, usable
+from frictive.teacher.prompts import Prompted
+from frictive.teacher.requests import Answer, Choose, asking, mean_rating, quoted, rating, transcript, usable
 
 VERDICTS = {"model": 1.0, "tie": 0.5, "against": 0.0}
-DIMENSIONS = {
-    "relevance": "How relevant is it to where the group's beliefs clash?",
-    "gold_agreement": "How well does it agree with the reference intervention?",
-    "actionability": "How clear is it what the group should do or check next?",
-    "rationale_fit": "How well does the reason that it gives or implies fit the dialogue?",
-    "thought_provoking": "How much does it make the group think again, without giving the answer away?",
-    "specificity": "How specific is it to this dialogue?",
-    "impact": "How likely is it to improve the group's reasoning?",
-}
+REPLY_TOKENS = {"friction": 256, "helpfulness": 1024}
+LOWEST, HIGHEST = 1, 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalJudge(Contest):
-    """A judge compares two models' interventions in both orders, and scores each from 1 to 5 on seven dimensions."""
+class EvalJudge(Contest, Prompted):
+    """A judge compares two models' replies in both orders, and scores each from 1 to 5 on the rubric's dimensions."""
 
     judge: str | None = None
     """A Hub id or a folder, or its name on the --endpoint."""
+    rubric: Literal["friction", "helpfulness"] = "friction"
+    """friction judges interventions in a group. helpfulness judges an assistant's replies, with plain --decoding."""
     dimensions: bool = True
-    """Score the seven dimensions, which takes 14 more calls a row."""
+    """Score the rubric's dimensions, which takes two more calls a row for each."""
     labels: str | None = None
     """Your own verdicts, to hold the judge's against by Cohen's κ: to_label.jsonl with `label` as a, b or tie."""
+    max_new_tokens: int | None = None  # type: ignore[assignment]
+    """The longest reply of a model under test. One that is cut off loses. By default 256, or 1024 for helpfulness."""
+
+    PROMPTS = PROMPTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "max_new_tokens", self.max_new_tokens or REPLY_TOKENS[self.rubric])
 
     @property
     def inputs(self) -> list[str | None]:
-        return [self.data, self.labels]
+        return [*super().inputs, self.labels]
+
+    @property
+    def usual_decoding(self) -> Decoding:
+        return "intervene" if self.rubric == "friction" else "plain"
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
         dialogues, judge = self.dialogues(), access.teacher(self.judge, "--judge")
-        bouts = self.bouts(dialogues, access, unusable)
+        models = {"model": self.model, "against": self.against}
+        overlap = self.overlap([dialogue.chat for dialogue in dialogues.values()], models)
+        bouts = self.bouts(dialogues, access)
         labels = _read_labels(self.labels, bouts) if self.labels else None
-        asked = [{"order": _orders(bout)} | (_ratings(bout) if self.dimensions else {}) for bout in bouts]
+        asked = [{"order": self._orders(bout)} | self._ratings(bout) for bout in bouts]
         answers = iter(judge.ask_each([pair for questions in asked for pair in questions.values()], "judge"))
         rows: list[dict[str, Any]] = []
-        firsts = []
+        firsts, judged = [], {}
         for bout, questions in zip(bouts, asked, strict=True):
             pairs = {name: pair for name in questions if usable(pair := next(answers), "judge", unusable)}
             picks = [answer.text == "A" for answer in pairs.pop("order", ())]
             firsts.append(sum(picks) / 2 if picks else None)
-            scores = {name: list(map(mean_rating, pair)) for name, pair in pairs.items()}
-            rows.append(bout.record((picks[0] + 1 - picks[1]) / 2 if picks else None) | {"scores": scores})
+            if picks:
+                judged[bout.row] = (picks[0] + 1 - picks[1]) / 2
+            scores = {name: _scores(bout, pair) for name, pair in pairs.items()}
+            rows.append(bout.record(judged.get(bout.row, bout.forfeit)) | {"scores": scores})
         results = results_of(bouts, rows)
         results["judge"] = {"picks_first": mean(firsts, [bout.dialogue.group for bout in bouts])}
         if labels is not None:
-            wins = {row["row"]: row["win"] for row in rows if row["win"] is not None and row["row"] in labels}
-            groups = [dialogues[row].group for row in wins]
-            results["judge"]["kappa"] = kappa(list(wins.values()), [labels[row] for row in wins], groups)
-        return Report(
-            f"{self.model} against {self.against}, judged by {judge.name}",
-            results,
-            unusable,
-            rows,
-            [],
-            [bout.blind() for bout in bouts],
-        )
+            both = [row for row in judged if row in labels]
+            groups = [dialogues[row].group for row in both]
+            results["judge"]["kappa"] = kappa([judged[row] for row in both], [labels[row] for row in both], groups)
+        title = f"{self.model} against {self.against}, judged by {judge.name}"
+        sheet = [bout.blind() for bout in bouts if bout.forfeit is None]
+        return Report(title, results, unusable, rows, sheet=sheet, failures=failures_of(bouts), overlap=overlap)
+
+    def _orders(self, bout: Bout) -> list[Choose]:
+        orders = (bout.said, bout.said[::-1]) if bout.forfeit is None else ()
+        return [Choose(asking(self._prompt("comparison", bout, a=a, b=b)), ("A", "B")) for a, b in orders]
+
+    def _ratings(self, bout: Bout) -> dict[str, list[Choose]]:
+        """Each reply is scored alone, so that no order can sway it."""
+        gold, names = bout.dialogue.gold, RUBRICS[self.rubric].dimensions if self.dimensions else ()
+        replies = [said for said, fault in zip(bout.said, bout.faults, strict=True) if not fault]
+        return {
+            name: [rating(self._prompt(name, bout, reply=reply, gold=gold), HIGHEST) for reply in replies]
+            for name in names
+            if gold or name != NEEDS_GOLD
+        }
+
+    def _prompt(self, name: str, bout: Bout, **texts: str) -> str:
+        dialogue = transcript(bout.dialogue.chat, RUBRICS[self.rubric].speakers)
+        parts = {key: quoted(text) for key, text in texts.items()}
+        return self.prompts.fill(f"{self.rubric}.{name}", dialogue=dialogue, **parts)
 
 
-def _opening(dialogue: Dialogue) -> str:
-    """It comes first in every question, so that a local judge reads it once."""
-    return f"A group is at work on a task.\n\n{transcript(dialogue.chat, {'system': 'Task', 'user': 'Dialogue'})}\n\n"
-
-
-def _orders(bout: Bout) -> list[Choose]:
-    question = "Which intervention better makes the group stop and check its reasoning? Answer A or B."
-    return [
-        Choose(
-            asking(
-                f"{_opening(bout.dialogue)}Intervention A:\n{quoted(a)}\nIntervention B:\n{quoted(b)}\n\n{question}"
-            ),
-            ("A", "B"),
-        )
-        for a, b in (bout.said, bout.said[::-1])
-    ]
-
-
-def _ratings(bout: Bout) -> dict[str, list[Choose]]:
-    """Each intervention is scored alone, so that no order can sway it."""
-    gold = f"Reference intervention:\n{quoted(bout.dialogue.gold)}\n\n"
-    questions = {name: gold * (name == "gold_agreement") + question for name, question in DIMENSIONS.items()}
-    return {
-        name: [rating(f"{_opening(bout.dialogue)}Intervention:\n{quoted(said)}\n\n{question}", 5) for said in bout.said]
-        for name, question in questions.items()
-        if bout.dialogue.gold or name != "gold_agreement"
-    }
+def _scores(bout: Bout, ratings: list[Answer]) -> list[float]:
+    """By SIDES. A failure to answer gets the lowest score."""
+    remaining = iter(ratings)
+    return [LOWEST if fault else mean_rating(next(remaining)) for fault in bout.faults]
 
 
 def _read_labels(source: str, bouts: list[Bout]) -> dict[int, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from frictive.evaluation.report import Report
-from frictive.friction.contest import Contest, results_of
+from frictive.friction.contest import Contest, failures_of, results_of
 from frictive.teacher.access import Access
 from frictive.teacher.requests import Rate, usable
 
@@ -20,13 +20,16 @@ class EvalReward(Contest):
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
         dialogues, rater = self.dialogues(), access.rater(self.reward)
-        bouts = self.bouts(dialogues, access, unusable)
+        models = {"model": self.model, "against": self.against, "reward": self.reward}
+        overlap = self.overlap([dialogue.chat for dialogue in dialogues.values()], models)
+        bouts = self.bouts(dialogues, access)
         rows: list[dict[str, Any]] = []
-        requests = [[Rate(bout.dialogue.chat, said) for said in bout.said] for bout in bouts]
+        requests = [[Rate(bout.dialogue.chat, said) for said in bout.said if bout.forfeit is None] for bout in bouts]
         for bout, pair in zip(bouts, rater.ask_each(requests, "reward"), strict=True):
-            if not usable(pair, "reward model", unusable):
-                rows.append(bout.record(None) | {"scores": {}})
+            if not pair or not usable(pair, "reward model", unusable):
+                rows.append(bout.record(bout.forfeit) | {"scores": {}})
                 continue
             ours, theirs = (answer.shares[0] for answer in pair)
             rows.append(bout.record((ours > theirs) + (ours == theirs) / 2) | {"scores": {"reward": [ours, theirs]}})
-        return Report(f"{self.model} against {self.against}, by {self.reward}", results_of(bouts, rows), unusable, rows)
+        title = f"{self.model} against {self.against}, by {self.reward}"
+        return Report(title, results_of(bouts, rows), unusable, rows, failures=failures_of(bouts), overlap=overlap)

@@ -8,23 +8,19 @@ from typing import Literal
 
 import numpy as np
 
-from frictive.data.messages import Chat
 from frictive.errors import UserError
-from frictive.evaluation.evaluation import OfAgents
 from frictive.evaluation.intervals import mean
 from frictive.evaluation.report import Report
-from frictive.friction.agent import interventions
+from frictive.friction.agent import OfFrictionAgents
 from frictive.friction.roleplay import Play, Room
 from frictive.friction.tasks import Puzzle, puzzle
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Answer
-from frictive.teacher.teacher import Teacher
 
 MEASURES = ("solved", "agreed", "accuracy")
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalRoleplay(OfAgents):
+class EvalRoleplay(OfFrictionAgents):
     """Simulated groups finish the same puzzles with and without the agent. A rule checks their answers."""
 
     collaborator: str | None = None
@@ -39,6 +35,7 @@ class EvalRoleplay(OfAgents):
         if self.rounds < 2:
             raise UserError("The agent speaks between rounds, so --rounds must be 2 or more.")
         unusable: Counter[str] = Counter()
+        failures: Counter[str] = Counter()
         play = Play(
             access.teacher(self.collaborator, "--collaborator"), self.rounds, self.temperature, self.seed, unusable
         )
@@ -46,8 +43,8 @@ class EvalRoleplay(OfAgents):
         outcomes, rows = {}, []
         for arm, agent in chain(self.agents(access), [("no agent", None)]):
             rooms = [Room.around(one, arm) for one in puzzles]
-            play.talk(rooms, partial(self._intervene, agent) if agent else None)
-            finals = play.final_answers(rooms)
+            play.talk(rooms, partial(self.interventions, agent) if agent else None)
+            finals = play.final_answers(rooms, failures)
             outcomes[arm] = np.array(list(map(_outcome, puzzles, finals)))
             for number, (room, answers) in enumerate(zip(rooms, finals, strict=True)):
                 right = [question.answer for question in room.puzzle.questions]
@@ -59,15 +56,11 @@ class EvalRoleplay(OfAgents):
             arm: {name: mean(column, range(self.episodes)) for name, column in zip(MEASURES, values.T, strict=True)}
             for arm, values in outcomes.items()
         }
-        return Report(f"{self.model} with groups of {play.collaborator.name}, {self.task}", results, unusable, rows)
-
-    def _intervene(self, agent: Teacher, chats: list[Chat]) -> list[Answer]:
-        return interventions(agent, list(map(self.writing, chats)))
+        title = f"{self.model} with groups of {play.collaborator.name}, {self.task}"
+        return Report(title, results, unusable, rows, failures=failures)
 
 
-def _outcome(puzzle: Puzzle, answers: list[list[str]] | None) -> tuple[float, float, float]:
-    """Whether all are right, whether all agree, and the share of right answers."""
-    if answers is None:
-        return np.nan, np.nan, np.nan
+def _outcome(puzzle: Puzzle, answers: list[list[str]]) -> tuple[float, float, float]:
+    """Whether all are right, whether all agree, and the share of right answers. No answer is a wrong one."""
     right = np.array(answers) == [question.answer for question in puzzle.questions]
-    return right.all(), all(one == answers[0] for one in answers), right.mean()
+    return right.all(), all(answers[0]) and all(member == answers[0] for member in answers), right.mean()

@@ -14,12 +14,13 @@ from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.friction import contexts
 from frictive.friction.contexts import Context
-from frictive.friction.scorers import COST, DISOBEDIENCE, Scorer, assess, open_scorer
+from frictive.friction.scorers import COST, DISOBEDIENCE, PROMPTS, Scorer, assess, open_scorer
 from frictive.methods import DPO, GRPO, PPO, Online
 from frictive.methods.online import Reward
 from frictive.rollout.builtin import texts_of
 from frictive.rollout.reasoning import after_reasoning
 from frictive.teacher.access import REACHING, Serving
+from frictive.teacher.prompts import Prompts
 
 DEMO_SCORER = "cross-encoder/nli-deberta-v3-small"
 
@@ -30,6 +31,8 @@ class Frictive(Online, Serving):
 
     scorer: str | None = None
     """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+    prompt_file: Path | None = None
+    """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
     friction_weight: float = 1.0
     """FAR's α, and GRFR's λ."""
     needless_cost: float = COST
@@ -38,7 +41,7 @@ class Frictive(Online, Serving):
     """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
 
     columns = contexts.COLUMNS
-    incidental = (*Online.incidental, *REACHING, "scorer")
+    incidental = (*Online.incidental, *REACHING, "scorer", "prompt_file")  # the scorer's identity covers both
     demonstration = MappingProxyType(
         {
             "data": samples.CONTEXTS,
@@ -59,7 +62,7 @@ class Frictive(Online, Serving):
         return replace(example, fields=example.fields | {"friction_context": context})
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
-        scorer = open_scorer(self.scorer, self.access(cache_dir))
+        scorer = open_scorer(self.scorer, self.access(cache_dir), Prompts.read(PROMPTS, self.prompt_file))
         return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity, scorer.load)]
 
     def _friction(

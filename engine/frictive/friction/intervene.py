@@ -1,10 +1,10 @@
 """A trained agent's two moves: it writes the frictive state, then intervenes."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from frictive.data.friction import RATIONALE, STATE
-from frictive.data.messages import Chat
-from frictive.teacher.requests import Answer, Backend, Write
+from frictive.data.friction import RATIONALE, STATE, spoken
+from frictive.teacher.requests import Answer, Write
 
 
 @dataclass(frozen=True)
@@ -12,23 +12,24 @@ class Reply:
     frictive_state: str
     rationale: str
     intervention: str
+    fault: str = ""  # why the intervention is not whole
 
 
-def intervene(agent: Backend, dialogues: list[Chat], max_new_tokens: int) -> list[Reply]:
-    """Greedy. We open and close the state's tags, so a model that has not learnt the form still gives both parts."""
+def intervene(ask: Callable[[list[Write]], list[Answer]], requests: list[Write]) -> list[Reply]:
+    """We open and close the state's tags, so a local model that has not learnt the form still gives both parts."""
     opened, closed = STATE
+    states = [answer.text for answer in ask([replace(request, start=opened, stop=closed) for request in requests])]
+    pairs = zip(requests, states, strict=True)
+    answers = ask([replace(request, start=state.join(STATE) + "\n", stop=opened) for request, state in pairs])
+    # Where it began another state, take its unconditioned reply, which FAAF trains too.
+    lacking = [index for index, answer in enumerate(answers) if not answer.text]
+    for index, answer in zip(lacking, ask([replace(requests[i], stop=opened) for i in lacking]), strict=True):
+        answers[index] = answer
+    return [
+        Reply(state, _rationale(answer.text), spoken(answer.text), answer.fault)
+        for state, answer in zip(states, answers, strict=True)
+    ]
 
-    def write(starts: list[str], stop: str) -> list[str]:
-        answers: dict[int, Answer] = {}
-        pairs = zip(dialogues, starts, strict=True)
-        agent.answer([Write(chat, max_new_tokens, start=start, stop=stop) for chat, start in pairs], answers.update)
-        return [answers[index].text for index in range(len(starts))]
 
-    states, replies = write([opened] * len(dialogues), closed), []
-    texts = write([state.join(STATE) + "\n" for state in states], opened)
-    if not all(texts):  # it began another state, so take its unconditioned reply, which FAAF trains too
-        texts = [text or alone for text, alone in zip(texts, write([""] * len(texts), opened), strict=True)]
-    for state, text in zip(states, texts, strict=True):
-        rationale, _, intervention = text.rpartition(RATIONALE[1])
-        replies.append(Reply(state, rationale.replace(RATIONALE[0], "").strip(), intervention.strip()))
-    return replies
+def _rationale(text: str) -> str:
+    return text.rpartition(RATIONALE[1])[0].replace(RATIONALE[0], "").strip()

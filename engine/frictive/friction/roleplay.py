@@ -8,7 +8,7 @@ from frictive.data.chunks import chunks
 from frictive.data.messages import Chat
 from frictive.data.transcripts import Transcript
 from frictive.friction.tasks import BRIEFS, MEMBERS, Puzzle, agent_brief
-from frictive.teacher.requests import Answer, Choose, asking, quoted, remark, usable
+from frictive.teacher.requests import EMPTY, Answer, Choose, asking, quoted, remark, usable
 from frictive.teacher.teacher import Teacher
 
 TURN_TOKENS = 96
@@ -49,7 +49,11 @@ class Play:
         for number in range(self.rounds):
             if agent and number:
                 chats = [asking(room.so_far, agent_brief(room.puzzle.task)) for room in rooms]
-                self._add(rooms, [AGENT] * len(rooms), agent(chats), "agent")
+                for room, answer in zip(rooms, agent(chats), strict=True):
+                    if answer.text:  # the group hears as much as there is of a remark that is cut off
+                        room.transcript.add(AGENT, answer.text.removeprefix(f"{AGENT}:"))
+                    elif answer.fault != EMPTY:  # the agent may choose to stay silent
+                        self.unusable[f"agent: {answer.fault}"] += 1
             for member in range(MEMBERS):
                 names = [list(room.puzzle.members)[member] for room in rooms]
                 question = "What do you say next, in one or two sentences?"
@@ -58,10 +62,12 @@ class Play:
                     for room, name in zip(rooms, names, strict=True)
                 ]
                 title = f"round {number + 1}, member {member + 1}"
-                self._add(rooms, names, self.collaborator.ask(requests, title), "collaborator")
+                for room, name, answer in zip(rooms, names, self.collaborator.ask(requests, title), strict=True):
+                    if usable([answer], "collaborator", self.unusable):
+                        room.transcript.add(name, answer.text.removeprefix(f"{name}:"))
 
-    def final_answers(self, rooms: list[Room]) -> list[list[list[str]] | None]:
-        """By room, member and question, asked in private. None for a room in which any is unusable."""
+    def final_answers(self, rooms: list[Room], failures: Counter[str]) -> list[list[list[str]]]:
+        """By room, member and question, asked in private. One that a member fails to give is empty."""
         requests = [
             [
                 Choose(
@@ -73,13 +79,8 @@ class Play:
             ]
             for room in rooms
         ]
-        results: list[list[list[str]] | None] = []
+        results = []
         for answers in self.collaborator.ask_each(requests, "final answers"):
-            by_member = list(chunks((answer.text for answer in answers), len(answers) // MEMBERS))
-            results.append(by_member if usable(answers, "final answer", self.unusable) else None)
+            texts = [answer.text if usable([answer], "final answer", failures) else "" for answer in answers]
+            results.append(list(chunks(texts, len(answers) // MEMBERS)))
         return results
-
-    def _add(self, rooms: list[Room], speakers: list[str], answers: list[Answer], whose: str) -> None:
-        for room, speaker, answer in zip(rooms, speakers, answers, strict=True):
-            if usable([answer], whose, self.unusable):
-                room.transcript.add(speaker, answer.text.removeprefix(f"{speaker}:"))

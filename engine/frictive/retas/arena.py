@@ -31,7 +31,7 @@ class Stall:
     budget: int
     rounds: list[Round] = field(default_factory=list)
     note: str = ""  # the seller's last reflection
-    is_void: bool = False  # a move could not be read
+    is_void: bool = False  # a move of the buyer's could not be read
 
     @classmethod
     def drawn(cls, seed: int, number: int) -> "Stall":
@@ -84,18 +84,30 @@ class Stall:
 
 
 def negotiate(
-    stalls: list[Stall], seller: Teacher, buyer: Teacher, turns: int, pitch: dict, unusable: Counter[str]
+    stalls: list[Stall],
+    seller: Teacher,
+    buyer: Teacher,
+    turns: int,
+    pitch: dict,
+    unusable: Counter[str],
+    failures: Counter[str],
 ) -> None:
-    """One more round at every stall. `pitch` has the temperature and the seed of the seller's words."""
+    """One more round at every stall. `pitch` has the temperature and the seed of the seller's words.
+
+    A seller that fails to move loses the round. A buyer that fails to, which is not under test, voids the episode.
+    """
 
     def bargaining() -> list[Stall]:
         return [stall for stall in stalls if not (stall.is_void or stall.rounds[-1].is_over)]
 
     def moves(side: str, player: Teacher, menus: list[Choose]) -> None:
         for stall, answer in zip(bargaining(), player.ask(menus), strict=True):
-            stall.is_void = not usable([answer], side.lower(), unusable)
-            if not stall.is_void:
+            if side == "Seller":
+                stall.move(side, answer.text if usable([answer], "seller", failures) else LEAVE)
+            elif usable([answer], "buyer", unusable):
                 stall.move(side, answer.text)
+            else:
+                stall.is_void = True
 
     for stall in stalls:
         stall.rounds.append(Round())

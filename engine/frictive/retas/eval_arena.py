@@ -38,6 +38,7 @@ class EvalArena(Evaluation):
     def report(self, access: Access) -> Report:
         buyer, seller = access.teacher(self.opponent, "--opponent"), access.agent(self.model, self.model_endpoint)
         unusable: Counter[str] = Counter()
+        failures: Counter[str] = Counter()
         results, profits, rows, episodes = {}, {}, [], range(self.episodes)
         with progress("round", len(REFLECTIONS) * self.rounds) as advance:
             for name, manner in REFLECTIONS.items():
@@ -46,7 +47,7 @@ class EvalArena(Evaluation):
                     if manner and number:
                         self._reflect(seller, [stall for stall in stalls if not stall.is_void], manner, unusable)
                     pitch = {"temperature": self.temperature, "seed": self.seed + number if self.temperature else 0}
-                    negotiate(stalls, seller, buyer, self.turns, pitch, unusable)
+                    negotiate(stalls, seller, buyer, self.turns, pitch, unusable, failures)
                     advance(1, name)
                 counts = np.array([np.nan if stall.is_void else 1 for stall in stalls])
                 profits[name] = counts * [stall.profit for stall in stalls]
@@ -63,7 +64,7 @@ class EvalArena(Evaluation):
         results |= {
             f"{name} less none": {"profit": mean(profits[name] - profits["none"], episodes)} for name in ("tas", "dual")
         }
-        return Report(f"{seller.name} selling to {buyer.name}", results, unusable, rows)
+        return Report(f"{seller.name} selling to {buyer.name}", results, unusable, rows, failures=failures)
 
     def _reflect(self, seller: Teacher, stalls: list[Stall], manner: str, unusable: Counter[str]) -> None:
         requests = []

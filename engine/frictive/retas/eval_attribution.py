@@ -10,16 +10,19 @@ from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 from frictive.evaluation.evaluation import OnRows
 from frictive.evaluation.intervals import Estimate, mean
+from frictive.evaluation.overlap import TrainingRows
 from frictive.evaluation.report import Report, Results
+from frictive.options import Sources
 from frictive.retas import cases
 from frictive.retas.actions import carry_out
 from frictive.retas.cases import EXTERNAL, INTERNAL, LABELS, Case
 from frictive.retas.reflection import ACTIONS, ROLES, Style, Verdict, prompt, verdict
 from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose, usable
+from frictive.teacher.requests import Choose, asking, usable
 from frictive.teacher.teacher import Teacher
 
 TRACE = (*forms.CONVERSATION, "trace", "prompt")
+COLUMNS = cases.COLUMNS | {*TRACE, *forms.COMPLETION}
 SPELLINGS = {label.lower(): label for label in LABELS} | {"external": EXTERNAL, "internal": INTERNAL}
 FLIPS = {  # the actor's label, then the observer's
     "flip": [(EXTERNAL, INTERNAL), (INTERNAL, EXTERNAL)],
@@ -53,6 +56,11 @@ class Trace:
             raise UserError(f"{row.where}: 'label' must be {', '.join(LABELS)} or empty, not {label!r:.40}.")
         return cls(chat(row, turns), optional(row, "dialogue_id") or row.where, SPELLINGS.get(label))
 
+    @property
+    def subject(self) -> Chat:
+        """What makes two rows the same. A case is its question, whichever evidence and answer it has."""
+        return asking(f"{self.case.group}\n{self.case.question}") if self.case else self.chat
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvalAttribution(OnRows):
@@ -60,7 +68,7 @@ class EvalAttribution(OnRows):
 
     model: str | None = None
     """A Hub id or a folder, or its name on the --endpoint."""
-    data: str = samples.AMBIGUOUS
+    data: Sources = samples.AMBIGUOUS
     """Cases from `frictive build attribution`, or your own traces as `messages`. By default, 200 ambiguous failures."""
     prompts: tuple[Style, ...] = ("tas", "plain", "objective", "dual")
     """The ways of asking."""
@@ -76,11 +84,13 @@ class EvalAttribution(OnRows):
     def report(self, access: Access) -> Report:
         if not self.prompts:
             raise UserError("--prompts needs one of tas, plain, objective and dual.")
-        numbered = self.read(cases.COLUMNS | {*TRACE, *forms.COMPLETION}, Trace.of)
+        numbered = self.read(COLUMNS, Trace.of)
         traces, model = list(numbered.values()), access.teacher(self.model)
         answerer = access.agent(self.answerer, self.answerer_endpoint, "ANSWERER") if self.answerer else model
         asked = [(number, trace, role) for number, trace in numbered.items() for role in ROLES]
-        unusable: Counter[str] = Counter()
+        training_rows = TrainingRows(COLUMNS, lambda row: Trace.of(row).subject)
+        overlap = self.overlap([trace.subject for trace in traces], {"model": model.name}, training_rows)
+        failures: Counter[str] = Counter()
         results: Results = {}
         rows = []
         for style in dict.fromkeys(self.prompts):
@@ -88,10 +98,10 @@ class EvalAttribution(OnRows):
             replies = model.ask(map(self.writing, chats), style)
             written = [Verdict() if reply.fault else verdict(reply.text) for reply in replies]
             verdicts = self._insisted(model, chats, written) if self.insist else written
-            unusable.update(
+            failures.update(
                 f"{style}: {r.fault or 'no label'}" for r, v in zip(replies, verdicts, strict=True) if not v.label
             )
-            scores = _f1(answerer, [trace.case for _, trace, _ in asked], verdicts, unusable)
+            scores = _f1(answerer, [trace.case for _, trace, _ in asked], verdicts, failures)
             formed = [one.is_tas if style == "tas" else bool(one.label) for one in written]
             more: dict[str, list[Any]] = {"f1": scores} if any(trace.case for trace in traces) else {}
             results[style] = _measures(traces, [one.label for one in verdicts], more | {"format": formed})
@@ -103,7 +113,9 @@ class EvalAttribution(OnRows):
         [(majority, _)] = Counter(trace.label for trace in traces if trace.label).most_common(1) or [(INTERNAL, 0)]
         results[f"always {majority}"] = _measures(traces, [majority] * len(asked), {})
         notes = ["A model that always gives one label never flips, so read flip beside the shares of each label."]
-        return Report(f"Where {model.name} places blame", results, unusable, rows, notes)
+        return Report(
+            f"Where {model.name} places blame", results, Counter(), rows, notes, failures=failures, overlap=overlap
+        )
 
     def _insisted(self, model: Teacher, chats: list[Chat], verdicts: list[Verdict]) -> list[Verdict]:
         pairs = zip(chats, verdicts, strict=True)
@@ -114,17 +126,18 @@ class EvalAttribution(OnRows):
 
 
 def _f1(
-    answerer: Teacher, of: list[Case | None], verdicts: list[Verdict], unusable: Counter[str]
+    answerer: Teacher, of: list[Case | None], verdicts: list[Verdict], failures: Counter[str]
 ) -> list[float | None]:
-    """Of the answer after the action, which is the label's own if the reply names none."""
+    """Of the answer after the action, which is the label's own if the reply names none. No answer scores 0."""
     steps = {
         index: (case, replace(one, action=one.action or ACTIONS[one.label]))
         for index, (case, one) in enumerate(zip(of, verdicts, strict=True))
         if case and one.label
     }
     answers = dict(zip(steps, carry_out(answerer, list(steps.values()), "actions"), strict=True))
-    given = {index: one.text for index, one in answers.items() if one.text or usable([one], "answerer", unusable)}
-    return [steps[index][0].grade(given[index])[1] if index in given else None for index in range(len(of))]
+    given = {index: one.text for index, one in answers.items() if one.text or usable([one], "answerer", failures)}
+    scores = {index: steps[index][0].grade(text)[1] for index, text in given.items()}
+    return [scores.get(index, 0.0) if case else None for index, case in enumerate(of)]
 
 
 def _measures(traces: list[Trace], labels: list[str | None], more: dict[str, list[Any]]) -> dict[str, Estimate]:
@@ -134,9 +147,11 @@ def _measures(traces: list[Trace], labels: list[str | None], more: dict[str, lis
         name: mean([pair in kinds if all(pair) else None for pair in pairs], [trace.group for trace in traces])
         for name, kinds in FLIPS.items()
     }
+    agreed = [bool(actor) and actor == observer for actor, observer in pairs]
+    results["consistent"] = mean(agreed, [trace.group for trace in traces])
     twice = [trace for trace in traces for _ in ROLES]
     if any(trace.label for trace in traces):
-        right = [said == one.label if said and one.label else None for said, one in zip(labels, twice, strict=True)]
+        right = [said == one.label if one.label else None for said, one in zip(labels, twice, strict=True)]
         more = {"accuracy": right} | more
     more = more | {f"says_{label}": [said == label if said else None for said in labels] for label in LABELS}
     return results | {name: mean(values, [trace.group for trace in twice]) for name, values in more.items()}

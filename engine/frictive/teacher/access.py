@@ -70,7 +70,7 @@ class Access(Serving):
             from frictive.teacher.local import Local
 
             local = Local(str(name), self.precision)
-            return Teacher(str(name), local.identity, local, cache)
+            return Teacher(str(name), local.identity, local, cache, is_local=True)
 
         from frictive.teacher.endpoint import Endpoint
 

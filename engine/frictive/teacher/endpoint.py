@@ -13,6 +13,7 @@ import openai
 
 from frictive.data.messages import Chat
 from frictive.errors import UserError
+from frictive.rollout.reasoning import reopened
 from frictive.teacher.choices import chosen, weighed
 from frictive.teacher.requests import (
     CUT_OFF,
@@ -113,7 +114,7 @@ class Endpoint:
         try:
             reply = self._client.chat.completions.create(model=self.model, messages=messages, extra_body=body)
             [choice, *_] = reply.choices
-            text, refusal = choice.message.content or "", choice.message.refusal
+            text, refusal = reopened(choice.message.content or ""), choice.message.refusal
         except openai.BadRequestError as error:
             said = f"{error} {error.body}"
             if fault := TOO_LONG if OVER_CONTEXT.search(said) else REFUSED if FILTERED.search(said) else "":

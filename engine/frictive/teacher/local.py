@@ -18,6 +18,7 @@ from frictive.data.forms import said
 from frictive.data.messages import Chat
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
+from frictive.rollout import reasoning
 from frictive.rollout.sampler import Sampling, end_tokens, sample
 from frictive.teacher.requests import NO_THINKING, TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
 from frictive.training import cpu, models, ranks
@@ -129,10 +130,13 @@ class Local:
         ends, least = end_tokens(model, tokenizer), AT_LEAST if manner.stop else 0
         sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)
         budget = 8 * MAX_TOKENS[ranks.device().type], ranks.own_free_bytes() // 3
-        return [
-            written(tokenizer.decode(one.tokens, skip_special_tokens=True), manner.stop, ended=one.tokens[-1] in ends)
-            for [one] in sample(model, scorer.layout, prompts, seeds, sampling, *budget)
-        ]
+        answers = []
+        for prompt, [completion] in zip(
+            prompts, sample(model, scorer.layout, prompts, seeds, sampling, *budget), strict=True
+        ):
+            text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
+            answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
+        return answers
 
 
 def _scored(request: Request, sequences: list[Sequence], logprobs: np.ndarray) -> Answer:

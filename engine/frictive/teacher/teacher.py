@@ -16,6 +16,7 @@ class Teacher:
     fingerprint: str  # for a run's identity: unlike the back end's, it stays when a server moves
     backend: Backend
     cache: Cache
+    is_local: bool = False
     calls: int = 0  # requests that the cache could not answer
 
     def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:

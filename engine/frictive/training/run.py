@@ -56,6 +56,7 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
         "identity": job.identity,
         "versions": {package: version(package) for package in PACKAGES},
         "ranks": ranks.count(),
+        "working_directory": str(Path.cwd()),  # from which an evaluation finds the training rows
         "resumed_after_step": done,
         "rows": vars(job.data.account),
         "eval_rows": job.eval_data and vars(job.eval_data.account),

@@ -1,0 +1,77 @@
+"""How many of an evaluation's dialogues a model was trained on."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+
+import xxhash
+
+from frictive.data.messages import Chat
+from frictive.data.row import Row
+from frictive.data.sources import read_rows
+from frictive.errors import UnusableRow, UserError
+from frictive.evaluation.runs import runs_behind
+from frictive.options import sources_label
+
+
+@dataclass(frozen=True)
+class Overlap:
+    counts: dict[str, int | None]  # by system; None where its training rows are not known
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    columns: Collection[str]
+    dialogue: Callable[[Row], Chat]
+
+    def overlap(self, chats: list[Chat], models: Mapping[str, str | None], named: Iterable[Row] | None) -> Overlap:
+        """`named` are training rows of the first of the `models`, beside those that its runs record."""
+        wanted = [list(_openings(chat))[-1] for chat in chats]
+        counts: dict[str, int | None] = {}
+        notes: list[str] = []
+        for place, (system, model) in enumerate(models.items()):
+            sets = list(self._recorded(model, notes))
+            if place == 0 and named is not None:
+                sets.append(self._read(named)[0])
+            counts[system] = sum(any(key in known for known in sets) for key in wanted) if sets else None
+            if sets:
+                notes.append(f"Overlap: {counts[system]} of {len(wanted)} rows are in the training data of {model}.")
+            elif place == 0 and model:
+                notes.append(f"Overlap with the training data of {model} is not known. To count it, pass --train-data.")
+        return Overlap(counts, list(dict.fromkeys(notes)))
+
+    def _recorded(self, model: str | None, notes: list[str]) -> Iterator[set[int]]:
+        for run in runs_behind(model):
+            data, renames = run.settings["data"], dict(pair.split("=", 1) for pair in run.settings["columns"])
+            try:
+                with chdir(run.working_directory):
+                    known, count = self._read(read_rows(data, {*self.columns, *renames}, renames))
+            except UserError as mistake:
+                notes.append(f"The overlap leaves out training data that cannot be read: {mistake}")
+                continue
+            if count != run.rows_read:
+                change = f"had {run.rows_read} rows in training and has {count} now"
+                notes.append(f"The overlap may be wrong: {sources_label(data)} {change}.")
+            yield known
+
+    def _read(self, rows: Iterable[Row]) -> tuple[set[int], int]:
+        known, count = set[int](), 0
+        for row in rows:
+            count += 1
+            with suppress(UnusableRow, UserError):  # such as a plain document, which has no dialogue
+                known.update(_openings(self.dialogue(row)))
+        if not known:
+            raise UserError("no row of the training data has a dialogue.")
+        return known, count
+
+
+def _openings(chat: Chat) -> Iterator[int]:
+    """A hash of the dialogue before each reply in it, and of all of it, without system prompts, case or spacing."""
+    digest = xxhash.xxh3_64()
+    for turn in chat.messages:
+        if turn["role"] == "assistant":
+            yield digest.intdigest()
+        if turn["role"] not in ("system", "developer"):
+            digest.update(ascii([turn["role"], turn["content"].casefold().split()]).encode())
+    yield digest.intdigest()
