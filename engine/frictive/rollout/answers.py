@@ -6,22 +6,26 @@ from functools import lru_cache
 from frictive.rollout.verifier import Verifier
 
 BOX = "\\boxed{"
+OTHER_BOXES = re.compile(r"\\(?:boxed |fbox ?)\{")
 BETWEEN_BOXES = re.compile(r"\}[\s$]{0,8}(?:,|(?:, )?(?:and|or))[\s$]{0,8}\\boxed\{")
 STATED = re.compile(r".*\banswer(?: is\b|:|\*\*:)[\s:*]*", re.IGNORECASE | re.DOTALL)
 TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it)?|math(?:rm|bf))\{([^{}]*)\}")
 WORD = re.compile(r"(?<![\\a-z])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}", re.IGNORECASE)
 WITH_UNITS = re.compile(r"(\$?-?\d[\d,./]*)(?: (?!\w*illion|thousand|hundred|dozen|pi\b)[a-z]{2,}){1,4}", re.IGNORECASE)
-NAME = re.compile(r"[^\W\d]+(?:[ ,.'’&-]{1,2}\w+){0,3}|\d{4}-\d\d-\d\d|\d\d?:\d\d ?[ap]m", re.IGNORECASE)
-# Notations that Math-Verify would read as other numbers: 3 1/2 as 2, 1e-05 with Euler's number, and prices as LaTeX.
+NAME = re.compile(r"[^\W\d]+|(?=.*[^\W\d]{3})[^\W\d]+(?:[ ,.'’&-]{1,2}\w+){1,3}|\d{4}-\d\d-\d\d|\d\d?:\d\d ?[ap]m")
+# Notations that Math-Verify would miss, or read as other numbers.
 NOTATIONS = (
-    (re.compile(r"\$(?=\d[^$\n\\]*\s\$[\d<])"), ""),
-    (re.compile(r"(?<![\w./])(\d+) (\d+)/(\d+)(?![\w/]|\.\d)"), r"\1\\frac{\2}{\3}"),
-    (re.compile(r"(?<=\d)e\+?(-?)0*(\d+)\b"), r"E\1\2"),
     (re.compile("−"), "-"),
     (re.compile(r"√(\d+)"), r"\\sqrt{\1}"),
     (re.compile("π"), r"\\pi "),
+    (re.compile(r"\$(?=\d[^$\n\\]*\s\$[\d<])|(?<=-)\$(?=\d[\d,.]*(?!\S))"), ""),  # prices are no LaTeX
+    (re.compile(r"(?<![\w./])(\d+) (\d+)/(\d+)(?![\w/]|\.\d)"), r"\1\\frac{\2}{\3}"),  # 3 1/2 is not 2
+    (re.compile(r"(?<=\d)e\+?(-?)0*(\d+)\b"), r"E\1\2"),  # 1e-05 has no Euler's number in it
+    (re.compile(r"(?:(?<=\s)\((?=-?[\d,.]+\))|(?<=[a-z]):|[~≈\"])(?=-?\d)"), r"\g<0> "),  # a number needs a space first
 )
-BARE_LATEX = re.compile(r"(?<!\S)(?=\S*(?:\\[a-z]|\dE-?\d))\S*[^\s.,;]")
+SPACED_NUMBERS = re.compile(r"[\d.]+(?: +[\d.]+)+")  # in LaTeX, they would be added up
+THOUSANDS = re.compile(r"\d{1,3}(?: \d{3})+")
+BARE_LATEX = re.compile(r"(?<!\S)(?=\S*(?:\\[a-z]|\^\{|\dE-?\d))\S*[^\s.,;]")
 DELIMITED = re.compile(r"\\[(\[]|(?<!\\)\$[^$]*\$")
 
 _verifier = Verifier()
@@ -29,7 +33,7 @@ _verifier = Verifier()
 
 def marked(text: str) -> str | None:
     """The last \\boxed{…}, or else what follows the last ####, unless that is a Markdown heading."""
-    text = BETWEEN_BOXES.sub(", ", text)  # a list of boxes is one answer
+    text = BETWEEN_BOXES.sub(", ", OTHER_BOXES.sub(r"\\boxed{", text))  # a list of boxes is one answer
     if (start := text.rfind(BOX)) >= 0:
         depth, inside = 0, text[start + len(BOX) :]
         for index, character in enumerate(inside):
@@ -42,6 +46,7 @@ def marked(text: str) -> str | None:
 
 def agrees(completion: str, solution: str) -> bool | None:
     """None if Math-Verify ran out of time."""
+    completion, solution = (text.rpartition("<answer>")[2].partition("</answer>")[0] for text in (completion, solution))
     gold, given = _final(solution), _final(completion)
     if not _plain(given):
         return False
@@ -94,6 +99,8 @@ def _for_parsing(text: str) -> str:
         answer = pattern.sub(replacement, answer)
     if quantity := WITH_UNITS.fullmatch(answer.removesuffix(".")):
         answer = quantity[1]
+    if SPACED_NUMBERS.fullmatch(answer):
+        answer = ("" if THOUSANDS.fullmatch(answer) else ", ").join(answer.split())
     if DELIMITED.search(answer):
         return answer
     if marked(text) is None and (_has_words(answer) or "\n" in answer):
