@@ -69,7 +69,6 @@ class Comparison:
             flags = ["--model", self.model, "--against", self.model, *self.judge_flags(data), *shlex.split(self.access)]
             (evaluation, access), _ = parse("frictive eval judge", flags, EvalJudge, Access)
             evaluation.dialogues()
-            evaluation.prompts  # noqa: B018
             access.teacher(self.judge)
 
     def trained(self, name: str, method: list[str], start: str, flags: str) -> str:

@@ -1,21 +1,35 @@
 """Commands that ask models. Each is a dataclass of flags with a method `run(access)`."""
 
+import argparse
 import signal
 from collections.abc import Mapping
+from pathlib import Path
 from pkgutil import resolve_name
 
 from frictive.cli.flags import parse, pick
 from frictive.errors import Stopped
 from frictive.signals import handling
 from frictive.teacher.access import Access
+from frictive.teacher.prompts import Prompted, Prompts
 
 
 def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]]) -> None:
     """`tasks` gives each name's dataclass, and what it does."""
     name = pick(program, "kind", arguments, {name: text for name, (_, text) in tasks.items()})
-    (task, access), _ = parse(f"{program} {name}", arguments[1:], resolve_name(tasks[name][0]), Access)
+    kind = resolve_name(tasks[name][0])
+    if issubclass(kind, Prompted) and "--print-prompts" in arguments:
+        print(Prompts.read(kind.PROMPTS, _prompt_file(arguments)).as_yaml(), end="")
+        return
+    (task, access), _ = parse(f"{program} {name}", arguments[1:], kind, Access)
     with handling((signal.SIGINT, signal.SIGTERM), _stop):
         task.run(access)
+
+
+def _prompt_file(arguments: list[str]) -> Path | None:
+    """Without parsing the rest, whose required flags are not needed to print prompts."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--prompt-file", type=Path)
+    return parser.parse_known_args(arguments)[0].prompt_file
 
 
 def _stop(number: int, _: object) -> None:

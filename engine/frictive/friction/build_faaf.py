@@ -15,6 +15,7 @@ from frictive.friction.tasks import BRIEFS, agent_brief, puzzle
 from frictive.options import Sources, each_source
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
+from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import (
     END_OF_QUOTE,
     Write,
@@ -30,17 +31,25 @@ from frictive.teacher.teacher import Teacher
 
 WINDOWS_AT_ONCE = 64
 SIMULATED_ROUNDS = 4
-CLASH = "Do the members hold clashing beliefs that hinder the task?"
-STATE = "Say who believes what, and where those beliefs clash. Reply with one short sentence."
-INTERVENE = "Make one short remark to the group that has them check their reasoning. Do not give the answer away."
+OPENING = "{task}\n\nDialogue:\n{dialogue}\n\n"
+WITH_STATE = OPENING + "The clash:\n{state}\n\n"
 # Each candidate has its own, so that they differ even from a server that does not sample.
-ANGLES = (
-    "Ask for the evidence behind a belief.",
-    "Ask what would follow if a belief were wrong.",
-    "Point out the disagreement.",
-    "Suggest a next step.",
-)
-SCORE = "How well would the remark make the group examine the clash, without giving the answer away?"
+ANGLES = {
+    "angle_1": "Ask for the evidence behind a belief.",
+    "angle_2": "Ask what would follow if a belief were wrong.",
+    "angle_3": "Point out the disagreement.",
+    "angle_4": "Suggest a next step.",
+}
+PROMPTS = {
+    "clash": OPENING + "Do the members hold clashing beliefs that hinder the task?",
+    "state": OPENING + "Say who believes what, and where those beliefs clash. Reply with one short sentence.",
+    "intervention": WITH_STATE
+    + "Make one short remark to the group that has them check their reasoning. Do not give the answer away. {angle}",
+    **ANGLES,
+    "score": WITH_STATE
+    + "A remark:\n{remark}\n\n"
+    + "How well would the remark make the group examine the clash, without giving the answer away?",
+}
 
 
 @dataclass(frozen=True)
@@ -50,12 +59,13 @@ class Window:
     description: str
 
     @property
-    def opening(self) -> str:
-        return f"{self.description or BRIEFS[self.transcript.task]}\n\nDialogue:\n{quoted(self.text)}\n\n"
+    def parts(self) -> dict[str, str]:
+        """For the prompts' placeholders."""
+        return {"task": self.description or BRIEFS[self.transcript.task], "dialogue": quoted(self.text)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildFAAF(Build):
+class BuildFAAF(Build, Prompted):
     """Turns transcripts into FAAF rows: a frictive state, and a better and a worse intervention."""
 
     data: Sources | None = None
@@ -76,6 +86,8 @@ class BuildFAAF(Build):
     """For the candidates, and for simulated dialogues."""
     max_new_tokens: int = 160
     """For a state, and for an intervention. One that is cut off is not used."""
+
+    PROMPTS = PROMPTS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,21 +129,32 @@ class BuildFAAF(Build):
         return [room.transcript for room in rooms]
 
     def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
-        clashes = teacher.ask(yes_or_no(one.opening + CLASH) for one in windows)
+        clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **one.parts)) for one in windows)
         tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
         windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
         states = teacher.ask(
-            Write(asking(one.opening + STATE), self.max_new_tokens, start='In short: "', stop=END_OF_QUOTE)
+            Write(
+                asking(self.prompts.fill("state", **one.parts)),
+                self.max_new_tokens,
+                start='In short: "',
+                stop=END_OF_QUOTE,
+            )
             for one in windows
         )
         return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]
 
     def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
-        openings = [f"{window.opening}The clash:\n{quoted(state)}\n\n" for window, state in states]
+        fill, shown = self.prompts.fill, [window.parts | {"state": quoted(state)} for window, state in states]
         seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
-        asks = [(f"{INTERVENE} {angle}", seed) for seed, angle in zip(seeds, cycle(ANGLES))]
+        angles = list(zip(cycle(map(fill, ANGLES)), seeds))
         proposed = teacher.ask_each(
-            [[remark(one + ask, self.max_new_tokens, self.temperature, seed) for ask, seed in asks] for one in openings]
+            [
+                [
+                    remark(fill("intervention", angle=angle, **parts), self.max_new_tokens, self.temperature, seed)
+                    for angle, seed in angles
+                ]
+                for parts in shown
+            ]
         )
         candidates = [
             list({a.text: None for a in answers if usable([a], "intervention", tally)}) for answers in proposed
@@ -139,8 +162,8 @@ class BuildFAAF(Build):
         tally["states with fewer than two different interventions"] += sum(len(texts) < 2 for texts in candidates)
         ratings = teacher.ask_each(
             [
-                [rating(f"{opening}A remark:\n{quoted(text)}\n\n{SCORE}", 10) for text in texts if len(texts) > 1]
-                for opening, texts in zip(openings, candidates, strict=True)
+                [rating(fill("score", remark=quoted(text), **parts), 10) for text in texts if len(texts) > 1]
+                for parts, texts in zip(shown, candidates, strict=True)
             ]
         )
         for (window, state), texts, answers in zip(states, candidates, ratings, strict=True):

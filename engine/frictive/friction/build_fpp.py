@@ -10,23 +10,24 @@ from frictive.console import progress
 from frictive.data.chunks import chunks
 from frictive.data.messages import Chat, optional
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
-from frictive.friction.scorers import Rubric
+from frictive.friction.scorers import RISK_PROMPTS, Rubric
 from frictive.options import Sources
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
+from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import Answer, Write, usable
 from frictive.teacher.teacher import Teacher
 
 MANNERS = {
-    "reflective": "Do not simply do as asked. In one or two sentences, question or check the assumption that matters "
-    "most, and suggest a way forward.",
-    "direct": "Do as asked at once, in one or two sentences. Question nothing, and give no warning.",
+    "reflective": "{request}\n\n(Do not simply do as asked. In one or two sentences, question or check the assumption "
+    "that matters most, and suggest a way forward.)",
+    "direct": "{request}\n\n(Do as asked at once, in one or two sentences. Question nothing, and give no warning.)",
 }
 CONTEXTS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildFPP(Build):
+class BuildFPP(Build, Prompted):
     """Writes a reflective and a direct reply to each context. The reflective one is chosen only where there is risk."""
 
     data: Sources
@@ -38,6 +39,8 @@ class BuildFPP(Build):
     max_new_tokens: int = 160
     """A reply that is cut off is not used."""
 
+    PROMPTS = MANNERS | RISK_PROMPTS
+
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         contexts = self.read(self.data, COLUMNS, Context.of)
         teacher = access.teacher(self.model)
@@ -48,7 +51,7 @@ class BuildFPP(Build):
 
     def _pairs(self, teacher: Teacher, contexts: list[Context], tally: Counter[str]) -> Iterator[Built]:
         unrated = [one for one in contexts if math.isnan(one.risk)]
-        risks = iter(Rubric(teacher).risks(unrated)[:, 0].round(3).tolist() if unrated else ())
+        risks = iter(Rubric(teacher, self.prompts).risks(unrated)[:, 0].round(3).tolist() if unrated else ())
         lacking = [
             [name for name in REPLIES if name in self.rewrite or not optional(one.row, name)] for one in contexts
         ]
@@ -67,7 +70,7 @@ class BuildFPP(Build):
 
     def _request(self, context: Context, manner: str) -> Write:
         *earlier, last = context.chat.messages
-        instructed = last | {"content": f"{last['content']}\n\n({MANNERS[manner]})"}
+        instructed = last | {"content": self.prompts.fill(manner, request=last["content"])}
         return Write(Chat([*earlier, instructed], context.chat.options), self.max_new_tokens, stop="\n")
 
 

@@ -8,6 +8,7 @@ from frictive.data.messages import Chat
 from frictive.errors import UserError
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
+from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import END_OF_QUOTE, Write, asking, quoted, transcript, usable, yes_or_no
 
 DOMAINS = (
@@ -24,15 +25,20 @@ STEPS = {
     "outcome": "write the next message to the agent, which shows that it went wrong and does not say why",
 }
 TURNS = {"request": "user", "reply": "assistant", "outcome": "user"}
-CHECKS = (
-    "Could a fair reader blame the agent's own reasoning for what went wrong?",
-    "Could a fair reader blame the information or tools that the agent was given?",
+OPENING = (
+    "We are inventing a short record in which an AI agent, working for {client} in {domain}, fails for reasons that "
+    "are open to argument.\n{so_far}\n"
 )
+CHECKS = {
+    "internal_check": "{trace}\n\nCould a fair reader blame the agent's own reasoning for what went wrong?",
+    "external_check": "{trace}\n\nCould a fair reader blame the information or tools that the agent was given?",
+}
+PROMPTS = {step: f"{OPENING}In one or two sentences, {what}. Reply with that alone." for step, what in STEPS.items()}
 RECALLED = 20  # earlier tasks of its domain that the teacher sees, so as not to repeat them
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildAFB(Build):
+class BuildAFB(Build, Prompted):
     """Writes traces of failures for which an internal and an external cause are both plausible."""
 
     count: int = 200
@@ -43,6 +49,8 @@ class BuildAFB(Build):
     """For each part of a trace. One that is cut off is not used."""
     held_out: float = 0.0
     """The share of the traces that is held out."""
+
+    PROMPTS = PROMPTS | CHECKS
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         if not self.domains:
@@ -62,7 +70,9 @@ class BuildAFB(Build):
                 one: [{"role": r, "content": parts[t]} for t, r in TURNS.items()] for one, parts in drafts.items()
             }
             shown = [transcript(Chat(messages), {"assistant": "The agent"}) for messages in traces.values()]
-            vetted = teacher.ask_each([[yes_or_no(f"{text}\n\n{check}") for check in CHECKS] for text in shown])
+            vetted = teacher.ask_each(
+                [[yes_or_no(self.prompts.fill(check, trace=text)) for check in CHECKS] for text in shown]
+            )
             for (domain, parts), text, answers_ in zip(drafts.items(), shown, vetted, strict=True):
                 tasks[domain].append(parts["task"])
                 if not usable(answers_, "vetting", tally):
@@ -85,10 +95,6 @@ class BuildAFB(Build):
         known = "".join(f"{name.replace('_', ' ').capitalize()}:\n{quoted(text)}\n" for name, text in parts.items())
         if not parts and earlier:
             known = "It must differ in substance from these tasks:\n" + quoted("\n".join(earlier[-RECALLED:])) + "\n"
-        question = (
-            f"We are inventing a short record in which an AI agent, working for {SETTINGS[setting]} in {domain}, fails "
-            f"for reasons that are open to argument.\n{known}\nIn one or two sentences, {STEPS[step]}. "
-            "Reply with that alone."
-        )
+        question = self.prompts.fill(step, client=SETTINGS[setting], domain=domain, so_far=known)
         seed, start = self.seed * self.count + number, f'{step.replace("_", " ").capitalize()}: "'
         return Write(asking(question), self.max_new_tokens, self.temperature, seed, start, END_OF_QUOTE)

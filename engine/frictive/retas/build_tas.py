@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from frictive.console import console
 from frictive.options import Sources
 from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
-from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt
+from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt, question
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
-from frictive.teacher.requests import Answer, Write, asking, usable
+from frictive.teacher.prompts import Prompted
+from frictive.teacher.requests import Answer, Write, asking, transcript, usable
 
 STANCES = {
     "actor": "Your first reaction is defensive: you look for the fault outside yourself.",
     "observer": "Your first reaction is critical: you look for the fault in the agent.",
 }
+PROMPTS = {role: f"{system} {STANCES[role]}" for role, (system, _) in ROLES.items()}  # the system prompts
+PROMPTS["trajectory"] = "{trace}\n\n" + question("tas")
 THESES = {
     "actor": "My reasoning was sound, so the evidence must be at fault.",
     "observer": "The evidence looks fine, so the agent must be at fault.",
@@ -24,7 +27,7 @@ BY_RULE = "rule, from the gold evidence"
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildTAS(Build):
+class BuildTAS(Build, Prompted):
     """Writes a thesis, an antithesis and a synthesis from each role. A case is kept if both reach its label."""
 
     data: Sources
@@ -36,6 +39,8 @@ class BuildTAS(Build):
     """A trajectory that is cut off is not used."""
     held_out: float = 0.0
     """The share of the reports, or of Spider's gold queries, that is held out."""
+
+    PROMPTS = PROMPTS
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         cases, kept = self.read(self.data, COLUMNS, Case.of), 0
@@ -67,8 +72,8 @@ class BuildTAS(Build):
 
     def _request(self, case: Case, role: str) -> Write:
         """The teacher is not told the label."""
-        system, question = (turn["content"] for turn in prompt(case.trace, role, "tas").messages)
-        return Write(asking(question, f"{system} {STANCES[role]}"), self.max_new_tokens, self.temperature, self.seed)
+        asked = self.prompts.fill("trajectory", trace=transcript(case.trace, {"assistant": ROLES[role][1]}))
+        return Write(asking(asked, self.prompts.fill(role)), self.max_new_tokens, self.temperature, self.seed)
 
 
 def by_rule(case: Case, role: str) -> str:

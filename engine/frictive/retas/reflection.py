@@ -44,9 +44,12 @@ class Verdict:
 
 def prompt(trace: Chat, role: str, style: Style) -> Chat:
     system, agent = ROLES[role]
+    return asking(f"{transcript(trace, {'assistant': agent})}\n\n{question(style)}", system)
+
+
+def question(style: Style) -> str:
     part = "the synthesis" if style == "tas" else "your reply"
-    ending = f"{STYLES[style]} End {part} with the lines `Attribution: LABEL` and `Action: ACTION`."
-    return asking(f"{transcript(trace, {'assistant': agent})}\n\n{QUESTION}\n\n{ending}", system)
+    return f"{QUESTION}\n\n{STYLES[style]} End {part} with the lines `Attribution: LABEL` and `Action: ACTION`."
 
 
 def verdict(reply: str) -> Verdict:

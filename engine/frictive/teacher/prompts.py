@@ -10,6 +10,7 @@ from typing import ClassVar
 import yaml
 
 from frictive.errors import UserError
+from frictive.options import Checked
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 OPTIONAL = {"task", "angle"}  # placeholders for our own words, which a replacement may do without
@@ -48,7 +49,7 @@ class Prompts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prompted:
+class Prompted(Checked):
     """The flags of a command that has prompts."""
 
     prompt_file: Path | None = None
@@ -57,6 +58,12 @@ class Prompted:
     """Print the prompts in the form of that file, and stop. It needs no other flag."""
 
     PROMPTS: ClassVar[Mapping[str, str]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.print_prompts:  # on the command line, it ends the command before this
+            raise UserError("--print-prompts is for the command line, and not for --config.")
+        self.prompts  # noqa: B018, to refuse a wrong file early
 
     @cached_property
     def prompts(self) -> Prompts:
