@@ -143,6 +143,16 @@ def test_inspect_shows_the_four_branches(llama, friction_file, capsys):
     assert f"⟦{plain['chosen']}⟧" in capsys.readouterr().out
 
 
+def test_the_log_and_inspect_say_whether_the_chat_template_was_applied(llama, capsys):
+    rows = [{"prompt": "One?", "completion": " Two."}] + [{"instruction": "One?", "output": "Two."}] * 2
+    flags = {"model": llama, "data": tiny.write("rows.jsonl", rows)}
+    for command in ("inspect", "train"):
+        main(launch.words(command, "sft", **flags))
+        printed = capsys.readouterr().out
+        assert "chat template applied to 2 rows" in printed
+        assert "chat template not applied to 1 rows" in printed
+
+
 def test_a_spreadsheets_file_gives_the_clean_files_tokens(llama, capsys):
     rows = [
         {"prompt": "Code;\nname?", "chosen": "007", "rejected": "NA"},

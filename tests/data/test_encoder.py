@@ -13,6 +13,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.forms import TextReplies, said
 from frictive.data.messages import Chat
 from frictive.errors import UnusableRow
+from templates import scored_text
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 40 + 6?"}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
@@ -29,11 +30,6 @@ def with_template(name):
     tokenizer.add_special_tokens({"bos_token": "<bos>"})
     tokenizer.add_tokens(["<think>", "</think>", "<start_of_turn>", "<end_of_turn>", "<|eot_id|>"])
     return tokenizer
-
-
-def scored_text(tokenizer, sequence):
-    edges = np.flatnonzero(np.diff(sequence.scored, prepend=False, append=False))
-    return [tokenizer.decode(sequence.tokens[start:end]) for start, end in edges.reshape(-1, 2)]
 
 
 def reply(tokenizer, turns, text, max_length=2048, **options):
@@ -117,16 +113,42 @@ def test_assistant_turns_are_those_that_trls_training_template_marks(name):
     marked = with_template(f"{name}_training")
     expected = marked.apply_chat_template(turns, return_assistant_tokens_mask=True, **options)
     for tokenizer in (with_template(name), marked):
-        sequence = Encoder(tokenizer, 2048).conversation(Chat(turns, options))
+        [sequence] = Encoder(tokenizer, 2048).conversation(Chat(turns, options)).values()
         assert sequence.tokens.tolist() == expected["input_ids"]
         assert sequence.scored.tolist() == expected["assistant_masks"]
 
 
-def test_a_template_that_drops_earlier_thinking_is_followed():
-    tokenizer, turns = with_template("qwen3"), [USER, *said("<think>Add.</think>46"), USER, *said("Yes.")]
-    sequence = Encoder(tokenizer, 2048).conversation(Chat(turns))
-    assert sequence.tokens.tolist() == tokenizer.apply_chat_template(turns)["input_ids"]
-    assert scored_text(tokenizer, sequence) == ["46<|im_end|>\n", "<think>\n\n</think>\n\nYes.<|im_end|>\n"]
+def test_a_conversation_forks_where_the_template_drops_earlier_thinking():
+    tokenizer = with_template("qwen3")
+    turns = [USER, *said("<think>Add.</think>46"), USER, *said("Yes.")]
+    sequences = Encoder(tokenizer, 2048).conversation(Chat(turns))
+    assert {name: sequence.tokens.tolist() for name, sequence in sequences.items()} == {
+        "chosen": tokenizer.apply_chat_template(turns[:2])["input_ids"],
+        "chosen_2": tokenizer.apply_chat_template(turns)["input_ids"],
+    }
+    assert scored_text(tokenizer, *sequences.values()) == [
+        "<think>\nAdd.\n</think>\n\n46<|im_end|>\n",
+        "<think>\n\n</think>\n\nYes.<|im_end|>\n",
+    ]
+
+
+def test_every_branch_fits_though_the_last_is_not_the_longest():
+    tokenizer = with_template("qwen3")
+    turns = [USER, *said(f"<think>{'Hm. ' * 200}</think>46"), USER, *said("Yes."), USER, *said("Truly.")]
+    sequences = Encoder(tokenizer, 150).conversation(Chat(turns)).values()
+    assert all(sequence.shortened and len(sequence.tokens) <= 150 for sequence in sequences)
+    assert [text.split()[-1] for text in scored_text(tokenizer, *sequences)] == ["Yes.<|im_end|>", "Truly.<|im_end|>"]
+
+
+def test_the_prompts_last_token_stays_where_the_template_would_merge_it_into_the_reply():
+    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOLLM)
+    tokenizer.chat_template = with_template("qwen3_5_think").chat_template
+    tokenizer.add_tokens(["<think>", "</think>"])
+    prompt = tokenizer.apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
+    assert tokenizer.apply_chat_template([USER, *said("46")])["input_ids"][: len(prompt)] != prompt
+    sequence = reply(tokenizer, [USER], "46")
+    assert sequence.tokens[~sequence.scored].tolist() == prompt
+    assert scored_text(tokenizer, sequence) == ["\n</think>\n\n46<|im_end|>\n"]
 
 
 @pytest.mark.parametrize("tokenizer", [with_template("qwen3"), tiny.tokenizer(None)], ids=["qwen3", "none"])
@@ -143,6 +165,6 @@ def test_tool_calls_that_the_template_would_drop_are_skipped():
 
 def test_a_long_conversation_keeps_its_latest_exchanges():
     turns = [turn for i in range(300) for turn in (USER, *said(f"Answer {i}."))]
-    sequence = Encoder(smollm(), 70).conversation(Chat([SYSTEM, *turns]))
+    [sequence] = Encoder(smollm(), 70).conversation(Chat([SYSTEM, *turns])).values()
     assert sequence.shortened
     assert scored_text(smollm(), sequence) == ["Answer 298.<|im_end|>\n", "Answer 299.<|im_end|>\n"]

@@ -39,6 +39,50 @@ def test_every_conversational_form_is_the_same_pair(fields):
     assert forms.pair(row(**fields)) == ChatReplies(Chat(ASKED), {"chosen": YES, "rejected": NO})
 
 
+@pytest.mark.parametrize("label", [False, "false", " FALSE", 0, "0"])
+def test_sft_skips_a_reply_whose_label_is_false(label):
+    with pytest.raises(UnusableRow, match="label is false"):
+        forms.demonstration(row(prompt=ASKED, completion=YES, label=label))
+
+
+@pytest.mark.parametrize("label", [True, "True", 1, None, "FalseExt"])
+def test_sft_keeps_a_reply_with_any_other_label(label):
+    assert forms.demonstration(row(prompt=ASKED, completion=YES, label=label)).replies == {"chosen": YES}
+
+
+def test_anthropics_blocks_are_openais_messages():
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    uses = [{"type": "tool_use", "id": f"call{a}", "name": "add", "input": {"a": a}} for a in (1, 2)]
+    results = [
+        {"type": "tool_result", "tool_use_id": "call1", "content": "one"},
+        {"type": "tool_result", "tool_use_id": "call2", "content": [{"type": "text", "text": "two"}]},
+    ]
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "x"}
+    anthropic = row(
+        system=[{"type": "text", "text": "S"}],
+        tools=[{"name": "add", "description": "Adds.", "input_schema": schema}],
+        messages=[
+            *ASKED,
+            {"role": "assistant", "content": [thinking, {"type": "text", "text": "Wait."}, *uses]},
+            {"role": "user", "content": [*results, {"type": "text", "text": "Well?"}]},
+            *YES,
+        ],
+    )
+    calls = [{"id": f"call{a}", "type": "function", "function": {"name": "add", "arguments": {"a": a}}} for a in (1, 2)]
+    assert forms.demonstration(anthropic) == Chat(
+        [
+            {"role": "system", "content": "S"},
+            *ASKED,
+            {"role": "assistant", "content": "Wait.", "tool_calls": calls, "reasoning_content": "Hm."},
+            {"role": "tool", "content": "one", "tool_call_id": "call1"},
+            {"role": "tool", "content": "two", "tool_call_id": "call2"},
+            {"role": "user", "content": "Well?"},
+            *YES,
+        ],
+        {"tools": [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": schema}}]},
+    )
+
+
 def test_alpaca_keeps_its_system_prompt_history_and_input():
     alpaca = row(system="S", history=[["Hi", "Ho"]], instruction="Add.", input="1 2", output="Yes.")
     asked = {"role": "user", "content": "Add.\n1 2"}
@@ -95,6 +139,9 @@ def test_a_pair_that_teaches_nothing_is_skipped(fields, reason):
         ({"question": "Why?", "chosen": "It is.", "rejected": "It was."}, "--columns prompt=question"),
         ({"prompt": "Q", "chosen": "A"}, "no column 'rejected'"),
         ({"prompt": [{"role": "user.", "content": "Q"}], **SIDES}, "whose role is"),
+        ({"prompt": [ASKED[0] | {"weight": 0.5}], **SIDES}, "'weight' is 0.5"),
+        ({"prompt": [ASKED[0] | {"content": [{"type": "image"}]}], **SIDES}, "not text or tool use"),
+        ({"prompt": [*ASKED, YES[0] | {"tool_calls": [{"id": "1"}]}], **SIDES}, "tool call without a name"),
         ({"prompt": ["Q"], **SIDES}, "must hold messages"),
         ({"instruction": "Q", "history": "none", **SIDES}, "'history' must be"),
     ],

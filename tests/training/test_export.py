@@ -4,12 +4,13 @@ import pytest
 import torch
 from peft import AutoPeftModelForSequenceClassification, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 import launch
 import plain
 import tiny
 from frictive.cli import main
+from frictive.rollout.sampler import end_tokens
 from frictive.training import saving
 
 
@@ -66,6 +67,19 @@ def test_a_reward_adapter_comes_out_with_its_head(llama, friction_file):
     run, tokens = launch.train("reward", model=llama, data=friction_file, lora_r=2), torch.arange(3, 30)[None]
     adapted = AutoPeftModelForSequenceClassification.from_pretrained(run / "model", num_labels=1)
     torch.testing.assert_close(exported(run, AutoModelForSequenceClassification)(tokens).logits, adapted(tokens).logits)
+
+
+@pytest.mark.parametrize("lora_r", [0, 2])
+def test_a_base_model_is_saved_stopping_where_its_template_ends_a_turn(friction_file, lora_r):
+    model, tokenizer = tiny.model(eos_token_id=0), tiny.tokenizer()
+    tokenizer.eos_token = "<|pad|>"
+    tokenizer.save_pretrained(tiny.save("base", model))
+    stops = [0, tokenizer.convert_tokens_to_ids("<|im_end|>")]
+    assert end_tokens(model, tokenizer) == set(stops)
+    run = launch.train("sft", model="base", data=friction_file, lora_r=lora_r, max_steps=1, save_every=1)
+    for folder in (run / "model", run / "checkpoints/step-1/model"):
+        assert GenerationConfig.from_pretrained(folder).eos_token_id == stops
+    assert exported(run).generation_config.eos_token_id == stops
 
 
 def test_it_overwrites_nothing_and_names_what_can_be_exported(llama, friction_file, capsys):

@@ -17,6 +17,8 @@ class Account:
     read: int = 0
     kept: int = 0
     shortened: int = 0
+    templated: int = 0  # kept rows that went through the chat template
+    plain: int = 0  # and those that were tokenised as they are
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
 
@@ -34,6 +36,13 @@ class Account:
 
     def __str__(self) -> str:
         lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
+        if self.templated:
+            lines.append(f"chat template applied to {self.templated} rows")
+        if self.plain:
+            lines.append(
+                f"chat template not applied to {self.plain} rows, as plain text is taken to be formatted already "
+                "(give messages to have it applied)"
+            )
         lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
         return "\n  ".join(lines)
 

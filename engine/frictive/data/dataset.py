@@ -32,6 +32,7 @@ BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could 
 class _Stored(NamedTuple):
     example: bytes
     shortened: bool
+    templated: bool
     longest: int
     nodes: int  # in a tree of its own
     prompt: int  # a hash of what its sequences share before the first scored token
@@ -53,6 +54,8 @@ class Dataset:
                 self.account.skip(where, outcome)
                 continue
             self.account.keep(outcome.shortened)
+            self.account.templated += outcome.templated
+            self.account.plain += not outcome.templated
             self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
             self.prompts.append(outcome.prompt)
             self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
@@ -114,6 +117,7 @@ def _store(example: Example) -> _Stored:
     return _Stored(
         zlib.compress(pickle.dumps(example), 1),
         any(sequence.shortened for sequence in sequences),
+        any(sequence.templated for sequence in sequences),
         max(lengths),
         sum(lengths) - sum(shared),
         xxhash.xxh3_64_intdigest(prompt.tobytes()),

@@ -1,44 +1,68 @@
 """A prompt and its replies as token sequences."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from frictive.data.dialects import Message, as_object, is_blank, is_scored, with_arguments
 from frictive.data.example import Sequence
 from frictive.data.forms import ChatReplies, TextReplies, said
-from frictive.data.messages import Chat, Message, is_blank
+from frictive.data.messages import Chat
+from frictive.data.stops import Stops
 from frictive.data.template import Template
-from frictive.data.tokens import Tokens, common_prefix
+from frictive.data.tokens import MARK, Tokens, common_prefix
+from frictive.data.turns import Branch, Turns
 from frictive.errors import UnusableRow
 
-CUT = "\ufdd1"  # a noncharacter, which no template strips
+Sequences = dict[str, Sequence]
 
 
 class Encoder:
     """Tokenises a prompt together with each reply, and scores from where the tokens part from the prompt's own.
 
-    Where a sequence would pass `max_length`, the oldest dialogue goes, the same for every reply. The system prompt
+    A reply of several turns has several sequences if the chat template rewrites history: `chosen`, `chosen_2`, and so
+    on. Where a sequence would pass `max_length`, the oldest dialogue goes, the same for every reply. The system prompt
     and the replies stay whole.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int, vocabulary: int = 2**31) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, vocabulary: int = 2**31, stops: Iterable[int] = ()) -> None:
+        """`stops` holds the generation config's stop tokens."""
         self.tokenizer, self.max_length, self.vocabulary = tokenizer, max_length, vocabulary
         self.template = Template(tokenizer)
-        self.tokens = Tokens(tokenizer, self.template.frame)
+        self.stops = Stops(self.template, tokenizer, stops)
+        self.tokens = Tokens(tokenizer, self.stops.frame)
+        self.turns = Turns(self.template, self.stops, self.tokens)
         self.pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
-    def replies(self, row: ChatReplies | TextReplies) -> dict[str, Sequence]:
+    def replies(self, row: ChatReplies | TextReplies) -> Sequences:
         if isinstance(row, ChatReplies):
             return self.chat(row.prompt, row.replies)
         asked = self.tokens.plain(row.prompt)
-        sequences = _scored_after(asked, {name: self._ended(row.prompt + one) for name, one in row.replies.items()})
+        wholes = {name: self._ended(row.prompt + reply) for name, reply in row.replies.items()}
+        first_scored = max(1, min(common_prefix(asked, tokens) for tokens in wholes.values()))
+        sequences = {name: _scored(tokens, [first_scored, len(tokens)]) for name, tokens in wholes.items()}
         if self._excess(sequences) <= 0:
             return sequences
-        start = int(asked[0] == self.tokenizer.bos_token_id)
-        return self._cut(sequences, start, int(next(iter(sequences.values())).scored.argmax()))
+        return self._cut(sequences, int(asked[0] == self.tokenizer.bos_token_id), first_scored)
+
+    def rated(self, row: ChatReplies | TextReplies) -> Sequences:
+        """For a reward model, which reads a finished conversation as the template writes it, and generates nothing."""
+
+        def finished(prompt: Chat) -> Sequences:
+            texts = {name: self.template.render(_joined(prompt, reply)) for name, reply in replies.items()}
+            wholes = {name: self.tokens.rendered(text) for name, text in texts.items()}
+            return {name: Sequence(one, np.zeros(len(one), bool), templated=True) for name, one in wholes.items()}
+
+        if isinstance(row, ChatReplies):
+            prompt, replies = self._prepared_replies(row.prompt, row.replies)
+            sequences = self._fitted(prompt, finished)
+        else:
+            sequences = self.replies(row)
+        return {name: sequence.rated(self.pad) for name, sequence in sequences.items()}
 
     def document(self, text: str) -> Sequence:
         """All of it is scored, and its end goes if it is too long."""
@@ -46,110 +70,144 @@ class Encoder:
         kept = tokens[: self.max_length]
         return Sequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
 
-    def conversation(self, chat: Chat) -> Sequence:
-        """Each of the assistant's turns is scored."""
-        ends = [i + 1 for i, turn in enumerate(chat.messages) if turn["role"] == "assistant" and not is_blank([turn])]
-        if not ends:
-            raise UnusableRow("the assistant says nothing")
-        whole = self._escaped(replace(chat, messages=chat.messages[: ends[-1]]))
-        kept = _latest(whole, lambda part: len(self.tokens.rendered(self.template.render(part))) <= self.max_length)
-        text, spans = self.template.assistant_spans(kept)
-        tokens = self.tokens.rendered(text)
-        sequence = Sequence(tokens, np.zeros(len(tokens), bool), shortened=len(kept.messages) < len(whole.messages))
-        for span in spans:
-            start, end = (common_prefix(self.tokens.rendered(text[:place]), tokens) for place in span)
-            sequence.scored[max(start, 1) : end] = True
-        if not sequence.scored_count:
-            raise UnusableRow("a reply has no token to score")
-        if len(tokens) <= self.max_length:
-            return sequence
-        first = next(i for i, turn in enumerate(kept.messages) if turn["role"] == "assistant")
-        return self._cut({"": sequence}, *self._oldest_turn(replace(kept, messages=kept.messages[:first])))[""]
+    def conversation(self, chat: Chat, name: str = "chosen") -> Sequences:
+        """Each of the assistant's turns is scored, unless it is marked as context."""
+        whole = self._prepared(replace(chat, messages=_through_last_reply(chat.messages)))
+        self.template.check(whole)
 
-    def chat(
-        self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}
-    ) -> dict[str, Sequence]:
+        def encode(part: Chat) -> Sequences:
+            return self._encoded({name: self.turns.branches(part, self._scored_turns(part, 0))})
+
+        def excess_of_last_turn(part: Chat) -> int:
+            last = self.turns.turn(part, len(part.messages) - 1)
+            return len(self.tokens.rendered(last.text + last.trailer)) - self.max_length
+
+        # The last turn alone rules out most of a long conversation, or all of it, before every turn is rendered.
+        kept = _latest(whole, lambda part: excess_of_last_turn(part) <= 0)
+        if kept is not whole and (excess := excess_of_last_turn(kept)) > 0:
+            self._span(excess, *self._oldest_turn(kept))
+        sequences = self._fitted(kept, encode)
+        return sequences if kept is whole else {key: replace(one, shortened=True) for key, one in sequences.items()}
+
+    def chat(self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}) -> Sequences:
         """`leads` gives, for any reply, the text of a preamble that it starts with."""
-        prompt = self._escaped(prompt)
-        replies = self.tokens.escape(dict(replies))
+        prompt, replies = self._prepared_replies(prompt, replies)
         leads = self.tokens.escape(dict(leads))
-        sequences = self._whole(prompt, replies, leads)
-        if self._excess(sequences) <= 0:
+
+        def encode(part: Chat) -> Sequences:
+            wholes = {name: _joined(part, reply) for name, reply in replies.items()}
+            branches = {
+                name: self.turns.branches(whole, self._scored_turns(whole, len(part.messages)))
+                for name, whole in wholes.items()
+            }
+            sequences = self._encoded(branches)
+            for name, lead in leads.items():
+                sequences[name] = self._with_lead(sequences[name], branches[name][0], lead)
             return sequences
-        prompt = self._fewer_turns(prompt, max(replies.items(), key=lambda item: len(sequences[item[0]].tokens))[1])
-        return self._cut(self._whole(prompt, replies, leads), *self._oldest_turn(prompt))
+
+        return self._fitted(prompt, encode)
 
     def prompt(self, prompt: Chat | str, room: int) -> Sequence:
         """To sample from, with `room` left for a completion."""
-        if isinstance(prompt, str):
-            whole = self.tokens.plain(prompt)
-            start = int(whole[0] == self.tokenizer.bos_token_id)
-            tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
-        else:
-            whole = self.tokens.rendered(self.template.render(self._escaped(prompt), open_turn=True))
-            tokens = whole if len(whole) + room <= self.max_length else self.opening(prompt, "", room)
+        if isinstance(prompt, Chat):
+            return self._opening(prompt, "", room)
+        whole = self.tokens.plain(prompt)
+        start = int(whole[0] == self.tokenizer.bos_token_id)
+        tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
         return Sequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
 
     def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
         """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
-        prompt = self._escaped(prompt)
-        start = self.tokens.escape(start)
+        return self._opening(prompt, start, room).tokens
 
-        def tokens_of(chat: Chat) -> np.ndarray:
-            if not start:
-                return self.tokens.rendered(self.template.render(chat, open_turn=True))
-            # As in training, where a template may put something of its own before a reply.
-            return self.tokens.rendered(self.template.render(chat, said(start + CUT)).rpartition(CUT)[0])
+    def _opening(self, prompt: Chat, start: str, room: int) -> Sequence:
+        prompt = self._prepared(prompt)
+        self.template.check(prompt)
 
-        prompt = _latest(prompt, lambda chat: len(tokens_of(chat)) + room <= self.max_length)
-        tokens = tokens_of(prompt)
-        if (excess := len(tokens) + room - self.max_length) <= 0:
-            return tokens
-        return np.delete(tokens, self._span(excess, *self._oldest_turn(prompt)))
+        def encode(part: Chat) -> Sequences:
+            if start:  # as in training, where a template may put something of its own before a reply
+                begun = _joined(part, said(self.tokens.escape(start) + MARK))
+                text = self.turns.turn(begun, len(part.messages)).text.rpartition(MARK)[0]
+            else:
+                text = self.template.render(part, open_turn=True)
+            tokens = self.tokens.rendered(text)
+            return {"": Sequence(tokens, np.zeros(len(tokens), bool), templated=True)}
 
-    def _escaped(self, chat: Chat) -> Chat:
-        return Chat(self.tokens.escape(chat.messages), self.tokens.escape(chat.options))
+        return self._fitted(prompt, encode, room)[""]
+
+    def _prepared(self, chat: Chat) -> Chat:
+        messages = [with_arguments(message, as_object) for message in chat.messages]  # JSON text can hide a token
+        return self.template.adapted(Chat(self.tokens.escape(messages), self.tokens.escape(chat.options)))
+
+    def _prepared_replies(
+        self, prompt: Chat, replies: Mapping[str, list[Message]]
+    ) -> tuple[Chat, dict[str, list[Message]]]:
+        prompt = self._prepared(prompt)
+        prepared = {name: self._prepared(Chat(reply)).messages for name, reply in replies.items()}
+        for reply in prepared.values():
+            self.template.check(_joined(prompt, reply))
+        return prompt, prepared
 
     def _ended(self, text: str) -> np.ndarray:
         return self.tokens.plain(text.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token)
 
-    def _whole(
-        self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str]
-    ) -> dict[str, Sequence]:
-        asked = self.tokens.rendered(self.template.render(prompt, open_turn=True))
-        texts = {name: self.template.render(prompt, reply) for name, reply in replies.items()}
-        sequences = _scored_after(asked, {name: self.tokens.rendered(text) for name, text in texts.items()})
-        for name, lead in leads.items():
-            before, found, _ = texts[name].rpartition(lead)
-            if not found:
-                raise UnusableRow("the chat template rewrites the start of the reply")
-            end = common_prefix(self.tokens.rendered(before + lead), sequences[name].tokens)
-            sequences[name] = replace(sequences[name], lead=int(sequences[name].scored[:end].sum()))
-        return sequences
+    def _scored_turns(self, chat: Chat, start: int) -> list[int]:
+        """Their indices, from `start` on. A greeting that the template has no prompt for is context."""
+        indices = [index for index in range(max(start, 1), len(chat.messages)) if is_scored(chat.messages[index])]
+        if indices and all(turn["role"] != "user" for turn in chat.messages[: indices[0]]):
+            has_prompt = self.template.probe(chat.messages[: indices[0]], open_turn=True)
+            indices = indices if has_prompt else indices[1:]
+        if not indices:
+            raise UnusableRow("a reply has no token to score")
+        return indices
 
-    def _fewer_turns(self, prompt: Chat, reply: list[Message]) -> Chat:
-        return _latest(
-            prompt, lambda chat: len(self.tokens.rendered(self.template.render(chat, reply))) <= self.max_length
-        )
+    def _encoded(self, replies: dict[str, list[Branch]]) -> Sequences:
+        located = {
+            name: [self.tokens.located(branch.text, [*chain(*branch.replies)]) for branch in branches]
+            for name, branches in replies.items()
+        }
+        # After one prompt, all replies are scored from the same token, though one of them merges with the prompt's end.
+        if len({first.text[: first.replies[0][0]] for first, *_ in replies.values()}) == 1:
+            first_edges = [edges for (_, edges), *_ in located.values()]
+            start = min(edges[0] for edges in first_edges)
+            for edges in first_edges:
+                edges[0] = start
+        return {
+            f"{name}_{index + 1}" if index else name: replace(_scored(*branch), templated=True, continues=index > 0)
+            for name, branches in located.items()
+            for index, branch in enumerate(branches)
+        }
 
-    def _oldest_turn(self, prompt: Chat) -> tuple[int, int]:
-        """Where the text of the first user's turn starts and ends among the prompt's tokens."""
-        turn = next((i for i, message in enumerate(prompt.messages) if message["role"] == "user"), None)
-        if turn is None:
+    def _with_lead(self, sequence: Sequence, branch: Branch, lead: str) -> Sequence:
+        if (start := branch.text.rfind(lead, branch.replies[0][0])) < 0:
+            raise UnusableRow("the chat template rewrites the start of the reply")
+        _, [end] = self.tokens.located(branch.text, [start + len(lead)])
+        return replace(sequence, lead=int(sequence.scored[:end].sum()))
+
+    def _fitted(self, chat: Chat, encode: Callable[[Chat], Sequences], room: int = 0) -> Sequences:
+        """Drops the oldest exchanges, and then the start of the user's text, until every sequence fits."""
+        sequences = encode(chat)
+        if self._excess(sequences) + room <= 0:
+            return sequences
+        chat = _latest(chat, lambda part: part is not chat and self._excess(encode(part)) + room <= 0)
+        return self._cut(encode(chat), *self._oldest_turn(chat), room)
+
+    def _oldest_turn(self, chat: Chat) -> tuple[int, int]:
+        """Where the text of the first user's turn starts and ends among the tokens of the prompt that follows it."""
+        roles = [message["role"] for message in chat.messages]
+        if "user" not in roles:
             return 0, 0
+        turn = roles.index("user")
+        messages = chat.messages[: [*roles, "assistant"].index("assistant", turn)]
 
         def with_text(content: str) -> np.ndarray:
-            turns = [
-                *prompt.messages[:turn],
-                prompt.messages[turn] | {"content": content},
-                *prompt.messages[turn + 1 :],
-            ]
-            return self.tokens.rendered(self.template.render(replace(prompt, messages=turns), open_turn=True))
+            turns = [*messages[:turn], messages[turn] | {"content": content}, *messages[turn + 1 :]]
+            return self.tokens.rendered(self.template.render(replace(chat, messages=turns), open_turn=True))
 
-        real, one, other = (with_text(content) for content in (prompt.messages[turn]["content"], "a", "b"))
+        real, one, other = (with_text(content) for content in (messages[turn]["content"], "a", "b"))
         return common_prefix(one, other), len(real) - common_prefix(one[::-1], other[::-1])
 
-    def _excess(self, sequences: dict[str, Sequence]) -> int:
+    def _excess(self, sequences: Sequences) -> int:
         return max(len(sequence.tokens) for sequence in sequences.values()) - self.max_length
 
     def _span(self, excess: int, start: int, end: int) -> slice:
@@ -157,20 +215,40 @@ class Encoder:
             raise UnusableRow(f"the reply and the system prompt leave no room in --max-length {self.max_length}")
         return slice(start, start + max(excess, 0))
 
-    def _cut(self, sequences: dict[str, Sequence], start: int, end: int) -> dict[str, Sequence]:
-        """Drops from `start` on what is too much, and never as far as `end`."""
-        span = self._span(self._excess(sequences), start, end)
+    def _cut(self, sequences: Sequences, start: int, end: int, room: int = 0) -> Sequences:
+        """Drops from `start` on what is too much, never as far as `end`, and only tokens that all sequences share."""
+        first, *others = (sequence.tokens for sequence in sequences.values())
+        end = min([end, *(common_prefix(first, tokens) + 1 for tokens in others)])
+        span = self._span(self._excess(sequences) + room, start, end)
         return {
             name: replace(one, tokens=np.delete(one.tokens, span), scored=np.delete(one.scored, span), shortened=True)
             for name, one in sequences.items()
         }
 
 
-def _scored_after(prompt: np.ndarray, wholes: dict[str, np.ndarray]) -> dict[str, Sequence]:
-    start = max(1, min(common_prefix(prompt, tokens) for tokens in wholes.values()))
-    if any(len(tokens) <= start for tokens in wholes.values()):
+def _scored(tokens: np.ndarray, edges: list[int]) -> Sequence:
+    """`edges` holds the start and the end of each reply in turn."""
+    scored = np.zeros(len(tokens), bool)
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        scored[max(start, 1) : end] = True
+    if not scored.any():
         raise UnusableRow("a reply has no token to score")
-    return {name: Sequence(tokens, np.arange(len(tokens)) >= start) for name, tokens in wholes.items()}
+    return Sequence(tokens, scored)
+
+
+def _joined(prompt: Chat, reply: list[Message]) -> Chat:
+    return replace(prompt, messages=prompt.messages + reply)
+
+
+def _through_last_reply(messages: list[Message]) -> list[Message]:
+    spoken = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and not is_blank([turn])]
+    if not spoken:
+        raise UnusableRow("the assistant says nothing")
+    if not (scored := [index for index in spoken if is_scored(messages[index])]):
+        raise UnusableRow("every reply is marked as context")
+    if scored == [0]:
+        raise UnusableRow("the prompt is empty")
+    return messages[: scored[-1] + 1]
 
 
 def _latest(chat: Chat, fits: Callable[[Chat], bool]) -> Chat:

@@ -12,6 +12,8 @@ class Sequence:
     scored: np.ndarray  # bool [L]; never the first token, which nothing predicts
     lead: int = 0  # how many of the scored tokens, from the first, are a preamble such as FAAF's φ
     shortened: bool = False  # some of it was dropped to fit
+    templated: bool = False  # it went through the chat template
+    continues: bool = False  # it holds further turns of the sequence before it, and its scored tokens count with that
 
     @property
     def scored_count(self) -> int:
@@ -33,3 +35,14 @@ class Example:
     numbers: dict[str, float] = field(default_factory=dict)  # its weight, and what else the objective reads
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
+
+    @property
+    def branches(self) -> dict[str, list[Sequence]]:
+        """Each sequence that an objective reads by name, with those that continue it."""
+        branches: dict[str, list[Sequence]] = {}
+        current: list[Sequence] = []
+        for name, sequence in self.sequences.items():
+            if not (sequence.continues and current):
+                current = branches[name] = []
+            current.append(sequence)
+        return branches

@@ -6,7 +6,8 @@ from itertools import takewhile
 from os.path import commonprefix
 
 from frictive.data import friction
-from frictive.data.messages import Chat, Message, chat, column, is_blank, is_chat, messages, text
+from frictive.data.dialects import Message, is_blank, is_false
+from frictive.data.messages import Chat, chat, column, is_chat, messages, text
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
@@ -44,8 +45,10 @@ def pair(row: Row) -> ChatReplies | TextReplies:
 
 def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
     """What to imitate: one reply, each of the assistant's turns in a chat, or all of a text."""
+    if is_false(row.fields.get("label")):
+        raise UnusableRow("its label is false, which marks a reply not to imitate")
     if friction.has_state(row):
-        return ChatReplies(friction.dialogue(row), {"chosen": said(friction.intervention(row, "chosen").conditioned)})
+        return ChatReplies(friction.dialogue(row), {"chosen": [friction.intervention(row, "chosen").conditioned_turn]})
     name = column(row, *COMPLETION, *CONVERSATION, "text")
     if name in CONVERSATION or (is_chat(row, name) and not _has_prompt(row, name)):
         if not is_chat(row, name):
@@ -88,7 +91,7 @@ def said(reply: str) -> list[Message]:
 def _replies(row: Row, names: dict[str, str]) -> ChatReplies | TextReplies:
     """`names` gives the column of each reply."""
     if friction.has_state(row):
-        return ChatReplies(friction.dialogue(row), {side: said(friction.reply(row, side)) for side in names})
+        return ChatReplies(friction.dialogue(row), {side: [friction.reply(row, side)] for side in names})
     first = column(row, names["chosen"])
     explicit = _has_prompt(row, first)
     conversational = any(is_chat(row, name) for name in ("prompt", *CONVERSATION, *names.values()))

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from frictive.data.messages import Chat, chat, column, is_blank, is_chat, messages, text
+from frictive.data.dialects import REASONING, Message, is_blank
+from frictive.data.messages import Chat, chat, column, messages, text
+from frictive.data.reasoning import THINK, with_reasoning
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
@@ -22,11 +24,15 @@ _ASIDE = "(?:frictive_state|rationale)"
 @dataclass(frozen=True)
 class Intervention:
     state: str  # φ in its tags, which the conditioned reply starts with
-    reply: str  # the rationale in its tags, if there is one, then the intervention
+    turn: Message  # its content is the rationale in its tags, if there is one, then the intervention
 
     @property
     def conditioned(self) -> str:
-        return f"{self.state}\n{self.reply}"
+        return f"{self.state}\n{self.turn['content']}"
+
+    @property
+    def conditioned_turn(self) -> Message:
+        return self.turn | {"content": self.conditioned}
 
 
 def dialogue(row: Row) -> Chat:
@@ -48,19 +54,20 @@ def intervention(row: Row, side: str) -> Intervention:
     return Intervention(state.join(STATE), said)
 
 
-def reply(row: Row, side: str) -> str:
+def reply(row: Row, side: str) -> Message:
     name = column(row, side, f"{side}_friction", f"{side}_friction_statement")
-    if not (said := _text_of(row, name)):
+    turn = _turn(row, name)
+    if not (said := turn["content"]):
         raise UnusableRow("a reply is empty")
     names = [f"{name}_rationale", f"{side}_friction_rationale", f"{side}_rationale"]
     rationale = text(row, *names).strip() if row.fields.keys() & names else ""
-    return f"{rationale.join(RATIONALE)}\n{said}" if rationale else said
+    return turn | {"content": f"{rationale.join(RATIONALE)}\n{said}" if rationale else said}
 
 
 def gold(row: Row) -> str:
     """The chosen intervention as the group would hear it, if the row has one."""
     names = ("chosen", "chosen_friction", "chosen_friction_statement")
-    return spoken(_text_of(row, column(row, *names))) if row.fields.keys() & names else ""
+    return spoken(_turn(row, column(row, *names))["content"]) if row.fields.keys() & names else ""
 
 
 def spoken(written: str) -> str:
@@ -69,13 +76,13 @@ def spoken(written: str) -> str:
     return re.split(rf"</{_ASIDE}>", outside)[-1].strip()
 
 
-def _text_of(row: Row, name: str) -> str:
-    if not is_chat(row, name):
-        return text(row, name).strip()
+def _turn(row: Row, name: str) -> Message:
+    """With any reasoning in its own field, so that it stays ahead of φ."""
     turns = messages(row, name, "assistant")
     if [turn["role"] for turn in turns] != ["assistant"]:
         raise UserError(f"{row.where}: {name!r} must be text, or one message from the assistant.")
-    return turns[0]["content"].strip()
+    reasoning, said = THINK.split(turns[0]["content"])
+    return with_reasoning(turns[0], turns[0].get(REASONING, reasoning), said.strip())
 
 
 def _state(row: Row, side: str) -> str:

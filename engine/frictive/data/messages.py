@@ -1,23 +1,12 @@
 """Reading a row's fields, and checking them once."""
 
-import json
 import math
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from frictive.data.dialects import Message, read_json, read_message, read_schema, read_text
 from frictive.data.row import Row
 from frictive.errors import UserError
-
-Message = dict[str, Any]
-ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "ai": "assistant",
-    "observation": "tool",
-}
 
 
 @dataclass(frozen=True)
@@ -76,65 +65,34 @@ def messages(row: Row, name: str, role: str) -> list[Message]:
     if not is_chat(row, name):
         return [{"role": role, "content": text(row, name)}]
     value = row.fields[name]
-    return [_message(item, f"{row.where}: {name!r}") for item in (value if isinstance(value, list) else [value])]
+    items = value if isinstance(value, list) else [value]
+    return [message for item in items for message in read_message(item, f"{row.where}: {name!r}")]
 
 
 def chat(row: Row, turns: list[Message]) -> Chat:
     """These turns with the row's `system`, `tools` and `chat_template_kwargs`."""
-    if "system" in row.fields and text(row, "system") and not (turns and turns[0]["role"] == "system"):
-        turns = messages(row, "system", "system") + turns
+    if (system := _system(row)) and not (turns and turns[0]["role"] == "system"):
+        turns = [{"role": "system", "content": system}, *turns]
     if is_chat(row, "prompt") and turns and turns[0]["role"] != "system":  # a whole conversation may leave it there
         turns = [turn for turn in messages(row, "prompt", "user")[:1] if turn["role"] == "system"] + turns
     options = _structure(row, "chat_template_kwargs", dict)
     tools = _structure(row, "tools", list)
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError(f"{row.where}: each of 'tools' must be a JSON schema.")
-    return Chat(turns, {"tools": tools, **options} if tools else options)
+    return Chat(turns, {"tools": [*map(read_schema, tools)], **options} if tools else options)
 
 
-def is_blank(turns: list[Message]) -> bool:
-    return not any(
-        turn["content"].strip() or turn.get("tool_calls")
-        for turn in turns
-        if turn["role"] not in ("system", "developer")
-    )
-
-
-def _message(item: Any, where: str) -> Message:
-    """One of TRL's or ShareGPT's messages, as chat templates take it."""
-    if not isinstance(item, dict):
-        raise UserError(f"{where} must hold messages such as {{'role': 'user', 'content': '…'}}, not {item!r:.60}.")
-    message = {key: value for key, value in item.items() if value is not None}
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if content is None and ("tool_calls" in message or "content" in item):
-        content = ""
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise UserError(f"{where} has a message without a role and a text content: {item!r:.80}.")
-    role = role.strip().lower()
-    if not re.fullmatch(r"[a-z_]+", role):
-        raise UserError(f"{where} has a message whose role is {role!r:.40}, not one such as user or assistant.")
-    if role == "function_call":
-        calls = _json(content, where)
-        calls = [{"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-    return message | {"role": ROLES.get(role, role), "content": content}
+def _system(row: Row) -> str:
+    """Anthropic's logs may keep it as a list of text blocks."""
+    if isinstance(value := row.fields.get("system"), list):
+        return read_text(value, f"{row.where}: 'system'")
+    return text(row, "system") if "system" in row.fields else ""
 
 
 def _structure(row: Row, name: str, kind: type) -> Any:
     value = row.fields.get(name) or kind()
     if isinstance(value, str):
-        value = _json(value, f"{row.where}: {name!r}")
+        value = read_json(value, f"{row.where}: {name!r}")
     if not isinstance(value, kind):
         raise UserError(f"{row.where}: {name!r} must be a JSON {'array' if kind is list else 'object'}.")
     return value
-
-
-def _json(source: str, where: str) -> Any:
-    try:
-        return json.loads(source)
-    except ValueError as error:
-        raise UserError(f"{where} holds broken JSON: {error}.") from None

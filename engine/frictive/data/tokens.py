@@ -1,7 +1,10 @@
 """Text to tokens, with the tokenizer's own result, and with no way for a message to spell a control token."""
 
+import json
 import re
+from bisect import bisect_right
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,10 @@ from frictive.errors import UnusableRow
 # A Unicode noncharacter. Inside a control token's spelling it defeats the match, which comes before normalising,
 # and the normaliser then deletes it: what is left is tokenised as the plain text that it is.
 BREAK = "\ufdd0"
+MARK = "\ufdd1"  # another, which no template strips, to find a place in a rendering
+SPLIT = "\ufdd2"  # and one that no token reaches across
+_RESERVED = re.compile(f"[{BREAK}{MARK}{SPLIT}]")
+NEAR = 64  # characters, more than a token spans
 
 
 class Tokens:
@@ -21,30 +28,49 @@ class Tokens:
         backend.no_padding()
         backend.no_truncation()
         rest = [backend.normalizer] if backend.normalizer else []
-        self._lenient = Tokenizer.from_str(backend.to_str())
-        self._lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *rest])
-
         added = backend.get_added_tokens_decoder()
         control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in frame)}
+        description = json.loads(backend.to_str())
+        for token in description["added_tokens"]:
+            token["normalized"] &= token["id"] not in control  # or it would be matched once BREAK is gone
+        self._lenient = Tokenizer.from_str(json.dumps(description))
+        self._lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *rest])
+
         self._control_ids = [i for i in control if i != tokenizer.unk_token_id]
-        self._control = _any_of([token.content for token in control.values()])
+        self._control = any_of([token.content for token in control.values()])
         self._is_counted = {added[i].content for i in self._control_ids}.__contains__
         # No merge crosses these, so the text from one to the next is tokenised once for all branches and rows.
-        self._seams = _any_of([t.content for t in control.values() if not (t.lstrip or t.normalized or t.single_word)])
+        seams = [t.content for t in control.values() if not (t.lstrip or t.single_word or (t.normalized and rest))]
+        self._seams = any_of([*seams, SPLIT])
+        self._seam = next(iter(seams), "")
         self._piece = lru_cache(maxsize=256)(self._encode)
 
     def escape(self, value: Any) -> Any:
         """A copy of a message, or of any nest of lists and dictionaries, in which every string is only text."""
         if isinstance(value, str):
-            return self._control.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
+            return self._control.sub(lambda match: match[0][0] + BREAK + match[0][1:], _RESERVED.sub("", value))
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def rendered(self, text: str) -> np.ndarray:
         """The tokens of a rendered chat template, which adds its own special tokens."""
+        return self.located(text, [])[0]
+
+    def located(self, text: str, places: list[int]) -> tuple[np.ndarray, list[int]]:
+        """Those tokens, and for each place in the text, how many of them the text up to there would have too."""
         starts = [0, *(match.start() for match in self._seams.finditer(text, 1))]
-        return np.concatenate([self._piece(text[a:b]) for a, b in zip(starts, [*starts[1:], len(text)], strict=True)])
+        pieces = [self._piece(text[start:end]) for start, end in pairwise([*starts, len(text)])]
+        counts, indices = [0, *accumulate(map(len, pieces))], []
+        for place in places:
+            piece = bisect_right(starts, place) - 1
+            indices.append(counts[piece] + common_prefix(self._piece(text[starts[piece] : place]), pieces[piece]))
+        return np.concatenate(pieces), indices
+
+    def merge(self, first: str, second: str) -> bool:
+        """Whether the last tokens of the first text change when the second follows it."""
+        alone = self.rendered(first[-NEAR:])
+        return common_prefix(alone, self.rendered(first[-NEAR:] + second[:NEAR])) < len(alone)
 
     def plain(self, text: str) -> np.ndarray:
         """The tokens of text that no template wraps, with the tokenizer's BOS unless the text spells it already."""
@@ -53,6 +79,8 @@ class Tokens:
         return np.array(ids[1:] if len(ids) > 1 and added[0] and ids[0] == ids[1] else ids, np.int32)
 
     def _encode(self, text: str) -> np.ndarray:
+        if text.startswith(SPLIT):  # read after a control token, as the start of a text may get a space
+            return self._encode(self._seam + text[1:])[len(self._encode(self._seam)) :]
         if BREAK not in text:
             return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
         ids = np.array(self._lenient.encode(text, add_special_tokens=False).ids, np.int32)
@@ -67,5 +95,5 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return first if length and a[first] != b[first] else length
 
 
-def _any_of(spellings: list[str]) -> re.Pattern[str]:
+def any_of(spellings: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import frictive_kernels as kernels
-from frictive.data import forms, friction
+from frictive.data import friction
+from frictive.data.dialects import Message
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
@@ -45,17 +46,16 @@ class FAAF(Method):
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         prompt = friction.dialogue(row)
         sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
-        replies: dict[str, str] = {}
+        replies: dict[str, list[Message]] = {}
         states: dict[str, str] = {}
         if self.terms != "unconditioned":
-            replies |= {f"{side}_conditioned": one.conditioned for side, one in sides.items()}
+            replies |= {f"{side}_conditioned": [one.conditioned_turn] for side, one in sides.items()}
             states |= {f"{side}_conditioned": one.state for side, one in sides.items()}
         if self.terms != "conditioned":
-            replies |= {side: one.reply for side, one in sides.items()}
-        if 2 * len(set(replies.values())) == len(replies):
+            replies |= {side: [one.turn] for side, one in sides.items()}
+        if [*replies.values()][::2] == [*replies.values()][1::2]:
             raise UnusableRow("the two replies are identical")
-        turns = {name: forms.said(reply) for name, reply in replies.items()}
-        sequences = encoder.chat(prompt, turns, leads=states)
+        sequences = encoder.chat(prompt, replies, leads=states)
         return sequences if self.score_state else {name: _without_lead(one) for name, one in sequences.items()}
 
     def objective(self, scores: Scores) -> Loss:

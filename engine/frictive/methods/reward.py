@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
-from frictive.errors import UserError
+from frictive.errors import UnusableRow, UserError
 from frictive.methods.method import Method
 
 if TYPE_CHECKING:
@@ -37,7 +39,10 @@ class Reward(Method):
             raise UserError(f"--center-rewards must be 0 or more, not {self.center_rewards}.")
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
-        return {name: one.rated(encoder.pad) for name, one in encoder.replies(forms.pair(row)).items()}
+        sequences = encoder.rated(forms.pair(row))
+        if np.array_equal(sequences["chosen"].tokens, sequences["rejected"].tokens):
+            raise UnusableRow("the two replies are identical once the chat template has written them")
+        return sequences
 
     def objective(self, scores: Scores) -> Loss:
         rewards = scores.logprob("chosen"), scores.logprob("rejected")

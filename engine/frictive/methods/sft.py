@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 class SFT(Method):
     """Trains a model to write the completion, each of the assistant's turns, or a FAAF row's φ and intervention."""
 
-    columns = forms.COLUMNS
+    columns = forms.COLUMNS | {"label"}
     uses_reference = False
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         match forms.demonstration(row):
             case Chat() as conversation:
-                return {"chosen": encoder.conversation(conversation)}
+                return encoder.conversation(conversation)
             case str() as text:
                 return {"chosen": encoder.document(text)}
             case reply:

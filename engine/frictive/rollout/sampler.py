@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from frictive.data.chunks import chunks
 from frictive.data.example import Sequence
+from frictive.data.stops import stop_tokens
 from frictive.errors import UserError
 from frictive.rollout.decoding import Cache
 from frictive.tree.batch import Layout, lay_out
@@ -35,8 +36,8 @@ class Completion:
 
 
 def end_tokens(model: nn.Module, tokenizer: Any) -> frozenset[int]:
-    ends = language_model(model).generation_config.eos_token_id
-    return frozenset({tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None})
+    """Those of the generation config, and those with which the chat template ends a turn."""
+    return frozenset(stop_tokens(tokenizer, language_model(model).generation_config))
 
 
 @torch.no_grad()

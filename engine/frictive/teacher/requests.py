@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from frictive.data.dialects import as_object, with_arguments
 from frictive.data.messages import Chat
 
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 NO_THINKING = {"enable_thinking": False}  # for a chat template
 END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
-CALLS = ("tool_calls", "function_call")
 CUT_OFF, EMPTY, REFUSED, TOO_LONG, NO_OPTION = "cut off", "empty", "refused", "prompt too long", "named no option"
 
 
@@ -81,7 +81,8 @@ def transcript(chat: Chat, speakers: Mapping[str, str] = {}) -> str:
     as_json = partial(json.dumps, ensure_ascii=False, default=str)
     lines = [f"Tools:\n{quoted(as_json(tools))}"] if (tools := chat.options.get("tools")) else []
     for turn in chat.messages:
-        said = "\n".join([turn["content"], *(as_json(turn[name]) for name in CALLS if turn.get(name))])
+        calls = [as_json(with_arguments(turn, as_object)["tool_calls"])] if turn.get("tool_calls") else []
+        said = "\n".join([turn["content"], *calls])
         name = f" ({as_json(turn['name'])})" if turn.get("name") else ""
         lines.append(f"{speakers.get(turn['role'], turn['role'].capitalize())}{name}:\n{quoted(said)}")
     return "\n".join(lines)

@@ -1,12 +1,13 @@
 """Scoring examples with the engine's model, a step's worth at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
+from frictive.data.chunks import chunks
 from frictive.data.example import Example, Sequence
 from frictive.training import ranks
 from frictive.training.engine import Frozen
@@ -15,6 +16,7 @@ from frictive.tree.scores import Scores, segment_offsets, sequences_of
 from frictive.tree.scoring import Scorer
 
 Reference = Callable[[Sequence], np.ndarray]
+DUMMY = Sequence(np.ones(2, np.int32), np.array([False, True]))
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class MicroBatch:
     reference: Tensor | None
     mean_lengths: dict[str, float]
     per_token: dict[str, Tensor]
+    dummy_passes: list[Pass] = field(default_factory=list)  # each scores one token, which is thrown away
 
     @property
     def tokens_computed(self) -> int:
@@ -42,21 +45,24 @@ class Policy:
     def split(self, examples: list[Example], reference: Reference | None = None) -> list[MicroBatch]:
         """This rank's share of the examples. Every rank gets the same number of micro-batches."""
         groups = [list(example.sequences.values()) for example in examples]
-        shares = pack(groups, self.scorer.layout, ranks.count(), self.max_tokens)[ranks.rank() :: ranks.count()]
+        shares = pack(groups, self.scorer.layout, ranks.count(), self.max_tokens)
         mean_lengths = {
-            name: float(np.mean([example.sequences[name].scored_count for example in examples]))
-            for name in examples[0].sequences
+            name: sum(one.scored_count for example in examples for one in example.branches[name]) / len(examples)
+            for name in examples[0].branches
         }
         stand_in = min(examples, key=lambda example: sum(len(one.tokens) for one in example.sequences.values()))
         device, batches = ranks.device(), []
-        for share in shares:
-            members = [examples[index] for index in share] or [stand_in]
+        for simultaneous in chunks(shares, ranks.count()):
+            by_rank = [[examples[index] for index in share] or [stand_in] for share in simultaneous]
+            members = by_rank[ranks.rank()]
             sequences = sequences_of(members)
+            # Where each sequence is a call of the model, ZeRO-3 needs as many calls from every rank.
+            missing = max(len(sequences_of(others)) for others in by_rank) - len(sequences)
             batch = MicroBatch(
                 members,
-                bool(share),
+                bool(simultaneous[ranks.rank()]),
                 lay_out(sequences, self.scorer.layout, device),
-                segment_offsets(sequences, device),
+                segment_offsets(members, device),
                 {
                     name: on_device(np.array([example.numbers[name] for example in members], np.float32), device)
                     for name in stand_in.numbers
@@ -67,11 +73,13 @@ class Policy:
                     name: on_device(np.concatenate([example.per_token[name] for example in members]), device)
                     for name in stand_in.per_token
                 },
+                lay_out([DUMMY] * missing, "alone", device) if self.scorer.layout == "alone" else [],
             )
             batches.append(batch)
         return batches
 
     def score(self, batch: MicroBatch) -> Scores:
-        logprobs, *values = self.engine.run(partial(self.scorer, passes=batch.passes))
+        columns = self.engine.run(partial(self.scorer, passes=batch.passes + batch.dummy_passes))
+        logprobs, *values = (column[: len(column) - len(batch.dummy_passes)] for column in columns)
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
         return Scores(list(batch.mean_lengths), logprobs, *constants, *values)

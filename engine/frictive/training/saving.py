@@ -1,5 +1,6 @@
 """Writing tensors as they come, so that no rank holds more than one shard of them."""
 
+import copy
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from frictive.data.stops import configured_stops, stop_tokens
 from frictive.errors import UserError
 from frictive.training import ranks
 
@@ -69,6 +71,11 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
         tokenizer.save_pretrained(folder)
     except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
         raise OSError(str(error)) from error
+    if model.can_generate():
+        generation = copy.deepcopy(model.generation_config)
+        if (stops := stop_tokens(tokenizer, generation)) != configured_stops(generation):
+            generation.eos_token_id = stops  # so that it stops where it was trained to
+        generation.to_json_file(folder / "generation_config.json")
     if isinstance(model, PeftModel):
         model.save_pretrained(
             folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False
@@ -76,8 +83,6 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
         return
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
     # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
     layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
     write_shards((item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items()), folder)

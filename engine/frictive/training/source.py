@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
 from frictive.data.encoder import Encoder
+from frictive.data.stops import configured_stops
 from frictive.errors import UserError
 from frictive.training.settings import DEFAULT_MAX_LENGTH
 
@@ -44,15 +45,16 @@ class Source:
         limit = self.positions
         if max_length and max_length > limit:
             raise UserError(f"--max-length {max_length} is more than the {limit} positions of {self.base}.")
-        name = self.adapter if self.adapter and _file(self.adapter, "tokenizer_config.json") else self.base
+        name = self._holder_of("tokenizer_config.json")
         try:
             tokenizer = AutoTokenizer.from_pretrained(name)
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"{name} has no tokenizer that can be read: {_gist(error)}") from None
         if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"{name} needs a tokenizer.json. Save the model's tokenizer into it.")
-        words = self.config.get_text_config().vocab_size
-        return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH), words)
+        text_config = self.config.get_text_config()
+        stops = configured_stops(self.generation_config() or text_config)
+        return Encoder(tokenizer, max_length or min(limit, DEFAULT_MAX_LENGTH), text_config.vocab_size, stops)
 
     @property
     def is_reward_model(self) -> bool:
@@ -73,7 +75,11 @@ class Source:
         return [path for path in files.values() if path]
 
     def generation_config(self) -> Any:
-        return GenerationConfig.from_pretrained(self.base) if _file(self.base, "generation_config.json") else None
+        name = self._holder_of("generation_config.json")
+        try:
+            return GenerationConfig.from_pretrained(name) if _file(name, "generation_config.json") else None
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name} has a generation_config.json that cannot be read: {_gist(error)}") from None
 
     def fingerprint(self) -> str:
         """Changes when the weights or the config do, and not when they move."""
@@ -88,6 +94,10 @@ class Source:
                     while block := file.read(2**24):
                         digest.update(block)
         return digest.hexdigest()
+
+    def _holder_of(self, file: str) -> str:
+        """An adapter's own file comes before its base's."""
+        return self.adapter if self.adapter and _file(self.adapter, file) else self.base
 
 
 def _file(model: str, name: str) -> Path | None:

@@ -62,6 +62,11 @@ def sequences_of(examples: list[Example]) -> list[Sequence]:
     return [sequence for example in examples for sequence in example.sequences.values()]
 
 
-def segment_offsets(sequences: list[Sequence], device: torch.device) -> Tensor:
-    lengths = [length for sequence in sequences for length in (sequence.lead, sequence.scored_count - sequence.lead)]
-    return on_device(np.cumsum([0, *lengths]), device)
+def segment_offsets(examples: list[Example], device: torch.device) -> Tensor:
+    """A sequence and those that continue it count as one, so every example has the same number of segments."""
+    lengths = [0]
+    for example in examples:
+        for branches in example.branches.values():
+            lead = branches[0].lead
+            lengths += [lead, sum(sequence.scored_count for sequence in branches) - lead]
+    return on_device(np.cumsum(lengths), device)
