@@ -158,6 +158,13 @@ def test_a_reply_is_continued_from_where_training_had_it(tokenizer):
     assert tokenizer.decode(opening).endswith("</state>\n")
 
 
+def test_a_template_that_prints_the_arguments_as_they_are_gets_json_text():
+    printed = "{{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments }}{% endfor %}"
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", printed))
+    sequences = Encoder(tokenizer, 2048).conversation(Chat([USER, CALL]))
+    assert scored_text(tokenizer, *sequences.values()) == ['{"a": 40}<|im_end|>\n']
+
+
 def test_tool_calls_that_the_template_would_drop_are_skipped():
     with pytest.raises(UnusableRow, match="no place for tool calls"):
         Encoder(smollm(), 2048).conversation(Chat([USER, CALL]))

@@ -5,6 +5,7 @@ from frictive.data.forms import ChatReplies, TextReplies, said
 from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
+from frictive.teacher.requests import transcript
 
 ASKED = [{"role": "user", "content": "Why?"}]
 YES, NO = said("Yes."), said("No.")
@@ -80,6 +81,20 @@ def test_anthropics_blocks_are_openais_messages():
             *YES,
         ],
         {"tools": [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": schema}}]},
+    )
+
+
+def test_a_judge_reads_the_same_trace_from_either_log():
+    def trace(*turns):
+        return transcript(forms.demonstration(row(messages=[*ASKED, *turns])))
+
+    call = {"id": "1", "function": {"name": "add", "arguments": '{"a":1}'}}
+    use = {"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}
+    openai = trace(said("<think>\nHm.\n</think>\n\n")[0] | {"tool_calls": [call]}, {"role": "tool", "content": "one"})
+    assert '"arguments": {"a": 1}' in openai
+    assert openai == trace(
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, use]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "one"}]},
     )
 
 

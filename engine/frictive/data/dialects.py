@@ -135,7 +135,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UserError(f"{where} has a tool call without a name: {call!r:.80}.")
-    arguments = next(filter(None, map(function.get, ("arguments", "input", "parameters", "args"))), {})
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "input", "parameters", "args"))), {})
     return tool_call(function["name"], arguments, call.get("id"))
 
 

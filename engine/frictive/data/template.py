@@ -39,12 +39,13 @@ class Template:
         # Each probe relies on the answers to those before it.
         self._wants_parts = self._wants_json_text = False
         self._takes_system = {True: True, False: True}  # with a generation prompt, and without
-        self._wants_parts = "(user)" not in self.probe([USER, ASSISTANT])
+        self._wants_parts = "(user)" not in self.probe([USER]) + self.probe([SYSTEM, USER, ASSISTANT])
         self._takes_system = {
             True: "(system)" in self.probe([SYSTEM, USER], open_turn=True),
             False: "(system)" in self.probe([SYSTEM, USER, ASSISTANT]),
         }
-        self._wants_json_text = "(argument)" not in self.probe([USER, CALL], tools=TOOLS)
+        with_object = self.probe([USER, CALL], tools=TOOLS)
+        self._wants_json_text = "(argument)" not in with_object or "{'key': '(argument)'}" in with_object
         self._takes_bare_schemas = "(schema)" in self.probe([USER], open_turn=True, tools=[SCHEMA])
 
         source = self._source({})

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from frictive.data.dialects import as_object, with_arguments
+from frictive.data.dialects import REASONING, as_object, with_arguments
 from frictive.data.messages import Chat
+from frictive.data.reasoning import THINK
 
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 NO_THINKING = {"enable_thinking": False}  # for a chat template
@@ -82,7 +83,8 @@ def transcript(chat: Chat, speakers: Mapping[str, str] = {}) -> str:
     lines = [f"Tools:\n{quoted(as_json(tools))}"] if (tools := chat.options.get("tools")) else []
     for turn in chat.messages:
         calls = [as_json(with_arguments(turn, as_object)["tool_calls"])] if turn.get("tool_calls") else []
-        said = "\n".join([turn["content"], *calls])
+        reasoning = THINK.before + turn[REASONING] + THINK.after if REASONING in turn else ""
+        said = "\n".join([reasoning + turn["content"], *calls])
         name = f" ({as_json(turn['name'])})" if turn.get("name") else ""
         lines.append(f"{speakers.get(turn['role'], turn['role'].capitalize())}{name}:\n{quoted(said)}")
     return "\n".join(lines)
