@@ -39,10 +39,11 @@ def reply(tokenizer, turns, text, max_length=2048, **options):
 @pytest.mark.parametrize("name", ["smollm", "qwen3", "llama3"])
 def test_tokens_are_exactly_the_templates(name):
     tokenizer, rng = smollm() if name == "smollm" else with_template(name), np.random.default_rng(0)
+    encoder = Encoder(tokenizer, 2048)
     for _ in range(40):
         asked, answer = ("x" + "".join(rng.choice([*"ab \n\n$46.<|>é😀"], size=12)) for _ in range(2))
         turns = [SYSTEM, USER | {"content": asked}]
-        sequence = reply(tokenizer, turns, answer)
+        sequence = encoder.chat(Chat(turns), {"": said(answer)})[""]
         assert sequence.tokens.tolist() == tokenizer.apply_chat_template([*turns, *said(answer)])["input_ids"]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         assert sequence.scored.tolist() == [index >= len(prompt) for index in range(len(sequence.tokens))]

@@ -1,6 +1,5 @@
 """Text to tokens, with the tokenizer's own result, and with no way for a message to spell a control token."""
 
-import json
 import re
 from bisect import bisect_right
 from functools import lru_cache
@@ -8,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from frictive.errors import UnusableRow
 
@@ -30,10 +29,9 @@ class Tokens:
         rest = [backend.normalizer] if backend.normalizer else []
         added = backend.get_added_tokens_decoder()
         control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in frame)}
-        description = json.loads(backend.to_str())
-        for token in description["added_tokens"]:
-            token["normalized"] &= token["id"] not in control  # or it would be matched once BREAK is gone
-        self._lenient = Tokenizer.from_str(json.dumps(description))
+        self._lenient = Tokenizer.from_str(backend.to_str())
+        # A token that is matched after normalising would be found once BREAK is gone.
+        self._lenient.add_tokens([_unnormalized(token) for token in control.values() if token.normalized])
         self._lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *rest])
 
         self._control_ids = [i for i in control if i != tokenizer.unk_token_id]
@@ -93,6 +91,11 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     first = int((a[:length] != b[:length]).argmax()) if length else 0
     return first if length and a[first] != b[first] else length
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return AddedToken(token.content, normalized=False, **flags)
 
 
 def any_of(spellings: list[str]) -> re.Pattern[str]:
