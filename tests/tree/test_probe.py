@@ -1,5 +1,7 @@
 """Whatever way the probe picks for an architecture gives the model's own log-probabilities and gradients."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ import plain
 import tiny
 from frictive.data.example import Sequence
 from frictive.errors import UserError
+from frictive.tree import attention
 from frictive.tree.batch import lay_out
 from frictive.tree.probe import probe
+from frictive_kernels import head
 
 WINDOW = {"sliding_window": 24}  # longer than the probe's sequences, shorter than the test's
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -85,3 +89,33 @@ def test_a_head_that_cannot_be_fused_is_left_to_the_model():
     assert (scorer.layout, scorer.head) == ("tree", None)
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
     torch.testing.assert_close(scorer(model, lay_out(sequences, "tree", torch.device("cpu")))[0], theirs)
+
+
+@pytest.mark.parametrize("failure", [TypeError, ValueError, AttributeError, IndexError])
+def test_an_error_in_our_attention_is_raised(monkeypatch, failure):
+    def broken(*_, **__):
+        raise failure("ours")
+
+    monkeypatch.setattr(attention, "suits", broken)
+    with pytest.raises(failure, match="ours"):
+        probe(tiny.model(), 80, torch.device("cpu"))
+
+
+def test_a_wrong_answer_from_our_attention_is_raised(monkeypatch):
+    by_run = attention.by_run
+    monkeypatch.setattr(attention, "suits", lambda *_: False)
+    monkeypatch.setattr(attention, "by_run", functools.wraps(by_run)(lambda *args: by_run(*args).roll(1, 0)))
+    with pytest.raises(RuntimeError, match="tree attention is off by"):
+        probe(tiny.model(), 80, torch.device("cpu"))
+
+
+def test_a_wrong_answer_from_our_head_is_raised(monkeypatch):
+    product = head.product
+    monkeypatch.setattr(head, "product", lambda a, b: 2 * product(a, b))
+    with pytest.raises(RuntimeError, match="fused head is off by"):
+        probe(tiny.model(), 80, torch.device("cpu"))
+
+
+def test_a_model_that_takes_our_mask_for_a_tensor_is_padded():
+    scorer = probe(tiny.model("doge"), 80, torch.device("cpu"))
+    assert (scorer.layout, scorer.why_unshared) == ("padded", "it reads `dtype` of its attention mask")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +31,27 @@ class CannotShare(Exception):
     """The model asks for something that the tree cannot give."""
 
 
+class _MaskWasRead(CannotShare, AttributeError):
+    """It is an AttributeError too, so that `hasattr` works on the stand-in."""
+
+
 @dataclass(frozen=True)
 class Causal:
-    """Stands in for a mask. The model routes it to each layer, which is how a layer's window reaches us."""
+    """Stands in for a mask. The model routes it to each layer, which is how a layer's window reaches us.
+
+    A model that uses it as a tensor cannot share.
+    """
 
     window: int | None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskWasRead(f"it reads `{name}` of its attention mask")
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise CannotShare("it computes with its attention mask")
+
+    __getitem__ = __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
 
 
 def _mask(*, mask_function: Callable, local_size: int | None = None, **_: Any) -> Causal:
@@ -101,8 +117,16 @@ def tree_attention(model: Any) -> Iterator[None]:
         return checkpointer(selected()(layer), *args, **kwargs)
 
     with selected(), ExitStack() as stack:
-        for module in model.modules():
+        for module in _blocks(model):
             for name in CHECKPOINTERS:
                 if name in vars(module):
                     stack.enter_context(replaced(module, name, partial(checkpoint_on_tree, vars(module)[name])))
         yield
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Its modules, without what is inside LoRA's layers: those are most of them, and this runs for each micro-batch."""
+    yield module
+    if "base_layer" not in module._modules:
+        for child in module.children():
+            yield from _blocks(child)

@@ -4,6 +4,7 @@ The config rules out what a short input cannot show. Then a probe compares each 
 """
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -30,22 +31,33 @@ def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
         return _probe(model, longest, device)
 
 
+@torch.no_grad()
+def objection_to_change(model: nn.Module, scorer: Scorer, device: torch.device, change: Callable[[], None]) -> str:
+    """Calls `change`, which alters the model, and says how if that moved its answer by more than rounding."""
+    inner = language_model(model)
+    passes = lay_out(_forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device)
+    before, tolerance = _with_tolerance(inner, lambda: scorer(model, passes)[0])
+    change()
+    return _moved(scorer(model, passes)[0], before, tolerance)
+
+
 def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     inner = language_model(model)
-    config, head, tolerances = inner.config.get_text_config(), _read_head(model, device), []
+    config, head = inner.config.get_text_config(), _read_head(model, device)
     sequences = _forking_sequences(config, is_reward_model(inner))
-    with inner.get_decoder().register_forward_hook(lambda _, __, output: tolerances.append(_tolerance(output[0]))):
-        plain = torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
-    tolerance = max([TOLERANCE.get(inner.dtype, 1e-4), *tolerances])
+    plain, tolerance = _with_tolerance(
+        inner, lambda: torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
+    )
 
     def objection(layout: Layout) -> str:
+        passes = lay_out(sequences, layout, device)
         try:
-            error = (Scorer(layout, head)(model, lay_out(sequences, layout, device))[0] - plain).abs().mean()
+            why = _moved(Scorer(layout, head)(model, passes)[0], plain, tolerance)
         except CannotShare as reason:
             return str(reason)
-        except (TypeError, AttributeError, ValueError, IndexError) as failure:  # it took our stand-in for a tensor
-            return f"it does not run on the tree ({type(failure).__name__}: {failure})"
-        return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
+        if why:
+            Scorer(layout, head, audited=True)(model, passes)  # raises if the fault is ours
+        return why
 
     if why := depends_on_length(config, longest):
         return Scorer("alone", head, why)
@@ -57,6 +69,18 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     if is_reward_model(inner) or (_plain(model, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
         raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
     return Scorer("alone", None if objection("alone") else head, why)
+
+
+def _with_tolerance(inner: Any, score: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    """score(), and the rounding to expect in the precision that it ran in."""
+    tolerances = [TOLERANCE.get(inner.dtype, 1e-4)]
+    with inner.get_decoder().register_forward_hook(lambda _, __, output: tolerances.append(_tolerance(output[0]))):
+        return score(), max(tolerances)
+
+
+def _moved(logprobs: Tensor, expected: Tensor, tolerance: float) -> str:
+    error = (logprobs - expected).abs().mean()
+    return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
 
 
 def _counts_otherwise(model: nn.Module, ids: np.ndarray, device: torch.device) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from frictive.tree.attention import attend
+from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, Pass
 from frictive.tree.interface import CHECKPOINTERS, replaced, tree_attention
 from frictive_kernels.gather import gather_rows
@@ -36,6 +37,7 @@ class Scorer:
     temperature: float = 1.0
     entropy: bool = False
     values: bool = False  # from the model's `value_head`
+    audited: bool = False  # checks our kernels against their formulas, which is slow
 
     def __call__(self, model: nn.Module, passes: list[Pass]) -> Columns:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
@@ -62,11 +64,14 @@ class Scorer:
         linear, head = head_of(inner), self.head
         inputs: dict[str, Any] = {"input_ids": one.input_ids, "attention_mask": one.attention_mask, "use_cache": False}
         if one.runs is not None:
-            inputs |= {"position_ids": one.depths, "attend": partial(attend, runs=one.runs)}
+            inputs |= {
+                "position_ids": one.depths,
+                "attend": partial(audited_attend if self.audited else attend, runs=one.runs),
+            }
 
         def fused(hidden: Tensor) -> Columns:
             assert head
-            logprobs, entropy = head_logprobs(
+            logprobs, entropy = (audited_head_logprobs if self.audited else head_logprobs)(
                 hidden.flatten(0, 1).index_select(0, one.places),
                 linear.weight,
                 one.words,

@@ -1,0 +1,48 @@
+"""Our attention and head, each checked against its plain formula as it runs.
+
+When the probe finds that a model scores differently on the tree, these tell a model that cannot share from a fault in
+our own kernels, which must be raised.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frictive.tree.attention import Attention, Runs, attend
+from frictive_kernels.head import head_logprobs
+
+
+def audited_attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+    output = attend(query, key, value, runs, attention)
+    visible = torch.zeros(len(key), len(key), dtype=torch.bool, device=key.device)
+    for path in runs.paths.split(runs.path_lengths):
+        depths = torch.arange(len(path), device=key.device)
+        behind = depths[:, None] - depths
+        visible[path[:, None], path] = (behind >= 0) & (behind < (attention.window or len(path)))
+    key, value = (tensor.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    scores = _capped(torch.einsum("qhd,khd->hqk", query.float(), key) * attention.scale, attention.softcap)
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    _compare("tree attention", output, torch.einsum("hqk,khd->qhd", weights, value))
+    return output
+
+
+def audited_head_logprobs(hidden: Tensor, weight: Tensor, words: Tensor, rows: Tensor, **head: Any) -> Any:
+    logprobs, entropy = head_logprobs(hidden, weight, words, rows, **head)
+    logits = torch.nn.functional.linear(hidden, weight, head["bias"]).float() * head["scale"]
+    expected = (_capped(logits, head["softcap"]) / head["temperature"]).log_softmax(-1)[rows, words]
+    _compare("fused head", logprobs, expected)
+    return logprobs, entropy
+
+
+def _capped(values: Tensor, softcap: float | None) -> Tensor:
+    return softcap * torch.tanh(values / softcap) if softcap else values
+
+
+def _compare(part: str, ours: Tensor, expected: Tensor) -> None:
+    """The bound allows for bf16. A model whose own values are not finite is no fault of ours."""
+    error = (ours - expected).norm() / expected.norm().clamp(min=1e-30)
+    if expected.isfinite().all() and not error <= 0.02:
+        raise RuntimeError(
+            f"Frictive's {part} is off by {error:.1%} on {ours.device}. This is a bug in Frictive; please report it."
+        )
