@@ -18,7 +18,7 @@ def head_inputs(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Ten
 
 def main(name: str = MODEL) -> list[float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).to(device)
     tokenizer = AutoTokenizer.from_pretrained(name)
     batches = [collate(ROWS[start : start + 2], tokenizer) for start in range(0, 8, 2)]
     batches = [{key: tensor.to(device) for key, tensor in batch.items()} for batch in batches]

@@ -44,7 +44,7 @@ def main(name: str = MODEL) -> list[float]:
         logging_steps=1,
         save_strategy="no",
     )
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
     collator = partial(collate, tokenizer=AutoTokenizer.from_pretrained(name))
     trainer = FAAFTrainer(model, arguments, data_collator=collator, train_dataset=ROWS)
     trainer.train()

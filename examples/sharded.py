@@ -45,7 +45,7 @@ def main(sharding: str, scoring: str, name: str = MODEL) -> list[float]:
     if not distributed.is_initialized():
         distributed.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).to(DEVICE)
     layers = model.get_decoder().layers
     model = WithLoss(model) if scoring == "fused" else model
     if sharding == "fsdp2":

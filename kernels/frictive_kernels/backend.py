@@ -1,4 +1,4 @@
-"""Which implementation a tensor gets, and matrix products that accumulate in fp32 on either."""
+"""Which implementation a tensor gets, and matrix products on either."""
 
 import functools
 from collections.abc import Callable
@@ -54,3 +54,24 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
         total += product(a, b)
+
+
+def matmul(a: Tensor, b: Tensor, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
+    """scale · a @ b + bias, in the operands' type and in one kernel. [M, K], [K, N], [N] -> [M, N]"""
+    if _suits_onednn(a):
+        result = product(a, b) if scale == 1 else product(a, b * scale)
+        return result if bias is None else result.add_(bias)
+    if bias is not None:
+        return torch.addmm(bias, a, b, alpha=scale)
+    return a @ b if scale == 1 else torch.addmm(a.new_empty(()), a, b, beta=0, alpha=scale)
+
+
+def accumulate_matmul(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """total + a @ b, in the operands' type and in place of `total`, which None leaves out."""
+    if total is None:
+        return matmul(a, b)
+    return total.add_(product(a, b)) if _suits_onednn(a) else total.addmm_(a, b)
+
+
+def _suits_onednn(matrix: Tensor) -> bool:
+    return ONEDNN and matrix.is_cpu and matrix.dtype == torch.float32

@@ -1,5 +1,7 @@
 """Copying keys and values along the tree's paths. The way back adds in fp32 and in a fixed order, without atomics."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -34,27 +36,65 @@ def sum_rows_kernel(
     tl.store(out + row * width + columns, total.to(out.dtype.element_ty), mask=columns < width)
 
 
+@dataclass(frozen=True)
+class RowGather:
+    """source -> source[index], with a gradient. [count, D] -> [P, D]
+
+    Every layer gathers by the same index, so what the backward pass needs of it is worked out once.
+    """
+
+    index: Tensor  # int64 [P]
+    count: int
+
+    def __call__(self, source: Tensor) -> Tensor:
+        return _Gather.apply(source, self)
+
+    def gather(self, source: Tensor) -> Tensor:
+        if not uses_triton(source):
+            return source.index_select(0, self.index)
+        out = source.new_empty(len(self.index), source.shape[1])
+        with torch.cuda.device_of(source):
+            gather_rows_kernel[_grid(out)](source.contiguous(), self.index.contiguous(), out, out.shape[1], BLOCK)
+        return out
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """The transpose: row n is the sum of the rows whose index is n. [P, D] -> [count, D]"""
+        if not uses_triton(rows):
+            total = rows.new_zeros(self.count, rows.shape[1], dtype=torch.float32)
+            return total.index_add_(0, self.index, rows.float()).to(rows.dtype)
+        out = rows.new_empty(self.count, rows.shape[1])
+        with torch.cuda.device_of(rows):
+            sum_rows_kernel[_grid(out)](rows.contiguous(), *self._inverse, out, out.shape[1], BLOCK)
+        return out
+
+    @cached_property
+    def _inverse(self) -> tuple[Tensor, Tensor]:
+        """The positions in `index`, sorted by the row that they name, and where each row's begin."""
+        ascending, order = self.index.sort(stable=True)
+        return order, torch.searchsorted(ascending, torch.arange(self.count + 1, device=self.index.device))
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, rows: RowGather) -> Tensor:
+        ctx.rows = rows
+        return rows.gather(source)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.rows.sum(grad), None
+
+
 @operator("gather_rows")
 def gather_rows(source: Tensor, index: Tensor) -> Tensor:
-    """source[index]. [N, D], int64 [P] -> [P, D]"""
-    if not uses_triton(source):
-        return source.index_select(0, index)
-    out = source.new_empty(len(index), source.shape[1])
-    gather_rows_kernel[_grid(out)](source.contiguous(), index.contiguous(), out, out.shape[1], BLOCK)
-    return out
+    """`RowGather` as an operator, for code that may be compiled."""
+    return RowGather(index, len(source)).gather(source)
 
 
 @operator("sum_rows")
 def sum_rows(source: Tensor, index: Tensor, count: int) -> Tensor:
-    """The transpose of `gather_rows`: row n is the sum of the rows whose index is n. [P, D], [P] -> [count, D]"""
-    if not uses_triton(source):
-        total = source.new_zeros(count, source.shape[1], dtype=torch.float32)
-        return total.index_add_(0, index, source.float()).to(source.dtype)
-    ascending, order = index.sort(stable=True)
-    offsets = torch.searchsorted(ascending, torch.arange(count + 1, device=index.device))
-    out = source.new_empty(count, source.shape[1])
-    sum_rows_kernel[_grid(out)](source.contiguous(), order, offsets, out, out.shape[1], BLOCK)
-    return out
+    """`RowGather.sum` as an operator."""
+    return RowGather(index, count).sum(source)
 
 
 def _grid(out: Tensor) -> tuple[int, int]:

@@ -108,7 +108,7 @@ def test_a_mistake_in_the_file_is_named(text, message):
 def test_what_deepspeed_refuses_is_one_message():
     config = read('{"zero_optimization": {"stage": 2, "overlap": true}}')
     with pytest.raises(UserError, match=r"DeepSpeed refuses it \(overlap: Extra"):
-        deepspeed_config.complete(config, Settings(), whole=True, steps=1, ranks=1, hidden=8, sub_group=8)
+        deepspeed_config.complete(config, Settings(), whole=True, steps=1, ranks=1, hidden=8, device="cpu")
 
 
 @pytest.mark.parametrize(

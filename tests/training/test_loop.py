@@ -150,3 +150,13 @@ def test_bf16_starts_at_one_and_learns(flags, case):
     losses = launch.curve(launch.train(**flags[case] | {"precision": "bf16", "batch_size": 13}))
     assert losses[0] == pytest.approx(1, abs=0.05)
     assert losses[-1] < 0.8
+
+
+def test_stage_0_in_bf16_takes_the_first_step_of_stage_3(flags, llama):
+    def update(case):
+        changes = {"precision": "bf16", "max_steps": 1, "learning_rate": 0.05, "weight_decay": 1.0}
+        trained = AutoModelForCausalLM.from_pretrained(launch.train(output_dir=case, **flags[case] | changes) / "model")
+        return trained.model.layers[0].mlp.up_proj.weight - start.model.layers[0].mlp.up_proj.weight
+
+    start = AutoModelForCausalLM.from_pretrained(llama)
+    assert (update("stage 0") - update("defaults")).abs().median() < 1e-3

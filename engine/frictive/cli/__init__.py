@@ -33,12 +33,25 @@ def main(arguments: list[str] | None = None) -> None:
         if not arguments or arguments[0] not in COMMANDS:
             raise UserError(f"Name a command.\n{USAGE}")
         collect_rarely()
+        use_expandable_segments()
         importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
 
 
 def collect_rarely() -> None:
     """Importing the libraries makes a million objects that never die, and each full collection walks them all."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
+
+
+def use_expandable_segments() -> None:
+    """The plan fills most of a GPU with tensors whose shapes change, which would fragment fixed segments.
+
+    torch reads this when it first uses the GPU. The user's own settings of the allocator stay.
+    """
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch takes the first that is set
+    name = next((name for name in names if name in os.environ), names[0])
+    chosen = os.environ.get(name, "")
+    if "expandable_segments" not in chosen:
+        os.environ[name] = ",".join(filter(None, [chosen, "expandable_segments:True"]))
 
 
 @contextmanager

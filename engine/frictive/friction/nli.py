@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from frictive.data.chunks import chunks
 from frictive.errors import UserError
 from frictive.friction.contexts import Context
-from frictive.training import cpu, ranks
+from frictive.training import cpu, pretrained, ranks
 from frictive.training.source import Source
 
 PUSHBACK = ("The speaker has doubts.", "Something is wrong.")
@@ -49,12 +49,14 @@ class NLI:
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
-        logging.disable_progress_bar()
+        source = self._source
         try:
-            model = AutoModelForSequenceClassification.from_pretrained(self._source.base, device_map=ranks.device())
-            tokenizer = AutoTokenizer.from_pretrained(self._source.base, truncation_side="left")
+            model = pretrained.load(
+                AutoModelForSequenceClassification, source.base, source.config, device_map=ranks.device()
+            )
+            tokenizer = AutoTokenizer.from_pretrained(source.base, truncation_side="left", trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise UserError(f"{self._source.base} cannot be loaded: {error!s:.300}") from None
+            raise UserError(f"{source.base} cannot be loaded: {error!s:.300}") from None
         cpu.tune(model.eval().requires_grad_(False))
         return model, tokenizer
 

@@ -24,6 +24,7 @@ SAME_AS_FLAG = {
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 ADAM_PARAMS = ("lr", "weight_decay", "betas", "eps", "adam_w_mode", "torch_adam", "fused", "foreach")
 ADAM_FIXED = {"bias_correction": True, "amsgrad": False, "maximize": False, "fp32_optimizer_states": True}
+SUB_GROUP = {"cuda": 10**8, "cpu": 2**22}  # weights that the optimiser updates at once; a CPU's stay in its cache
 NO_CLIPPING = 1e30  # rather than 0, with which ZeRO stage 0 reports no gradient norm
 
 
@@ -107,25 +108,27 @@ def adam_options(config: Config) -> dict[str, Any]:
 
 
 def complete(
-    config: Config, settings: Settings, *, whole: bool, steps: int, ranks: int, hidden: int, sub_group: int
+    config: Config, settings: Settings, *, whole: bool, steps: int, ranks: int, hidden: int, device: str
 ) -> Config:
     """What DeepSpeed is given. `whole` says that every rank keeps all the weights gathered."""
     if not whole:
         _check_shardable(config)
+    on_gpu = device == "cuda"
     if explicit(config, "zero_optimization.stage") == 3:
         ours = dict.fromkeys(
             ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "sub_group_size"), "auto"
         )
-        # On one rank a reduce-scatter only copies, where an all-reduce works in place.
-        scatter = ranks > 1 or bool(explicit(config, "zero_optimization.zero_quantized_gradients"))
+        # On one CPU rank a reduce-scatter only copies, where an all-reduce works in place.
+        scatter = on_gpu or ranks > 1 or bool(explicit(config, "zero_optimization.zero_quantized_gradients"))
         defaults = ours | {"memory_efficient_linear": not whole, "reduce_scatter": scatter}
+        defaults |= {"contiguous_gradients": not on_gpu}  # a reduce-scatter does not use that copy of them
         config = config | {"zero_optimization": defaults | config["zero_optimization"]}
     autos = {
         "reduce_bucket_size": max(hidden**2, 2**22),
         "stage3_prefetch_bucket_size": max(int(0.9 * hidden**2), 2**22),
         "stage3_param_persistence_threshold": 2**40 if whole else 10 * hidden,
         "stage3_max_reuse_distance": 0,  # otherwise DeepSpeed's bookkeeping stalls the second step of a LoRA run
-        "sub_group_size": sub_group,
+        "sub_group_size": SUB_GROUP[device],
         "warmup_min_lr": 0,
         "warmup_max_lr": settings.learning_rate,
         "warmup_num_steps": max(1, settings.warmup_steps),

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from frictive.errors import UserError
+from frictive.training import ranks, zero3_gradients
 from frictive.training.deepspeed_config import Config
+from frictive.training.flat_parameters import FlatParameter
 from frictive.training.saving import weights_of
 from frictive.training.settings import Settings
 from frictive.training.sharding import Root, deepspeed, gathered, own_slice, shape
@@ -25,6 +27,11 @@ class Frozen:
     def __init__(self, root: Root, config: Config) -> None:
         self.model, self._unhooked = root.model, root.unhooked
         self._engine: Any = _initialize(root, config) if any(True for _ in root.parameters()) else root
+
+    @property
+    def copies(self) -> list[nn.Module]:
+        """The model, and the twin with the same weights that `run_alone` uses if they are sharded."""
+        return [self.model] if self._unhooked is None else [self.model, self._unhooked]
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
         """work(model)"""
@@ -50,9 +57,12 @@ class Frozen:
 class Engine(Frozen):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
         self.model, self._unhooked = root.model, root.unhooked
-        self._trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._trained = root.trained
         groups = [
-            {"params": [p for p in self._trained.values() if (len(shape(p)) > 1) == matrices], "weight_decay": decay}
+            {
+                "params": [flat.parameter for flat in self._trained if flat.holds_matrices == matrices],
+                "weight_decay": decay,
+            }
             for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         self._adam = torch.optim.AdamW(
@@ -61,6 +71,10 @@ class Engine(Frozen):
         kind = "constant_with_warmup" if settings.lr_schedule == "constant" else settings.lr_schedule
         schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, settings.warmup_steps, steps)
         self._engine = _initialize(root, config, optimizer=self._adam, lr_scheduler=schedule)
+        if not self._engine.zero_optimization():
+            self._undo_dummy_step()
+        elif self._engine.zero_optimization_stage() == 3 and self._engine.device.type == "cuda":
+            zero3_gradients.streamline(self._engine.optimizer, config)
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient the sum, over ranks, of each one's loss."""
@@ -69,6 +83,8 @@ class Engine(Frozen):
     def step(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if fp16 overflowed and its scale was lowered."""
         self._engine.step()
+        for flat in self._trained:
+            flat.update_members()
         if self._engine.was_step_applied():
             return float(self._engine.get_global_grad_norm())
         return None if self._engine.fp16_enabled() else torch.nan
@@ -90,21 +106,29 @@ class Engine(Frozen):
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """Each weight in fp32 and AdamW's moments of it, whole, whatever the ZeRO stage and the number of ranks."""
         self._link_moments()
-        for name, parameter in self._trained.items():
+        for flat in self._trained:
             for kind in ("master", *MOMENTS):
-                yield f"{name}/{kind}", self._whole(parameter, kind)
+                for name, value in zip(flat.members, self._of_members(flat, kind), strict=True):
+                    yield f"{name}/{kind}", value
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """To save. An adapter's are the fp32 masters, since 16 bits can round away much of a small update."""
-        adapter = isinstance(self.model, PeftModel)
-        return weights_of(self.model, (lambda p: self._whole(p, "master").cpu().clone()) if adapter else gathered)
+        if not isinstance(self.model, PeftModel):
+            yield from weights_of(self.model, gathered)
+            return
+        masters: dict[Tensor, Tensor] = {}
+        for flat in self._trained:
+            masters.update(zip(flat.members.values(), self._of_members(flat, "master"), strict=True))
+        yield from weights_of(self.model, masters.__getitem__)
 
     def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
         """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
         self._link_moments()
-        for name, parameter in self._trained.items():
+        for flat in self._trained:
+            parameter = flat.parameter
             for kind in ("master", *MOMENTS):
-                value = read(f"{name}/{kind}", shape(parameter))
+                parts = [read(f"{name}/{kind}", size) for name, size in zip(flat.members, flat.shapes, strict=True)]
+                value = torch.cat([part.flatten() for part in parts]) if flat.owners else parts[0]
                 if not self._engine.zero_optimization():
                     self._unsharded(parameter, kind).data.copy_(value)
                 else:
@@ -112,6 +136,7 @@ class Engine(Frozen):
                 if kind == "master":
                     with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                         parameter.data.copy_(value)
+                        flat.update_members()
         for state in self._adam.state.values():
             state["step"].fill_(counters["updates"])
         for group, rate in zip(self._adam.param_groups, counters["learning_rates"], strict=True):
@@ -119,6 +144,11 @@ class Engine(Frozen):
         self._engine.lr_scheduler.load_state_dict(counters["schedule"])
         if scaler := self._loss_scaler():
             vars(scaler).update(counters["loss_scaler"])
+
+    def _of_members(self, flat: FlatParameter, kind: str) -> list[Tensor]:
+        """Each in a tensor of its own, on the first rank's CPU."""
+        parts = flat.split(self._whole(flat.parameter, kind))
+        return [part.to("cpu" if ranks.rank() == 0 else "meta", copy=True) for part in parts]
 
     def _whole(self, parameter: Tensor, kind: str) -> Tensor:
         if kind != "master" and not any(self._adam.state.values()):  # fp16 has overflowed in every step so far
@@ -131,6 +161,13 @@ class Engine(Frozen):
         halves, masters = (chain(*getattr(wrapper, name, [])) for name in ("fp16_groups", "fp32_groups"))
         master = dict(zip(halves, masters, strict=True)).get(parameter, parameter)
         return master if kind == "master" else self._adam.state[master].get(kind, torch.zeros_like(master))
+
+    def _undo_dummy_step(self) -> None:
+        """In 16 bits without ZeRO, DeepSpeed takes a step at start-up, which decays the weights and counts in AdamW."""
+        for state in self._adam.state.values():
+            state["step"].zero_()
+        for flat in self._trained:
+            self._unsharded(flat.parameter, "master").data.copy_(flat.parameter.data)
 
     def _link_moments(self) -> None:
         """ZeRO 1 and 2 link only the first parameter group's moments to its weights."""

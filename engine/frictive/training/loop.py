@@ -64,13 +64,17 @@ class Loop:
         with torch.no_grad():
             return {f"eval_{name}": value for name, value in self.feed.evaluate(data, self).items()}
 
-    def idle_step(self) -> None:
-        """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
+    def idle_pass(self) -> None:
+        """A forward and a backward pass that add nothing to the gradient."""
         blank = Example(0, "", {"": Sequence(np.ones(2, np.int32), np.array([False, True]))})
         for batch in self.policy.split([blank]):
             scores = self.policy.score(batch)
             outputs = [column for column in (scores.token_logprobs, scores.token_values) if column is not None]
             self.engine.backward(torch.cat(outputs).sum() * 0)
+
+    def idle_step(self) -> None:
+        """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
+        self.idle_pass()
         self.engine.step()
 
     def measure(self, step: Step, *, learn: bool) -> Metrics:

@@ -7,6 +7,8 @@ import torch
 from frictive.training import ranks
 from frictive_kernels.backend import product
 
+LONG_ENOUGH = 2e-3  # seconds, for a product to time the device and not its launch
+
 
 class Meter:
     def __init__(self, flops_per_token: float) -> None:
@@ -24,10 +26,13 @@ class Meter:
 def _product_rate() -> float:
     """FLOP/s in a large matrix product, measured: in bf16 on a GPU, and in fp32 on a CPU."""
     device = ranks.device()
-    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
-    matrix, seconds = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype), []
-    for _ in range(4):
-        began = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - began)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    for size in (768, 2048, 8192):
+        matrix, seconds = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype), []
+        for _ in range(4):
+            began = time.perf_counter()
+            product(matrix, matrix)[0, 0].item()
+            seconds.append(time.perf_counter() - began)
+        if device.type == "cpu" or min(seconds) > LONG_ENOUGH:
+            break
     return 2 * size**3 / min(seconds)

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from torch import nn
@@ -14,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIF
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from frictive.errors import UserError
-from frictive.training import deferred, lora, ranks
+from frictive.training import deferred, lora, pretrained, ranks
 from frictive.training.settings import Settings
 from frictive.training.source import Source
 from frictive.tree.scoring import language_model
@@ -37,27 +36,22 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
 
     With `on_disk` its weights are deferred. With `reward_pad`, the padding token, it is a reward model.
     """
-    transformers.logging.disable_progress_bar()
     config = copy.deepcopy(source.config)
     if reward_pad is not None:
         config.num_labels, config.get_text_config().pad_token_id = 1, reward_pad
     kind = architecture(config, reward_pad is not None)
     if kind.config_class is type(config.get_text_config()):  # the language model of a multimodal checkpoint
         config = config.get_text_config()
-    # SDPA, the default, would leave out a soft cap on attention.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    options = {"config": config, "dtype": dtype, "attn_implementation": "eager" if capped else None}
+    options = {"dtype": dtype, "output_loading_info": True}
     try:
         if on_disk:
             weights = deferred.state_dict(source.weight_files())
-            model, report = kind.from_pretrained(None, state_dict=weights, output_loading_info=True, **options)
+            model, report = pretrained.load(kind, None, config, state_dict=weights, **options)
             model.name_or_path = model.config.name_or_path = source.base
             if model.can_generate():
                 model.generation_config = source.generation_config() or model.generation_config
         else:
-            model, report = kind.from_pretrained(
-                source.base, device_map=ranks.device(), output_loading_info=True, **options
-            )
+            model, report = pretrained.load(kind, source.base, config, device_map=ranks.device(), **options)
         if missing := sorted(set(report["missing_keys"]) - {"score.weight"}):
             raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
         saved_whole = source.adapter and PeftConfig.from_pretrained(source.adapter).modules_to_save
@@ -79,10 +73,7 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
         model = lora.merge(model).requires_grad_()
     elif settings.lora_r and not source.adapter:
         model = lora.add(model, settings, reward_pad is not None)
-    lora.scale_early(model)
-    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    for layer in layers[: settings.checkpointed_layers or 0]:  # the first, since the last are needed again soonest
-        _checkpoint(layer)
+    checkpoint_layers(model, settings.checkpointed_layers or 0)
     return model.eval()
 
 
@@ -104,10 +95,12 @@ def add_value_head(model: nn.Module) -> None:
         nn.init.zeros_(parameter)
 
 
-def _checkpoint(layer: Any) -> None:
-    """`transformers` checkpoints only in training mode."""
-    layer.checkpoint_fn = partial(checkpoint, use_reentrant=False)  # under this name the tree finds it
-    layer.forward = partial(_checkpointed, layer)
+def checkpoint_layers(model: nn.Module, count: int) -> None:
+    """The first layers, since the last are needed again soonest. `transformers` checkpoints only in training mode."""
+    layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers[:count]:
+        layer.checkpoint_fn = partial(checkpoint, use_reentrant=False)  # under this name the tree finds it
+        layer.forward = partial(_checkpointed, layer)
 
 
 def _checkpointed(layer: Any, *args: Any, **kwargs: Any) -> Any:

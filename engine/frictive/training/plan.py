@@ -14,7 +14,6 @@ MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faste
 WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
 # A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
 WHOLE_SHARE = {"cuda": 0.4, "cpu": 0.1}
-SUB_GROUP = {"cuda": 10**8, "cpu": 2**22}  # weights that the optimiser updates at once; a CPU's stay in its cache
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,10 @@ class Plan:
 
     def _bytes_per_token(self) -> int:
         size, b = self.size, self.itemsize
-        normalised = 2 * size.hidden + (size.queries + size.keys) * size.qk_norm
-        norms = normalised * (4 if size.lora else 4 + b)
+        normalised = size.norms * size.hidden + (size.queries + size.keys) * size.qk_norm
+        # Liger's norm keeps only its input, and its gate only the two projections. Plain ones keep each step between.
+        fused = self.machine.device == "cuda" and _has_fused_layers(size.family)
+        norms = normalised * (b if fused else 4 if size.lora else 4 + b)
         flash = self.machine.device == "cuda" and b == 2
         gathered = KEPT_GATHER["flash" if flash else "by_run"] * size.queries  # the most keys and values that are kept
         if self.machine.device == "cpu":  # the usual amount, since a CPU's plan leaves more spare
@@ -112,10 +113,16 @@ class Plan:
         attention = b * (
             size.hidden + (2 if flash else 3) * size.queries + gathered
         )  # dense attention copies its output
-        mlp = b * (3 * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
+        mlp = b * ((2 if fused else 3) * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
         layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
-        backward = b * 2 * size.mlp + 12 * size.hidden
+        backward = b * (size.mlp + 2 * size.hidden) if fused else b * 2 * size.mlp + 12 * size.hidden
         return max(kept, 1) * layer + self.checkpointed_layers * b * size.hidden + backward
+
+
+def _has_fused_layers(family: str) -> bool:
+    from frictive.training import fused_layers  # it imports Liger, which a CPU does not need
+
+    return fused_layers.supports(family)
 
 
 def offloads(ds: Config, what: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from frictive.training import deferred, ranks
+from frictive.training import deferred, flat_parameters, linear, ranks
 from frictive.training.deepspeed_config import Config
 
 # Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
@@ -29,6 +29,7 @@ class Root(nn.Module):
     """The module that DeepSpeed is given. ZeRO-3 gathers weights only within its forward."""
 
     model: nn.Module
+    trained: list[flat_parameters.FlatParameter]
     unhooked: nn.Module | None = None
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, *, whole: bool) -> None:
@@ -37,22 +38,31 @@ class Root(nn.Module):
         It then gathers once a step, with no hook on any layer, and a frozen base is never sent at all.
         """
         super().__init__()
+        linear.fuse(model, share_inputs=whole)
         if whole:
             vars(self)["model"] = model
-            for index, parameter in enumerate(p for p in model.parameters() if p.requires_grad):
+            for parameter in (p for p in model.parameters() if p.requires_grad):
                 parameter.data = parameter.data.to(dtype)
-                self.register_parameter(f"weight{index}", parameter)
+            self.trained = flat_parameters.small_ones_together(model)
+            for index, flat in enumerate(self.trained):
+                self.register_parameter(f"weight{index}", flat.parameter)
         else:
             self.model = model
             _Sharder(model, dtype, config)
+            self.trained = flat_parameters.each_alone(model)
             # The same weights in modules that DeepSpeed will not hook.
             vars(self)["unhooked"] = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
-            # Ranks route to different experts, and would wait for each other's gathers.
             for module in model.modules():
+                if linear.is_plain_lora(module):  # it computes with its children's weights, and does not call them
+                    for parameter in module.parameters():
+                        deepspeed.zero.register_external_parameter(module, parameter)
+                # Ranks route to different experts, and would wait for each other's gathers.
                 if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
                     deepspeed.utils.set_z3_leaf_module(module, True)
 
     def forward(self, work: Callable[[nn.Module], T]) -> T:
+        for flat in self.trained:
+            flat.route_gradients()
         return work(self.model)
 
 

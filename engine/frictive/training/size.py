@@ -1,14 +1,13 @@
 """What of a model's shape decides its memory, read from its config alone."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from frictive.errors import UserError
+from frictive.training import pretrained
 from frictive.training.models import architecture
 from frictive.training.settings import Settings
 
@@ -28,14 +27,15 @@ class Size:
     keys: int
     mlp: int  # the width that one token passes through
     qk_norm: bool
+    norms: int  # of the hidden state, in a layer
+    family: str
     lora: bool
     trains_mlp: bool
 
     @classmethod
     def of(cls, config: Any, settings: Settings) -> "Size":
         kind, text = architecture(config), config.get_text_config()
-        with torch.device("meta"):
-            model = kind._from_config(copy.deepcopy(text if kind.config_class is type(text) else config))
+        model = pretrained.on_meta(kind, text if kind.config_class is type(text) else config)
         sizes = [parameter.numel() for parameter in model.parameters()]
         targets = tuple(f".{target}" for target in settings.lora_targets)
         adapted = {
@@ -58,6 +58,10 @@ class Size:
         routed = first("num_experts_per_tok") * (first("moe_intermediate_size", "intermediate_size") + hidden)
         used = first("num_experts_per_tok") / (first("num_experts", "num_local_experts", "n_routed_experts") or 1)
         ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        hidden_norms = sum(
+            "Norm" in type(module).__name__ and not name.endswith(("q_norm", "k_norm"))
+            for name, module in model.get_decoder().named_modules()
+        )
         return cls(
             weights=sum(sizes) + sum(adapted.values()),
             trained=sum(adapted.values()) if settings.lora_r else sum(sizes),
@@ -76,6 +80,8 @@ class Size:
             keys=(first("num_key_value_heads") or heads) * head_size,
             mlp=routed + first("shared_expert_intermediate_size") or first("intermediate_size") or 8 * hidden,
             qk_norm=any(name.endswith("q_norm") for name, _ in model.named_modules()),
+            norms=max(1, hidden_norms // text.num_hidden_layers),
+            family=text.model_type,
             lora=settings.lora_r > 0,
             trains_mlp=not settings.lora_r or any(not name.endswith(ATTENTION_INPUTS) for name in adapted),
         )

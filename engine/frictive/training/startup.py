@@ -17,13 +17,14 @@ from frictive.data.example import Example
 from frictive.methods import Online
 from frictive.training import cpu, deepspeed_config, lora, models, ranks
 from frictive.training.engine import Engine, Frozen
+from frictive.training.fusing import fuse_layers
 from frictive.training.generation import FromServer, in_process
 from frictive.training.job import Job
 from frictive.training.loop import Feed, Loop
 from frictive.training.meter import Meter
 from frictive.training.offline import Rows
 from frictive.training.online import Rollouts
-from frictive.training.plan import GIB, SUB_GROUP, Machine, Plan, choose
+from frictive.training.plan import GIB, Machine, Plan, choose
 from frictive.training.policy import MicroBatch, Policy
 from frictive.training.rating import RewardModel
 from frictive.training.reference import Cache, Reference
@@ -82,7 +83,14 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
         feed = Rollouts(
             job, online, policy, generate, raters, partial(_as_reference, policy, second) if online.beta else None
         )
-    return Loop(job.method, engine, policy, feed, Meter(plan.flops(1))), {
+    loop = Loop(job.method, engine, policy, feed, Meter(plan.flops(1)))
+    # ZeRO-3 prefetches weights in the order of a pass that it has recorded. If that pass had no backward half, as
+    # the probe's and a reference's have not, every backward pass discards the record. Here the first discards it,
+    # and the second is recorded for good.
+    for _ in range(0 if plan.whole else 2):
+        loop.idle_pass()
+    return loop, {
+        "device": ranks.device().type,
         "deepspeed": ds,
         "max_tokens": policy.max_tokens,
         "checkpointed_layers": plan.checkpointed_layers,
@@ -131,17 +139,19 @@ def _plan(job: Job, size: Size) -> Plan:
 
 def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
     counts = {"steps": len(job.steps), "ranks": ranks.count(), "hidden": plan.size.hidden}
-    sub_group = SUB_GROUP[plan.machine.device]
-    return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, sub_group=sub_group, **counts)
+    return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, device=plan.machine.device, **counts)
 
 
 def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
-    cpu.tune(engine.model)
     with torch.no_grad():
         scorer = engine.run(partial(probe, longest=job.tokens[0], device=ranks.device()))
     engine.release()
     if scorer.why_unshared:
         console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
+    if ranks.device().type == "cuda":
+        fuse_layers(engine, scorer)
+    else:
+        cpu.keep_freed_memory()
     fused = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))
     return Policy(engine, scorer, plan.max_tokens if fused else plan.tokens_with_full_logits)
 

@@ -4,7 +4,7 @@ import inspect
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -15,13 +15,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.utils import is_flash_attn_2_available
 
 from frictive.tree.attention_cpu import cpu_attention, suits
-from frictive_kernels.gather import gather_rows
+from frictive_kernels.gather import RowGather
 
 FLASH_ATTN = is_flash_attn_2_available()  # version 4 has the same package name, and other functions
 QUERY_BLOCK = 256
 # Gathered keys and values may be this many times the queries' size, a fraction of what a layer keeps anyway. Past it
 # they are gathered part by part, and again for the backward pass, so memory does not grow with branches × prefix.
-KEPT_GATHER = {"flash": 2, "by_run": 6}  # flash attention costs little to repeat
+KEPT_GATHER = {"flash": 3, "by_run": 6}  # flash attention costs little to repeat
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,30 @@ class Runs:
     path_offsets: Tensor  # int32 [runs + 1]
     run_lengths: list[int]
     path_lengths: list[int]
-    masks: dict[tuple, Tensor] = field(default_factory=dict)  # made by one layer, used by all
+    nodes: int  # in the whole tree
+    # These are made by one layer and used by all.
+    masks: dict[tuple, Tensor] = field(default_factory=dict)
+    _parts: dict[int, list["Runs"]] = field(default_factory=dict)
 
-    def parts(self, keys: int) -> Iterator["Runs"]:
+    @cached_property
+    def along_paths(self) -> RowGather:
+        return RowGather(self.paths, self.nodes)
+
+    def parts(self, keys: int) -> list["Runs"]:
         """Consecutive runs, with paths of up to this many nodes in all."""
+        if keys not in self._parts:
+            self._parts[keys] = list(self._split(keys))
+        return self._parts[keys]
+
+    def _split(self, keys: int) -> Iterator["Runs"]:
         ends, first = [0, *accumulate(self.path_lengths)], 0
         while first < len(self.run_lengths):
             last = max(first + 1, bisect_right(ends, ends[first] + keys) - 1)
             run_offsets, path_offsets = (x[first : last + 1] - x[first] for x in (self.run_offsets, self.path_offsets))
             lengths = self.run_lengths[first:last], self.path_lengths[first:last]
-            yield Runs(self.paths[ends[first] : ends[last]], run_offsets, path_offsets, *lengths, self.masks)
+            yield Runs(
+                self.paths[ends[first] : ends[last]], run_offsets, path_offsets, *lengths, self.nodes, self.masks
+            )
             first = last
 
 
@@ -60,19 +74,19 @@ def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
     """[nodes, heads, D], [nodes, kv heads, D], [nodes, kv heads, Dv] -> [nodes, heads, Dv]"""
     if torch.is_autocast_enabled(query.device.type):  # norms and RoPE leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if suits(query, key, value, sum(runs.run_lengths)) and not (attention.softcap or attention.dropout):
+    if suits(query, key, value, runs.nodes) and not (attention.softcap or attention.dropout):
         tree = (runs.paths, runs.path_offsets, runs.run_offsets)
         return cpu_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
     backend = flash if _suits_flash(query, value, attention) else by_run
 
     def along_paths(runs: Runs, query: Tensor, *pair: Tensor) -> Tensor:
-        key, value = (gather_rows(x.flatten(1), runs.paths).unflatten(1, x.shape[1:]) for x in pair)
+        key, value = (runs.along_paths(x.flatten(1)).unflatten(1, x.shape[1:]) for x in pair)
         return backend(query, key, value, runs, attention)
 
-    allowed = KEPT_GATHER[backend.__name__] * query.numel() // (key[0].numel() + value[0].numel())
+    allowed = KEPT_GATHER[backend.__name__] * query.numel() // ((key.numel() + value.numel()) // len(key))
     if len(runs.paths) <= allowed:
         return along_paths(runs, query, key, value)
-    parts = list(runs.parts(allowed))
+    parts = runs.parts(allowed)
     pieces = zip(parts, query.split([sum(part.run_lengths) for part in parts]), strict=True)
     again = partial(checkpoint, along_paths, use_reentrant=False, preserve_rng_state=attention.dropout > 0)
     return torch.cat([again(part, queries, key, value) for part, queries in pieces])
@@ -93,11 +107,11 @@ def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Atte
             window_size=window,
             softcap=attention.softcap or 0.0,
         )
-    return _varlen(*problem, scale=attention.scale, window_size=window)  # type: ignore[return-value]
+    return torch_varlen(*problem, scale=attention.scale, window_size=window)  # type: ignore[return-value]
 
 
 # torch 2.11 takes grouped heads without being told.
-_varlen = (
+torch_varlen = (
     partial(varlen_attn, enable_gqa=True) if "enable_gqa" in inspect.signature(varlen_attn).parameters else varlen_attn
 )
 

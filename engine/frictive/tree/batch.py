@@ -91,4 +91,5 @@ def _runs(tree: _native.Tree, device: torch.device) -> Runs:
         on_device(tree.path_offsets.astype(np.int32), device),
         np.diff(tree.run_offsets).tolist(),
         np.diff(tree.path_offsets).tolist(),
+        len(tree.tokens),
     )
