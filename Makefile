@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test test-docs test-install lint bench gpu-check
+.PHONY: run test test-cuda test-docs test-install lint bench gpu-check
 
 run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# On the simulated GPU, or on the real one if there is one.
+test-cuda: $(READY)
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m simulated_gpu $(BIN)/pytest -m cuda --numprocesses 2 --dist loadfile
 
 test-docs: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m docs --numprocesses 2

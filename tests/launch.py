@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import simulated_gpu
 import tiny
 from frictive.cli import main
 
@@ -36,7 +37,7 @@ def refusal(capsys, *arguments, **flags):
 
 
 def on_two_ranks(script, *arguments):
-    if torch.cuda.device_count() == 1:
+    if torch.cuda.device_count() == 1 and not simulated_gpu.installed():
         pytest.skip("needs two GPUs, or none")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -114,6 +114,7 @@ def test_entropy_is_the_mean_over_an_examples_scored_tokens():
     torch.testing.assert_close(out.metrics["entropy"], expected)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(("backend", "frozen"), [("inductor", False), ("aot_eager", True)])
 def test_they_compile_as_one_graph(backend, frozen):
     def total(hidden, weight, targets, reference, old):

@@ -13,6 +13,7 @@ from triton.compiler import ASTSource
 
 from frictive_kernels import gather, segments, tiles_triton
 
+pytestmark = pytest.mark.compiles
 INDICES = {"words", "offsets", "index", "order"}
 SCALARS = {"start": "i32", "width": "i32", "outer": "fp32", "inner": "fp32"}
 OPTIONAL = {"bias", "inner", "moments", "tilts", "reference"}

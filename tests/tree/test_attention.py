@@ -1,16 +1,16 @@
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
+import simulated_gpu
 import tiny
 from frictive.data.example import Sequence
 from frictive.tree import attention, attention_cpu
 from frictive.tree.attention import Attention, attend
 from frictive.tree.batch import lay_out
+from simulated_gpu import cuda_only
 
 
 def forest(branches, prefix, device=tiny.DEVICE):
@@ -38,39 +38,20 @@ def dense(query, key, value, sees, depths, options):
     return masked(query, key, value, sees & near, options.scale, options.softcap)
 
 
-def flash_attn_varlen_func(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False,
-    window_size=(-1, -1), softcap=0.0,
-):  # fmt: skip
-    """flash-attn's signature, and what its documentation says that it computes."""
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and causal and not dropout_p and window_size[1] == 0
-    assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
-    pieces = [
-        x.tensor_split(ends[1:-1].tolist()) for x, ends in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))
-    ]
-    outputs = []
-    for query, key, value in zip(*pieces, strict=True):
-        shift, sees = len(key) - len(query), torch.ones(len(query), len(key), dtype=torch.bool, device=q.device)
-        sees = sees.tril(shift) if window_size[0] < 0 else sees.tril(shift).triu(shift - window_size[0])
-        outputs.append(masked(query.float(), key.float(), value.float(), sees, softmax_scale, softcap).to(q.dtype))
-    return torch.cat(outputs)
-
-
-@pytest.fixture(params=["ours", "torch", "flash-attn", "flash-attn's documentation"])
+@pytest.fixture(params=["torch", "flash-attn" if tiny.DEVICE.type == "cuda" else "ours"])
 def back_end(request, monkeypatch):
-    monkeypatch.setattr(attention, "FLASH_ATTN", request.param.startswith("flash-attn"))
+    monkeypatch.setattr(attention, "FLASH_ATTN", request.param == "flash-attn")
     monkeypatch.setattr(attention_cpu, "USABLE", attention_cpu.USABLE and request.param == "ours")
-    if request.param == "flash-attn":
+    if request.param == "flash-attn" and simulated_gpu.installed():
+        monkeypatch.setitem(sys.modules, "flash_attn", cuda_only)
+    elif request.param == "flash-attn":
         pytest.importorskip("flash_attn")
-    elif attention.FLASH_ATTN:
-        monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func))
-        monkeypatch.setattr(attention, "_suits_flash", lambda *_: True)
 
 
 @pytest.mark.usefixtures("back_end")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("options", [Attention(0.3), Attention(0.3, window=7), Attention(0.3, softcap=1.5)])
-@pytest.mark.parametrize(("branches", "prefix"), [(3, 10), (16, 300)])
+@pytest.mark.parametrize(("branches", "prefix"), [(3, 10), (9, 40) if simulated_gpu.installed() else (16, 300)])
 def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, options, dtype):
     one, sees = forest(branches, prefix)
     torch.manual_seed(0)
@@ -83,6 +64,7 @@ def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, option
         assert (a - b).norm() / b.norm() < (1e-5 if dtype == torch.float32 else 1e-2)
 
 
+@pytest.mark.skipif(simulated_gpu.installed(), reason="too long for the interpreter")
 def test_the_peak_for_each_node_does_not_grow_with_the_branches(monkeypatch):
     monkeypatch.setattr(attention_cpu, "USABLE", False)  # that kernel gathers nothing
 
@@ -94,14 +76,3 @@ def test_the_peak_for_each_node_does_not_grow_with_the_branches(monkeypatch):
         return tracked.most / len(sees)
 
     assert peak(48) < 1.2 * peak(12)
-
-
-def test_the_flash_call_suits_torchs_operator(monkeypatch):
-    monkeypatch.setattr(attention, "FLASH_ATTN", False)
-    runs = forest(3, 10, torch.device("cpu"))[0].runs
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        query = torch.empty(sum(runs.run_lengths), 4, 16, dtype=torch.bfloat16, requires_grad=True)
-        key = torch.empty(sum(runs.path_lengths), 2, 16, dtype=torch.bfloat16, requires_grad=True)
-        output = attention.flash(query, key, key, runs, Attention(0.3, window=7))
-        output.sum().backward()
-    assert (output.shape, key.grad.shape) == (query.shape, key.shape)
