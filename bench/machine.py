@@ -12,6 +12,7 @@ import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RESULTS = Path(__file__).with_name("results")
+OUT_OF_MEMORY = 3  # the status with which a peer ends when its micro-batch does not fit
 PACKAGES = ("frictive", "torch", "triton", "transformers", "deepspeed", "trl", "liger-kernel")
 
 

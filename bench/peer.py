@@ -10,9 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from frictive.cli import collect_rarely
+from frictive.cli import collect_rarely, use_expandable_segments
 
-collect_rarely()  # as our commands do, before the slow imports
+# As our commands do, before the slow imports.
+collect_rarely()
+use_expandable_segments()
+os.environ["USE_HUB_KERNELS"] = "NO"  # they would be downloaded; Liger's take their place
 
 import torch
 import trl
@@ -23,8 +26,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import machine
 import online
+import peer_attention
 from frictive.teacher.requests import NO_THINKING
-from frictive.training import cpu, ranks
+from frictive.training import cpu, linear, ranks
+from frictive.tree.attention import FLASH_ATTN
+
+ON_GPU = machine.DEVICE.type == "cuda"
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ class Run:
     micro_batch: int
     beta: float = 0.0
     max_new_tokens: int = 0  # for a method that samples
+    checkpointing: bool = False
     change: Literal["none", "live-reference", "oneDNN", "subclass"] = "none"
 
 
@@ -61,6 +69,7 @@ def fastest_arguments(folder: Path) -> dict[str, Any]:
         "output_dir": str(folder),
         "num_train_epochs": 1,
         "gradient_checkpointing": False,
+        "use_liger_kernel": ON_GPU,
         "bf16": ranks.usual_precision() == "bf16",
         "optim": "adamw_torch_fused",
         "use_cpu": machine.DEVICE.type == "cpu",
@@ -78,14 +87,19 @@ def main(run: Run) -> None:
     model = loader.from_pretrained(
         run.model, dtype=torch.bfloat16 if half else torch.float32, device_map=ranks.device()
     )
+    if ON_GPU and FLASH_ATTN:
+        model.set_attn_implementation("flash_attention_2")
+    elif ON_GPU and not run.max_new_tokens:  # sampling pads on the left, and stays on SDPA
+        model.set_attn_implementation(peer_attention.NAME)
     cpu.keep_freed_memory()
     if run.change == "oneDNN":
-        cpu.use_onednn(model)
+        linear.fuse(model, share_inputs=False)
     arguments = fastest_arguments(run.output_dir) | {
         "per_device_train_batch_size": run.micro_batch,
         "gradient_accumulation_steps": run.batch_size // run.micro_batch // ranks.count(),
         "train_sampling_strategy": "sequential",
         "learning_rate": run.learning_rate,
+        "gradient_checkpointing": run.checkpointing,
     }
     kind = "GRPO" if run.max_new_tokens else {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
     if kind == "GRPO":  # TRL has no PPO, so GRPO with the same KL penalty stands in for it
@@ -96,6 +110,8 @@ def main(run: Run) -> None:
         # The rows fit. With a limit, TRL's reference cache is keyed on all its arguments, and another β misses it.
         arguments |= {"max_length": None}
         inputs = {"train_dataset": load_dataset("json", data_files=run.data, split="train", cache_dir=run.cache_dir)}
+    if kind == "SFT":  # TRL's other trainers have no such batches
+        arguments |= {"padding_free": ON_GPU}
     if kind == "DPO":
         arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"], "beta": run.beta}
         arguments |= {"precompute_ref_log_probs": run.change != "live-reference"}
@@ -122,4 +138,7 @@ def main(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Run, description=__doc__))
+    try:
+        main(tyro.cli(Run, description=__doc__))
+    except torch.OutOfMemoryError:
+        sys.exit(machine.OUT_OF_MEMORY)

@@ -4,9 +4,10 @@
     python bench/race.py --method faaf --data rows.jsonl --betas 1 0.5 2 4   # a sweep, in whole commands
     python bench/race.py --method grpo --data prompts.jsonl --batch-size 2 --trl-micro-batches 4 16
 
-Each run is a command of its own, one after the other. Neither side checkpoints activations, and both keep freed memory
-and save the model. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by length, and its fastest
-counts. Where a method samples, the two draw different completions, so their losses cannot be compared.
+Each run is a command of its own, one after the other. Both sides keep freed memory and save the model, and neither
+checkpoints activations if it fits without. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by
+length, and its fastest counts. On a GPU it has Liger's layers and flash attention.
+Where a method samples, the two draw different completions, so their losses cannot be compared.
 """
 
 import json
@@ -151,9 +152,20 @@ def contest(race: Race) -> dict[str, Result]:
     # IPO aims at 1/(2β), where FAAF aims at 1/β.
     theirs = [beta and beta / 2 for beta in betas] if race.method == "faaf" else betas
 
-    def trl(micro_batch: int, change: str = "none") -> Result:
+    def trl(micro_batch: int, **changes: Any) -> Result:
         peer = [str(ROOT / "bench/peer.py")]
-        return commands(race, peer, given, theirs, method=race.method, micro_batch=micro_batch, change=change, **flags)
+        return commands(race, peer, given, theirs, method=race.method, micro_batch=micro_batch, **changes, **flags)
+
+    def trl_at_sizes_that_fit(**changes: Any) -> dict[int, Result]:
+        fitting = {}
+        for size in sizes:
+            try:
+                fitting[size] = trl(size, **changes)
+            except subprocess.CalledProcessError as failure:
+                if failure.returncode != machine.OUT_OF_MEMORY:
+                    raise
+                print(f"TRL runs out of memory with micro-batches of {size}.")
+        return fitting
 
     recipe = [str(ROOT / f"recipes/{race.method}.py")]
     recipe = [str(ROOT / "recipes/fpo.py"), f"--method={race.method}"] if race.method in FPO else recipe
@@ -161,11 +173,14 @@ def contest(race: Race) -> dict[str, Result]:
     results = {
         "frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
     }
-    by_size = {size: trl(size) for size in sizes}
+    by_size = trl_at_sizes_that_fit() or trl_at_sizes_that_fit(checkpointing=True)
+    if not by_size:
+        sys.exit("TRL does not fit, even with checkpointing. Lower --trl-micro-batches.")
     fastest = min(by_size, key=lambda size: by_size[size].step_seconds)
     results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": one for size, one in by_size.items()}
     for change in race.trl_changes:
-        results[f"trl, {change}"] = trl(race.batch_size // race.ranks if change == "subclass" else fastest, change)
+        size = race.batch_size // race.ranks if change == "subclass" else fastest
+        results[f"trl, {change}"] = trl(size, change=change)
     return results
 
 
@@ -202,7 +217,7 @@ def _with_scalar_head(name: str, folder: str) -> str:
     """Drawn once, so that both sides start from the same one."""
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    AutoModelForSequenceClassification.from_pretrained(name, num_labels=1).save_pretrained(folder)
+    AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, use_kernels=False).save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     return folder
 

@@ -6,25 +6,16 @@ from pathlib import Path
 
 import torch
 import tyro
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 from machine import DEVICE
-from shapes import SHAPES
+from shapes import llama_config
 
 
 def save(folder: Path, /, shape: str = "llama-3-8b", layers: int = 32) -> int:
     """Returns the weights' size in bytes."""
-    sizes = SHAPES[shape]
-    config = LlamaConfig(
-        vocab_size=sizes.vocabulary,
-        hidden_size=sizes.hidden,
-        intermediate_size=sizes.hidden * 7 // 2,
-        num_hidden_layers=layers,
-        num_attention_heads=sizes.heads,
-        num_key_value_heads=sizes.kv_heads,
-    )
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(llama_config(shape, layers), dtype=torch.bfloat16)
     for weight in model.to_empty(device=DEVICE).requires_grad_(False).parameters():
         weight.uniform_(-0.03, 0.03) if weight.dim() > 1 else weight.fill_(1)
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))

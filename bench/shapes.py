@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from transformers import LlamaConfig
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -22,3 +24,15 @@ SHAPES = {
     "odd": Shape(2880, 50_257, 12, 4, 80, 777),
     "toy": Shape(32, 1200, 4, 2, 8, 20),
 }
+
+
+def llama_config(shape: str, layers: int) -> LlamaConfig:
+    sizes = SHAPES[shape]
+    return LlamaConfig(
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.hidden,
+        intermediate_size=sizes.hidden * 7 // 2,
+        num_hidden_layers=layers,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.kv_heads,
+    )
