@@ -20,6 +20,10 @@ FILES = {
     "numbered.txt": "1. [Ana]: It's E, at 10:30.\n2. <b>Ben\u00a0Li:</b> Why: the 4?",
     "irc.txt": "10:01 <Ana> It's E, at 10:30.\n10:02 <Ben Li> Why: the 4?",
     "phone.txt": "\u200e[3/12/24, 9:01\u202fAM] ~ Ana: It's E, at 10:30.\n3/12/24, 10:02 a.m. - Ben Li: Why: the 4?",
+    "srt.txt": "1\n00:00:01,000 --> 00:00:02,000\nAna: It's E,\n\n2\n00:00:02,000 --> 00:00:03,000\nat 10:30.\n\n"
+    "3\n00:00:03,000 --> 00:00:04,500\nBen Li: Why: the 4?",
+    "vtt.txt": "WEBVTT\n\n00:01.000 --> 00:02.000\nAna: It's E, at 10:30.\n\n"
+    "00:03.000 --> 00:04.000 align:start\nBen Li: Why: the 4?",
     "soft-break.txt": "Ana: It's E, at 10:30.\vBen Li: Why: the 4?",
     "wrapped-under-headings.txt": "Ana 0:03\nIt's E,\nat 10:30.\nBen Li 0:09\nWhy: the 4?",
     "two-text-columns.csv": 'speaker,text,message\nAna,"It\'s E, at 10:30.",\nBen Li,,Why: the 4?\n',

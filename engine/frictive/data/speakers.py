@@ -12,12 +12,14 @@ from frictive.errors import UserError
 
 TITLE = "left out, as a title above the first speaker"
 EMPTY = "left out, as nothing is said in them"
+CUE = "left out, as the number or times of a subtitle"
 CONTINUED = "joined to the turn above, as they name no speaker"
 
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;:?]*[A-Za-z]|\x1b\(B")
 _MARKUP = re.compile(r"[\u200b\u200e\u200f\u202a-\u202e\u2066-\u2069\ufeff]|</?(?:b|strong|font)(?: [^<>]{0,80})?>")
 _CLOCK = r"(?:\d[\d./-]{1,12}(?:,?\s|T))?\d\d?:\d\d(?::\d\d)?(?:[.,]\d{1,9})?(?:\s?[AaPp]\.?[Mm]\b\.?|Z)?"
 _TIME = rf"[\[(]?{_CLOCK}(?:\s?(?:-->|[-–])\s?{_CLOCK})?[\])]?"
+_CUE_TIMES = re.compile(rf"{_CLOCK} ?--> ?{_CLOCK}(?: [a-z]+:\S+)*")  # as in SRT and WebVTT
 _START = re.compile(rf"(?P<bullet>(?:[-–—•*]|\d{{1,5}}[.)])\s+|>+\s*)?(?P<time>{_TIME}(?:[\s|–—-]+|(?<=[\])])))?")
 # The colon of a time, of a URL, or inside brackets does not end a label.
 _LABEL = r"(?:\([^()]{0,80}\)|\[[^\[\]]{0,80}\]|(?<=\d):(?=\d)|[^:：(\[]){1,120}?"
@@ -77,11 +79,13 @@ def read_turns(path: Path) -> tuple[list[Turn], list[tuple[str, str]]]:
         for text in COLOUR_CODE.sub("", row.fields["line"]).splitlines()
         if text.strip()
     ]
+    cues = _cue_indices(lines)
+    notes = [(CUE, lines[index].where) for index in sorted(cues)]
+    lines = [line for index, line in enumerate(lines) if index not in cues]
     layout = _Layout(lines)
     if not layout.speakers:
         raise UserError(f"{path}: no line has the form `Name: what was said`.")
     turns: list[Turn] = []
-    notes: list[tuple[str, str]] = []
     for line in lines:
         if layout.starts_turn(line, is_above_turns=not turns):
             turns.append(Turn(line.where, line.label, [line.said]))
@@ -92,6 +96,13 @@ def read_turns(path: Path) -> tuple[list[Turn], list[tuple[str, str]]]:
             notes.append((TITLE, f"{line.where}: {line.text[:60]!r}"))
     notes += [(EMPTY, turn.where) for turn in turns if not any(turn.said)]
     return turns, notes
+
+
+def _cue_indices(lines: list[_Line]) -> set[int]:
+    """The lines that hold a subtitle's times. If a number stands above each of them, those lines too."""
+    times = [index for index, line in enumerate(lines) if _CUE_TIMES.fullmatch(line.text)]
+    is_numbered = all(index > 0 and lines[index - 1].text.isdecimal() for index in times)
+    return {*times, *(index - 1 for index in times if is_numbered)}
 
 
 class _Layout:
