@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
@@ -48,24 +49,41 @@ def _rows(file: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> It
             yield Row(f"{file}, row {number}", decode(value), types)
 
 
-def types_to_restore(schema: pa.Schema) -> dict[str, pa.DataType]:
+@dataclass(frozen=True)
+class Nesting:
+    """What an Arrow type holds. It is worked out once, since asking pyarrow about each value is slow."""
+
+    keys: dict[str, "Nesting"] | None = None  # of a struct
+    item: "Nesting | None" = None  # of a list or a map
+    is_map: bool = False
+
+    @classmethod
+    def of(cls, kind: pa.DataType) -> "Nesting":
+        if isinstance(kind, pa.StructType):
+            return cls(keys={key.name: cls.of(key.type) for key in kind})
+        if isinstance(kind, pa.MapType):
+            return cls(item=cls.of(kind.item_type), is_map=True)
+        return cls(item=cls.of(kind.value_type)) if hasattr(kind, "value_type") else cls()
+
+
+def types_to_restore(schema: pa.Schema) -> dict[str, Nesting]:
     """The types of the columns whose values may differ from what JSON would hold."""
     plain = (pa.types.is_string, pa.types.is_large_string, pa.types.is_integer, pa.types.is_floating)
-    return {field.name: field.type for field in schema if not any(test(field.type) for test in plain)}
+    return {field.name: Nesting.of(field.type) for field in schema if not any(test(field.type) for test in plain)}
 
 
-def as_json(value: Any, kind: pa.DataType) -> Any:
+def as_json(value: Any, kind: Nesting) -> Any:
     """The value as JSON Lines would hold it.
 
     A struct has every key that any row has, and null where this row had none. A null in a list, in a map or in a value
     that is stored as JSON was put there on purpose, and stays.
     """
-    if isinstance(value, dict) and isinstance(kind, pa.StructType):
-        return {key.name: as_json(item, key.type) for key in kind if (item := value.get(key.name)) is not None}
-    if isinstance(value, list) and isinstance(kind, pa.MapType):
-        return {key: as_json(item, kind.item_type) for key, item in value}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [as_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and kind.keys is not None:
+        return {key: as_json(item, inner) for key, inner in kind.keys.items() if (item := value.get(key)) is not None}
+    if isinstance(value, list) and kind.item and kind.is_map:
+        return {key: as_json(item, kind.item) for key, item in value}
+    if isinstance(value, list) and kind.item:
+        return [as_json(item, kind.item) for item in value]
     if isinstance(value, date):  # Arrow's reader of JSON makes a timestamp of any text such as "2024-03-12"
         return value.isoformat().removesuffix("T00:00:00")
     if isinstance(value, bytes):  # some writers do not mark text as such
