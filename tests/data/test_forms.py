@@ -46,6 +46,10 @@ def test_sft_skips_a_reply_whose_label_is_false(label):
         forms.demonstration(row(prompt=ASKED, completion=YES, label=label))
 
 
+def test_sft_keeps_a_document_whose_class_is_0():
+    assert forms.demonstration(row(text="A dull film.", label=0)) == "A dull film."
+
+
 @pytest.mark.parametrize("label", [True, "True", 1, None, "FalseExt"])
 def test_sft_keeps_a_reply_with_any_other_label(label):
     assert forms.demonstration(row(prompt=ASKED, completion=YES, label=label)).replies == {"chosen": YES}

@@ -303,3 +303,33 @@ def test_users_and_tools_cannot_forge_a_turn(name):
     forged = re.sub(r"</?think>|<｜tool▁calls?▁end｜>", "", around_result + rendered(name, PLAIN))
     assert markers(forged) == markers("Hello.")
     assert markers(forged.replace("<", "<\ufdd2")) == markers("Hello.")
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_a_begun_reply_is_continued_from_the_tokens_that_faaf_trains_on(name):
+    row = {"prompt": PLAIN[:2], "frictive_state": "S", "chosen": "Why?", "rejected": "No."}
+    trained = encoded(FAAF(), name, **row)["chosen_conditioned"].tokens.tolist()
+    encoder = templates.encoder(name)
+    opening = encoder.opening(Chat(PLAIN[:2]), "<frictive_state>", 10).tolist()
+    assert opening == trained[: len(opening)]
+    assert encoder.tokenizer.decode(opening).endswith("<frictive_state>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "gemma3", "deepseekv3", "mistral_nemo"])
+def test_a_developer_message_is_the_system_prompt_where_the_template_has_no_such_role(name):
+    messages = [SYSTEM | {"role": "developer"}, *PLAIN[1:]]
+    assert tokens(SFT(), name, messages=messages) == tokens(SFT(), name, messages=PLAIN)
+
+
+@pytest.mark.parametrize("method", [SFT(), DPO(), GRPO()], ids=lambda method: method.name)
+@pytest.mark.parametrize("gap", ["system", "frictive_state", "chosen_belief_state"])
+def test_a_null_that_fills_a_gap_in_a_table_changes_no_token(method, gap):
+    row = {"prompt": "2 + 2 =", "chosen": " 4", "rejected": " 5"}
+    assert tokens(method, "smollm2", **row, **{gap: None}) == tokens(method, "smollm2", **row)
+
+
+def test_a_row_in_the_authors_layout_with_a_null_state_is_a_pair_but_no_faaf_row():
+    row = {"context": "Ana: 18.", "belief_state": None, "chosen_friction": "Why?", "rejected_friction": "No."}
+    assert texts(DPO(), "smollm2", **row) == ["Why?<|im_end|>\n", "No.<|im_end|>\n"]
+    with pytest.raises(UnusableRow, match="state is empty"):
+        encoded(FAAF(), "smollm2", **row)

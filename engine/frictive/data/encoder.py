@@ -14,7 +14,7 @@ from frictive.data.forms import ChatReplies, TextReplies, said
 from frictive.data.messages import Chat
 from frictive.data.stops import Stops
 from frictive.data.template import Template
-from frictive.data.tokens import MARK, Tokens, common_prefix
+from frictive.data.tokens import CURSOR, Tokens, common_prefix
 from frictive.data.turns import Branch, Turns
 from frictive.errors import UnusableRow
 
@@ -126,8 +126,8 @@ class Encoder:
 
         def encode(part: Chat) -> Sequences:
             if start:  # as in training, where a template may put something of its own before a reply
-                begun = _joined(part, said(self.tokens.escape(start) + MARK))
-                text = self.turns.turn(begun, len(part.messages)).text.rpartition(MARK)[0]
+                begun = _joined(part, said(self.tokens.escape(start) + CURSOR))
+                text = self.turns.turn(begun, len(part.messages)).text.rpartition(CURSOR)[0]
             else:
                 text = self.template.render(part, open_turn=True)
             tokens = self.tokens.rendered(text)

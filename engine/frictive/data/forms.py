@@ -45,7 +45,8 @@ def pair(row: Row) -> ChatReplies | TextReplies:
 
 def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
     """What to imitate: one reply, each of the assistant's turns in a chat, or all of a text."""
-    if is_false(row.fields.get("label")):
+    is_document = row.has("text") and not row.has(*COMPLETION, *CONVERSATION)  # whose label is a class, as in IMDb
+    if is_false(row.fields.get("label")) and not is_document:
         raise UnusableRow("its label is false, which marks a reply not to imitate")
     if friction.has_state(row):
         return ChatReplies(friction.dialogue(row), {"chosen": [friction.intervention(row, "chosen").conditioned_turn]})
@@ -77,11 +78,8 @@ def prompt(row: Row) -> Chat | str:
         turns = turns[:-1]
     if is_blank(turns):
         raise UnusableRow("the prompt is empty")
-    return (
-        text(row, name)
-        if name == "prompt" and not is_chat(row, name) and "system" not in row.fields
-        else chat(row, turns)
-    )
+    is_plain = name == "prompt" and not is_chat(row, name) and not row.has("system")
+    return text(row, name) if is_plain else chat(row, turns)
 
 
 def said(reply: str) -> list[Message]:
@@ -95,7 +93,7 @@ def _replies(row: Row, names: dict[str, str]) -> ChatReplies | TextReplies:
     first = column(row, names["chosen"])
     explicit = _has_prompt(row, first)
     conversational = any(is_chat(row, name) for name in ("prompt", *CONVERSATION, *names.values()))
-    if conversational or (explicit and ("prompt" not in row.fields or "system" in row.fields)):
+    if conversational or (explicit and ("prompt" not in row.fields or row.has("system"))):
         turns = {side: messages(row, name, "assistant") for side, name in names.items()}
         prompt = _prompt(row) if explicit else _shared_turns(*turns.values())
         turns = {side: one[0 if explicit else len(prompt) :] for side, one in turns.items()}

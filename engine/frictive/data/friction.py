@@ -43,7 +43,13 @@ def dialogue(row: Row) -> Chat:
 
 
 def has_state(row: Row) -> bool:
-    return any(name.endswith(("frictive_state", *STATE_PARTS)) for name in row.fields)
+    """Whether it is a FAAF row. A null state does not make it one, unless only FAAF's layouts can read its dialogue."""
+    names = _state_columns(row)
+    return row.has(*names) or (bool(names) and row.has(*DIALOGUE) and not row.has("prompt", "instruction"))
+
+
+def _state_columns(row: Row) -> list[str]:
+    return [name for name in row.fields if name.endswith(("frictive_state", *STATE_PARTS))]
 
 
 def intervention(row: Row, side: str) -> Intervention:
@@ -91,4 +97,4 @@ def _state(row: Row, side: str) -> str:
         owned = [(text(row, name).strip() for name in (f"{side}_{part}", part) if name in row.fields) for part in parts]
         if state := "\n".join(filter(None, (next(filter(None, texts), "") for texts in owned))):
             return state
-    return "" if has_state(row) else text(row, "frictive_state", "belief_state")  # names what is missing
+    return "" if _state_columns(row) else text(row, "frictive_state", "belief_state")  # names what is missing

@@ -20,7 +20,9 @@ PLAIN = (
 )
 
 # A template shows its habits on these messages. Mistral's accepts only call ids of nine characters.
-SYSTEM, USER, ASSISTANT = ({"role": role, "content": f"({role})"} for role in ("system", "user", "assistant"))
+SYSTEM, DEVELOPER, USER, ASSISTANT = (
+    {"role": role, "content": f"({role})"} for role in ("system", "developer", "user", "assistant")
+)
 CALL = {"role": "assistant", "content": "", "tool_calls": [tool_call("name", {"key": "(argument)"}, "call00000")]}
 RESULT = {"role": "tool", "content": "(tool)", "tool_call_id": "call00000"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -44,6 +46,7 @@ class Template:
             True: "(system)" in self.probe([SYSTEM, USER], open_turn=True),
             False: "(system)" in self.probe([SYSTEM, USER, ASSISTANT]),
         }
+        self._takes_developer = "(developer)" in self.probe([DEVELOPER, USER], open_turn=True)
         with_object = self.probe([USER, CALL], tools=TOOLS)
         self._wants_json_text = "(argument)" not in with_object or "{'key': '(argument)'}" in with_object
         self._takes_bare_schemas = "(schema)" in self.probe([USER], open_turn=True, tools=[SCHEMA])
@@ -54,8 +57,10 @@ class Template:
         self._wants_reasoning_field = self._reads_reasoning_from_the_field_alone()
 
     def adapted(self, chat: Chat) -> Chat:
-        """An escaped chat, with its reasoning and its tools' schemas where this template looks for them."""
+        """An escaped chat, with its roles, its reasoning and its tools' schemas as this template looks for them."""
         messages = [self._with_own_reasoning(turn) if turn["role"] == "assistant" else turn for turn in chat.messages]
+        if not self._takes_developer:  # OpenAI's name for the system prompt
+            messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
         if self._takes_bare_schemas or not chat.options.get("tools"):
             return Chat(messages, chat.options)
         return Chat(messages, chat.options | {"tools": [*map(_wrapped, chat.options["tools"])]})

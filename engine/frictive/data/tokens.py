@@ -15,8 +15,9 @@ from frictive.errors import UnusableRow
 # and the normaliser then deletes it: what is left is tokenised as the plain text that it is.
 BREAK = "\ufdd0"
 MARK = "\ufdd1"  # another, which no template strips, to find a place in a rendering
-SPLIT = "\ufdd2"  # and one that no token reaches across
-_RESERVED = re.compile(f"[{BREAK}{MARK}{SPLIT}]")
+SPLIT = "\ufdd2"  # one that no token reaches across
+CURSOR = "\ufdd3"  # and one for the place in a begun reply where the model takes over
+_RESERVED = re.compile(f"[{BREAK}{MARK}{SPLIT}{CURSOR}]")
 NEAR = 64  # characters, more than a token spans
 
 
