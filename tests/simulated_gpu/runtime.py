@@ -1,4 +1,4 @@
-"""`torch.cuda` and autocast, for one H100 to each rank."""
+"""`torch.cuda`, `torch.accelerator` and autocast, for one H100 to each rank."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ class _Inert(contextlib.nullcontext):
         super().__init__()
 
     def __getattr__(self, name):
-        return lambda *_, **__: True
+        return lambda *_, **__: name != "is_capturing"
 
 
 ANSWERS = {
@@ -62,6 +62,11 @@ def install():
     cuda.mem_get_info = lambda *_: (memory.capacity - memory.used, memory.capacity)
     cuda.nccl.version = lambda: (2, 28, 0)
     cuda.nvtx.range_push = cuda.nvtx.range_pop = lambda *_: None
+
+    torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
+    torch.accelerator.current_device_index = cuda.current_device
+    for name in ("is_available", "device_count", "synchronize", "current_stream", "empty_cache"):
+        setattr(torch.accelerator, name, getattr(cuda, name))
 
     # The tensors are really on the CPU, so the CPU's autocast stands in for CUDA's.
     torch.autocast.__init__ = _with_cpu_for_cuda(torch.autocast.__init__)

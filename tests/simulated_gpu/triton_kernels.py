@@ -28,8 +28,9 @@ def install():
     # It would repeat each integer operation in 64 bits, for an assertion that it then never makes.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    # The interpreter has no libdevice, and Liger uses these two.
+    # The interpreter has no libdevice, and Liger and TRL use these.
     libdevice.rsqrt = lambda x: tl.math.rsqrt(x)
+    libdevice.expm1 = lambda x: tl.exp(x) - 1
     libdevice.tanh = lambda x: 2 * tl.sigmoid(2 * x) - 1
 
 
