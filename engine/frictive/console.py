@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+REDRAW_INTERVAL = 0.1  # seconds
 LOG_INTERVAL = 5.0  # seconds between lines, where the output is a file and cannot hold a bar
 
 # Markup is off, since paths and rows are the user's text.
@@ -31,5 +33,29 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
                 left = timedelta(seconds=round((now - began) / (reached - done) * (total - reached)))
                 console.print(f"{title} {reached}/{total}  {left} left  {note}".rstrip())
                 spoke = now
+
+        yield advance
+
+
+@contextmanager
+def counting(things: str) -> Iterator[Callable[[int], None]]:
+    """Gives `advance(amount)`, for reading whose end is not known. It shows on standard error, and leaves no trace."""
+    errors = Console(stderr=True, quiet=console.quiet, highlight=False)
+    columns = ("reading", BarColumn(), TextColumn(f"{{task.completed:,.0f}} {things}"), TimeElapsedColumn())
+    # With no thread of its own and no redirected streams, since the reader forks.
+    plain: dict[str, Any] = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
+    with Progress(*columns, console=errors, disable=not errors.is_terminal, transient=True, **plain) as bar:
+        task = bar.add_task("", total=None)
+        began = shown = time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal shown
+            bar.advance(task, amount)
+            if (now := time.monotonic()) - shown < (REDRAW_INTERVAL if errors.is_terminal else LOG_INTERVAL):
+                return
+            shown = now
+            bar.refresh()
+            if not errors.is_terminal:
+                errors.print(f"reading: {bar.tasks[0].completed:,.0f} {things} in {now - began:.0f} s")
 
         yield advance

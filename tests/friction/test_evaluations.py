@@ -126,6 +126,9 @@ def test_a_local_model_says_what_intervene_prints_and_its_training_rows_are_coun
     report = evaluate("judge", *data, against=".." / first, judge=llama, no_dimensions=True, **flags)
     assert [row["model"] for row in tiny.read("report/rows.jsonl")] == printed and all(printed)
     assert report["overlap"] == {"model": 3, "against": 2} and "3 of 4 rows" in Path("report/table.md").read_text()
+    tiny.write("../b.jsonl", [rows[1], rows[3]])
+    report = evaluate("judge", *data, against=llama, judge=llama, no_dimensions=True, **flags)
+    assert report["overlap"]["model"] == 2 and "b.jsonl, which has changed" in report["notes"][0]
     Path("../b.jsonl").unlink()
     report = evaluate("judge", *data, against=llama, judge=llama, no_dimensions=True, **flags)
     assert report["overlap"] == {"model": 2, "against": None} and "b.jsonl: no such file" in report["notes"][0]
@@ -154,6 +157,13 @@ def test_the_blind_sheet_takes_labels_and_keeps_them():
         row["label"] = "tie" if row["a"] == row["b"] else "ab"[len(row["b"]) > len(row["a"])]
     assert values(contest(longer, labels=tiny.write(path, sheet), no_dimensions=True), "judge")["kappa"] == 1
     assert tiny.read(path) == sheet
+
+
+def test_a_sheet_without_labels_is_replaced():
+    Path("report").mkdir()
+    tiny.write(path := "report/to_label.jsonl", [{"row": 0, "label": "", "a": "of an", "b": "earlier model"}])
+    contest(longer, no_dimensions=True)
+    assert "earlier model" not in Path(path).read_text()
 
 
 def test_a_judge_that_names_no_option_is_counted_apart():

@@ -1,8 +1,11 @@
 """vLLM needs a GPU, so this is a local server with its routes and fields, which samples with `transformers`."""
 
+import base64
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +26,10 @@ class Handler(BaseHTTPRequestHandler):
         body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
         server.keys.add(self.headers["Authorization"])
         match self.path, body:
+            case _ if server.echoes:
+                return self.answer({"error": {"message": "x" * 230 + self.headers["Authorization"]}}, 401)
+            case "/reset_prefix_cache", _ if server.busy:
+                return self.answer({"success": False})
             case "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}:
                 server.models["base"], server.stale = AutoModelForCausalLM.from_pretrained(path), True
             case "/reset_prefix_cache", _:
@@ -45,10 +52,11 @@ class Handler(BaseHTTPRequestHandler):
         options = {"max_new_tokens": body["max_tokens"], "eos_token_id": body["stop_token_ids"], "top_k": body["top_k"]}
         whole = model.generate(input_ids=torch.tensor([prompt]), do_sample=True, **options)[0].tolist()
         logprobs = (plain.logprobs(model, whole)[len(prompt) - 1 :] + self.server.offset).tolist()
-        return {"index": index, "text": "", "token_ids": whole[len(prompt) :], "logprobs": {"token_logprobs": logprobs}}
+        choice = {"index": index, "token_ids": whole[len(prompt) :], "logprobs": {"token_logprobs": logprobs}}
+        return choice | self.server.changes
 
-    def answer(self, content):
-        self.send_response(200)
+    def answer(self, content, status=200):
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(content).encode())
@@ -58,16 +66,18 @@ class Handler(BaseHTTPRequestHandler):
 def server():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.base, server.stale, server.offset, server.keys = online.model("model"), False, 0.0, set()
-        server.seeds = []
+        server.seeds, server.changes, server.echoes, server.busy = [], {}, False, False
         server.models = {"base": AutoModelForCausalLM.from_pretrained(server.base)}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
-def train(server, folder="run", **more):
+def train(server, folder="run", login="", **more):
     flags = {"model": server.base, "data": tiny.write("rows.jsonl", online.rows()), "reward": online.REWARD}
-    return launch.train("grpo", folder, **online.FLAGS | flags | more, vllm=f"http://127.0.0.1:{server.server_port}")
+    return launch.train(
+        "grpo", folder, **online.FLAGS | flags | more, vllm=f"http://{login}127.0.0.1:{server.server_port}"
+    )
 
 
 @pytest.mark.parametrize("lora_r", [0, 2])
@@ -94,3 +104,32 @@ def test_a_server_with_another_base_model_is_refused(server, capsys):
     with pytest.raises(SystemExit):
         train(server)
     assert "Restart it on this run's base model" in capsys.readouterr().err
+
+
+def test_a_password_reaches_the_server_and_no_file_or_log(server, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(sys, "argv", ["frictive", "--vllm", "http://ana:hunter2@127.0.0.1"])
+    run = train(server, login="ana:hunter2@", max_steps=1, report_to="wandb")
+    assert server.keys == {f"Basic {base64.b64encode(b'ana:hunter2').decode()}"}
+    assert launch.record(run)["settings"]["vllm"] == f"http://127.0.0.1:{server.server_port}"
+    assert "hunter2" not in str(capsys.readouterr())
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"echoes": True}, "Bearer [key]"),
+        ({"busy": True}, "prefix cache of the old weights"),
+        ({"changes": {"logprobs": {"token_logprobs": [None]}}}, "no valid choices.0.logprobs"),
+        ({"changes": {"finish_reason": "abort"}}, "no valid choices.0.finish_reason"),
+    ],
+)
+def test_a_servers_fault_is_one_message_without_the_key(server, monkeypatch, capsys, fault, message):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2" * 9)
+    vars(server).update(fault)
+    with pytest.raises(SystemExit) as ending:
+        train(server)
+    error = capsys.readouterr().err
+    assert ending.value.code == 2 and message in error and "hunter" not in error

@@ -1,3 +1,4 @@
+import base64
 import math
 import socket
 import subprocess
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import launch
 from frictive.errors import UserError
 from frictive.teacher.access import Access
 from frictive.teacher.choices import chosen
 from frictive.teacher.requests import Answer, Write, asking, mean_rating, rating
-from served import serving
+from served import evaluate, serving
 
 AB, TEN = ("A", "B"), tuple(map(str, range(1, 11)))
 
@@ -67,9 +69,8 @@ def test_refusals_and_cut_off_replies_are_faults_and_are_not_asked_again():
     with serving(lambda call: replies[call["text"]]) as server:
         first, again = (Access(endpoint=server.url).teacher(None).ask(writes(*replies, "fine")) for _ in range(2))
     assert [answer.fault for answer in first] == ["", "cut off", "refused", "refused", "empty", "prompt too long", ""]
-    assert (
-        first[0].text == "Hello." and again == first and len(server.calls) == len(replies) + 1
-    )  # a server's context may grow
+    assert first[0].text == "Hello." and again == first
+    assert sorted(call["text"] for call in server.calls[len(replies) :]) == ["blank", "huge"]  # a context may grow
 
 
 def test_a_model_that_talks_instead_of_choosing_is_asked_once_more():
@@ -95,6 +96,57 @@ def test_overload_and_timeouts_are_retried():
 
     with serving(script) as server:
         assert Access(endpoint=server.url, timeout=1).teacher("m").ask(writes("x")) == [Answer("3")]
+
+
+def test_a_rate_limit_is_waited_out_for_over_a_minute_and_an_empty_account_is_not(monkeypatch):
+    slept, refusal = [], (429, {})
+    monkeypatch.setattr("frictive.server.time.sleep", slept.append)
+    with serving(lambda call: "ok" if sum(slept) > 90 and call["text"] == "x" else refusal) as server:
+        teacher = Access(endpoint=server.url).teacher("m")
+        assert teacher.ask(writes("x")) == [Answer("ok")]
+        with pytest.raises(UserError, match="429"):
+            teacher.ask(writes("for ever"))
+        refusal = (429, {"error": {"code": "insufficient_quota", "message": "Pay first"}})
+        slept.clear()
+        with pytest.raises(UserError, match="Pay first"):
+            teacher.ask(writes("no credit"))
+    assert sum(slept) < 20
+
+
+def test_content_may_be_a_list_and_a_logprob_may_be_null():
+    parts = [{"type": "thinking", "thinking": [{"text": "2"}]}, {"type": "text", "text": "Score:"}, {"text": " 4"}]
+    others = [{"token": " 4", "logprob": None}, {"token": " 2", "logprob": -3.0}]
+    for logprobs in ({"content": [{"token": " 4", "top_logprobs": others}]}, {"content": [None]}, {"content": None}):
+        with serving(lambda call, logprobs=logprobs: {"message": {"content": parts}, "logprobs": logprobs}) as server:
+            assert Access().agent("m", server.url).ask([rating("Good?", 5)]) == [Answer("4", (0, 0, 0, 1, 0))]
+
+
+@pytest.mark.parametrize("reply", [(200, []), (200, {"choices": []}), {"message": None}, {"message": {"content": 7}}])
+def test_a_reply_that_is_no_chat_completion_is_one_message(reply):
+    with serving(lambda call: reply) as server, pytest.raises(UserError, match="its reply has no valid"):
+        Access(endpoint=server.url).teacher("m").ask(writes("x"))
+
+
+def test_a_login_and_the_requests_values_reach_the_server_and_no_file_or_log(capsys):
+    with serving(
+        lambda call: (
+            (403, {"error": {"message": f"{call['a']} {call['headers']}"}}) if call["model"] == "echo" else "Yes"
+        )
+    ) as server:
+        flags = {"endpoint": server.url.replace("//", "//ana:hunter%402@"), "request": '{"a": {"b": "hunter\\"3"}}'}
+        evaluate("attribution", limit=1, **flags)
+        evaluate("scorer", limit=1, **flags)
+        shown = str(capsys.readouterr()) + launch.refusal(capsys, "eval", "scorer", scorer="echo", **flags)
+        shown += launch.refusal(capsys, "eval", "scorer", endpoint=f"{server.url}?key=hunter")
+    login = base64.b64encode(b"ana:hunter@2").decode()
+    assert server.calls[0]["headers"]["authorization"] == f"Basic {login}" and server.calls[0]["a"] == {"b": 'hunter"3'}
+    assert "[private]" in shown and "Basic [key]" in shown and "hunter" not in shown and login not in shown
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
+def test_a_key_given_twice_in_a_request_is_refused():
+    with pytest.raises(UserError, match="each key once"):
+        Access(request='{"top_p": 0.9, "top_p": 1}')
 
 
 def test_calls_overlap_up_to_the_bound():
@@ -130,6 +182,7 @@ def test_a_failure_keeps_what_was_paid_for_and_hides_the_key(monkeypatch):
 def test_a_key_goes_only_to_its_own_server(monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "FRICTIVE_API_KEY"):
         monkeypatch.setenv(name, f"secret {name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: secret\nauthorization: Bearer secret")
     with serving(lambda call: "ok") as server:
         Access().agent("m", server.url).ask(writes("a"))
         Access(endpoint=server.url).teacher("m").ask(writes("b"))

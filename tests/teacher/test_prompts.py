@@ -45,8 +45,9 @@ def test_the_printed_prompts_are_those_in_use_and_each_can_be_replaced(command, 
                 )
             return "\n".join(call["text"] for call in server.calls)
 
-        assert asked()
-        assert not asked("--prompt-file", "same.yaml") and "prompt-file" not in capsys.readouterr().err
+        ours = sorted(asked().splitlines())
+        assert ours and sorted(asked("--prompt-file", "same.yaml", "--cache-dir", "empty").splitlines()) == ours
+        assert "prompt-file" not in capsys.readouterr().err
         replaced = asked("--prompt-file", "mine.yaml")
     assert [name for name in prompts if f"<{name}>" not in replaced] == []
 

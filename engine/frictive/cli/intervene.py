@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> None:
 def show(options: Options) -> None:
     from frictive.teacher.local import Local
 
-    agent = Local(options.model, max_length=options.max_length, shortens=True)
+    agent = Local(options.model, max_length=options.max_length, shortens=True, may_think=True)
 
     def ask(requests: list[Write]) -> list[Answer]:
         answers: dict[int, Answer] = {}

@@ -1,9 +1,10 @@
 """A data source as examples, with an account of every row."""
 
-import json
 import os
 import pickle
+import signal
 import tempfile
+import threading
 import zlib
 from array import array
 from collections import deque
@@ -11,16 +12,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, pairwise
-from multiprocessing import get_context
+from itertools import islice, pairwise
+from multiprocessing import get_context, parent_process
 from typing import NamedTuple
 
 import xxhash
 
+from frictive.console import counting
 from frictive.data.account import Account
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
 from frictive.data.row import Row
+from frictive.data.sources import row_content
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow
 
@@ -36,6 +39,7 @@ class _Stored(NamedTuple):
     longest: int
     nodes: int  # in a tree of its own
     prompt: int  # a hash of what its sequences share before the first scored token
+    digest: bytes  # of its tokens, and of which are scored
 
 
 class Dataset:
@@ -46,19 +50,14 @@ class Dataset:
         self.longest = self.largest = 0  # tokens in a sequence, and nodes in an example's tree
         self.prompts = array("Q")
         self.columns: set[str] = set()  # that any row has
-        self._content = xxhash.xxh3_128()
+        self._content, self._tokens = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
         self._offsets = array("q", [0])
-        for where, outcome in chain.from_iterable(_in_chunks(enumerate(map(self._hashed, rows)), encode, workers)):
-            if isinstance(outcome, str):
-                self.account.skip(where, outcome)
-                continue
-            self.account.keep(outcome.shortened)
-            self.account.templated += outcome.templated
-            self.account.plain += not outcome.templated
-            self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
-            self.prompts.append(outcome.prompt)
-            self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
+        with counting("rows") as advance:
+            for outcomes in _in_chunks(enumerate(map(self._hashed, rows)), encode, workers):
+                for where, outcome in outcomes:
+                    self._add(where, outcome)
+                advance(len(outcomes))
         self._file.flush()
         self.account.check()
 
@@ -66,6 +65,11 @@ class Dataset:
     def digest(self) -> str:
         """Names the rows' content, wherever and however they were saved."""
         return self._content.hexdigest()
+
+    @property
+    def token_digest(self) -> str:
+        """Names what the rows became."""
+        return self._tokens.hexdigest()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -77,9 +81,21 @@ class Dataset:
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
 
+    def _add(self, where: str, outcome: _Stored | str) -> None:
+        if isinstance(outcome, str):
+            self.account.skip(where, outcome)
+            return
+        self.account.keep(outcome.shortened)
+        self.account.templated += outcome.templated
+        self.account.plain += not outcome.templated
+        self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
+        self.prompts.append(outcome.prompt)
+        self._tokens.update(outcome.digest)
+        self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
+
     def _hashed(self, row: Row) -> Row:
         self.columns.update(row.fields)
-        self._content.update(json.dumps(row.fields, sort_keys=True, default=str).encode())
+        self._content.update(row_content(row))
         return row
 
 
@@ -90,13 +106,26 @@ _inherited: list[Encode] = []  # a forked worker gets the encoder this way, as i
 def _in_chunks(rows: Iterator[tuple[int, Row]], encode: Encode, workers: int) -> Iterator[Outcomes]:
     unread = chunks(rows, CHUNK)
     yield from map(partial(_encode, encode=encode), islice(unread, BEFORE_WORKERS if workers > 1 else None))
-    with ProcessPoolExecutor(workers, get_context("fork"), _inherited.append, (encode,)) as pool:
+    with ProcessPoolExecutor(workers, get_context("fork"), _start_worker, (encode,)) as pool:
         waiting: deque[Future[Outcomes]] = deque()
         for chunk in unread:
             waiting.append(pool.submit(_encode, chunk))
             if len(waiting) > 3 * workers:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+
+
+def _start_worker(encode: Encode) -> None:
+    """It ends with its parent, however that ends."""
+
+    def follow_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+        os._exit(1)
+
+    _inherited.append(encode)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers a Ctrl-C
+    threading.Thread(target=follow_parent, daemon=True).start()
 
 
 def _encode(chunk: list[tuple[int, Row]], encode: Encode | None = None) -> Outcomes:
@@ -121,4 +150,13 @@ def _store(example: Example) -> _Stored:
         max(lengths),
         sum(lengths) - sum(shared),
         xxhash.xxh3_64_intdigest(prompt.tobytes()),
+        _digest(example),
     )
+
+
+def _digest(example: Example) -> bytes:
+    digest = xxhash.xxh3_128()
+    for sequence in example.sequences.values():
+        digest.update(f"{len(sequence.tokens)} {sequence.lead} {sequence.continues:d};".encode())
+        digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.scored.astype(bool).tobytes())
+    return digest.digest()

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from frictive.data.dated import DatedTemplate
 from frictive.data.dialects import Message, as_object, is_blank, is_scored, with_arguments
 from frictive.data.example import Sequence
 from frictive.data.forms import ChatReplies, TextReplies, said
 from frictive.data.messages import Chat
 from frictive.data.stops import Stops
-from frictive.data.template import Template
 from frictive.data.tokens import CURSOR, Tokens, common_prefix
 from frictive.data.turns import Branch, Turns
 from frictive.errors import UnusableRow
@@ -32,7 +32,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_length: int, vocabulary: int = 2**31, stops: Iterable[int] = ()) -> None:
         """`stops` holds the generation config's stop tokens."""
         self.tokenizer, self.max_length, self.vocabulary = tokenizer, max_length, vocabulary
-        self.template = Template(tokenizer)
+        self.template = DatedTemplate(tokenizer)
         self.stops = Stops(self.template, tokenizer, stops)
         self.tokens = Tokens(tokenizer, self.stops.frame)
         self.turns = Turns(self.template, self.stops, self.tokens)

@@ -1,5 +1,6 @@
 """What a `--data` argument names: files, folders, saved `datasets` folders or Hub ids."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from frictive.addresses import without_login
 from frictive.data.files import EXTENSION, read_file
 from frictive.data.folders import pick_split, split_files
 from frictive.data.row import Row
@@ -36,6 +38,11 @@ def read_stored_rows(
     """As `read_rows`, but not yet `restored`. A run's identity is a hash of these."""
     readers = [partial(_read_source, source, default=split) for source in each_source(sources)]
     return under_our_names(readers, columns, renames)
+
+
+def row_content(row: Row) -> bytes:
+    """What a stored row adds to the digest of its data."""
+    return json.dumps(row.fields, sort_keys=True, default=str).encode()
 
 
 def restored(row: Row) -> Row:
@@ -103,7 +110,7 @@ def _read_source(source: str, columns: Collection[str], default: str) -> Iterato
     except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user
         raise UserError(f"{source}: cannot be read ({error}).") from error
     if not is_hub_id or len(options) > 2:
-        raise UserError(f"{source}: no such file or folder.")
+        raise UserError(f"{without_login(source)}: no such file or folder.")
     return _filled(source, _read_hub(name, options, default))
 
 

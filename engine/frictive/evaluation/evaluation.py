@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import xxhash
 
+from frictive.addresses import concealed
 from frictive.data.account import interpreted
 from frictive.data.messages import Chat
 from frictive.data.row import Row
@@ -51,7 +52,8 @@ class Evaluation(Checked, ABC):
     def report(self, access: Access) -> Report: ...
 
     def run(self, access: Access) -> None:
-        settings = asdict(self) | {name: getattr(access, name) for name in ("endpoint", "precision", "thinking_tokens")}
+        reached = {name: getattr(access, name) for name in ("endpoint", "precision", "thinking_tokens")}
+        settings = concealed(asdict(self) | reached)
         settings["request_fields"] = sorted(access.extra)  # their values may be private
         if isinstance(self, Prompted) and self.prompts.replaced:
             settings["replaced_prompts"] = self.prompts.replaced
@@ -86,8 +88,9 @@ class OfAgents(Evaluation):
 
     def agents(self, access: Access) -> Iterator[tuple[str, Teacher]]:
         """Both are found at once, and each is let go in turn, so that one is in memory at a time."""
-        waiting = {"model": access.agent(self.model, self.model_endpoint)}
-        waiting |= {"against": access.agent(self.against, self.against_endpoint, "AGAINST")} if self.against else {}
+        waiting = {"model": access.agent(self.model, self.model_endpoint, may_think=True)}
+        if self.against:
+            waiting["against"] = access.agent(self.against, self.against_endpoint, "AGAINST", may_think=True)
         return ((side, waiting.pop(side)) for side in list(waiting))
 
 

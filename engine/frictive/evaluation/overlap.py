@@ -8,7 +8,7 @@ import xxhash
 
 from frictive.data.messages import Chat
 from frictive.data.row import Row
-from frictive.data.sources import read_rows
+from frictive.data.sources import read_stored_rows, restored, row_content
 from frictive.errors import UnusableRow, UserError
 from frictive.evaluation.runs import runs_behind
 from frictive.options import sources_label
@@ -46,24 +46,25 @@ class TrainingRows:
             data, renames = run.settings["data"], dict(pair.split("=", 1) for pair in run.settings["columns"])
             try:
                 with chdir(run.working_directory):
-                    known, count = self._read(read_rows(data, {*self.columns, *renames}, renames))
+                    known, digest = self._read(read_stored_rows(data, {*self.columns, *renames}, renames, "train"))
             except UserError as mistake:
                 notes.append(f"The overlap leaves out training data that cannot be read: {mistake}")
                 continue
-            if count != run.rows_read:
-                change = f"had {run.rows_read} rows in training and has {count} now"
-                notes.append(f"The overlap may be wrong: {sources_label(data)} {change}.")
-            yield known
+            if digest == run.data_digest:
+                yield known
+            else:
+                notes.append(f"The overlap leaves out {sources_label(data)}, which has changed since training.")
 
-    def _read(self, rows: Iterable[Row]) -> tuple[set[int], int]:
-        known, count = set[int](), 0
+    def _read(self, rows: Iterable[Row]) -> tuple[set[int], str]:
+        """The openings of their dialogues, and the digest that a run gives these rows."""
+        known, digest = set[int](), xxhash.xxh3_128()
         for row in rows:
-            count += 1
+            digest.update(row_content(row))
             with suppress(UnusableRow, UserError):  # such as a plain document, which has no dialogue
-                known.update(_openings(self.dialogue(row)))
+                known.update(_openings(self.dialogue(restored(row))))
         if not known:
             raise UserError("no row of the training data has a dialogue.")
-        return known, count
+        return known, digest.hexdigest()
 
 
 def _openings(chat: Chat) -> Iterator[int]:

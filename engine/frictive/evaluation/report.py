@@ -48,7 +48,7 @@ class Report:
         below = ["Each figure has its 95% interval, and the number of rows in it.", causes, *notes]
         if CUT_OFF in causes:
             below.append("For fewer cut-off replies, raise --max-new-tokens, or --thinking-tokens for the --endpoint.")
-        if self.sheet and not (folder / SHEET).exists():  # it may hold the user's labels by now
+        if self.sheet and not _may_hold_labels(folder / SHEET):
             (folder / SHEET).write_text("".join(json.dumps(row) + "\n" for row in self.sheet))
         text = "\n\n".join([_escaped(self.title), table(self.results), *map(_escaped, below)]) + "\n"
         (folder / "report.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
@@ -102,6 +102,13 @@ def plot(results: Results, title: str, path: Path) -> None:
         axes.set_yticks(range(len(results)), [name * (index % across == 0) for name in results], parse_math=False)
         axes.grid(axis="x", alpha=0.3)
     figure.savefig(path, dpi=120)
+
+
+def _may_hold_labels(sheet: Path) -> bool:
+    try:
+        return sheet.exists() and any(json.loads(line)["label"] != "" for line in sheet.read_text().splitlines())
+    except (ValueError, KeyError, TypeError):
+        return True
 
 
 def _listed(causes: Counter[str]) -> str:

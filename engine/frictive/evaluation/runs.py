@@ -11,7 +11,7 @@ from typing import Any
 class Run:
     method: str
     settings: dict[str, Any]
-    rows_read: int
+    data_digest: str
     working_directory: Path  # where the paths in its settings start
 
     @property
@@ -26,6 +26,7 @@ def runs_behind(model: str | None) -> Iterator[Run]:
     seen = set()
     while model and Path(model).is_dir():
         folder = Path(model).resolve().parent
+        folder = folder.parent if folder.parent.name == "checkpoints" and folder.name.startswith("step-") else folder
         folder = folder.parent if folder.name == "checkpoints" else folder
         if folder in seen or not (run := _read(folder / "run.json")):
             return
@@ -38,8 +39,7 @@ def _read(path: Path) -> Run | None:
     try:
         record = json.loads(path.read_text())
         directory = Path(record.get("working_directory", ""))
-        return Run(
-            record["method"], record["settings"], record["rows"]["read"], directory if directory.is_dir() else Path()
-        )
+        digest = record["identity"]["data"]
+        return Run(record["method"], record["settings"], digest, directory if directory.is_dir() else Path())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # none, or another program's
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from frictive.addresses import without_login
 from frictive.data import samples
 from frictive.data.messages import optional, text
 from frictive.data.row import Row
@@ -38,6 +39,9 @@ class OnContexts(OnRows, Prompted):
             return context
 
         return self.read(COLUMNS, labelled)
+
+    def scorer_name(self, access: Access) -> str:
+        return self.scorer or without_login(str(access.endpoint))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +90,7 @@ class EvalFriction(OfFrictionAgents, OnContexts):
             outcomes["difference"] = {name: one - outcomes["against"][name] for name, one in outcomes["model"].items()}
         results = {side: {name: mean(one, groups) for name, one in row.items()} for side, row in outcomes.items()}
         notes = [] if against else ["Pass --against to see the untrained model's rates beside these."]
-        title = f"{self.model}{f' against {against}' * bool(against)}, scored by {self.scorer or access.endpoint}"
+        title = f"{self.model}{f' against {against}' * bool(against)}, scored by {self.scorer_name(access)}"
         return Report(title, results, unusable, rows, notes, failures=failures, overlap=overlap)
 
 
@@ -95,7 +99,8 @@ class EvalScorer(OnContexts):
     """How well a friction scorer tells good replies from bad, on contexts with a `reflective` and a `direct` reply."""
 
     def report(self, access: Access) -> Report:
-        numbered, scorer = self.contexts(*REPLIES), open_scorer(self.scorer, access, self.prompts)
+        numbered = self.contexts(*REPLIES)
+        scorer = open_scorer(self.scorer, access, self.prompts, is_under_test=True)
         contexts = list(numbered.values())
         overlap = self.overlap([context.chat for context in contexts], {"scorer": self.scorer})
         groups, sign = [one.group for one in contexts], np.array([2 * one.calls_for_friction - 1 for one in contexts])
@@ -128,5 +133,5 @@ class EvalScorer(OnContexts):
             {"row": number} | {k: None if np.isnan(v) else v for k, v in zip(("risk", *REPLIES), values, strict=True)}
             for number, values in zip(numbered, columns.tolist(), strict=True)
         ]
-        title = f"{self.scorer or access.endpoint} as a friction scorer"
+        title = f"{self.scorer_name(access)} as a friction scorer"
         return Report(title, {"scorer": results}, Counter(), rows, failures=failures, overlap=overlap)

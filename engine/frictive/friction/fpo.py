@@ -14,7 +14,7 @@ from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.friction import contexts
 from frictive.friction.contexts import Context
-from frictive.friction.scorers import COST, DISOBEDIENCE, PROMPTS, Scorer, assess, open_scorer
+from frictive.friction.scorers import COST, DISOBEDIENCE, PROMPTS, Function, Scorer, assess, open_scorer
 from frictive.methods import DPO, GRPO, PPO, Online
 from frictive.methods.online import Reward
 from frictive.rollout.builtin import texts_of
@@ -62,8 +62,11 @@ class Frictive(Online, Serving):
         return replace(example, fields=example.fields | {"friction_context": context})
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
-        scorer = open_scorer(self.scorer, self.access(cache_dir), Prompts.read(PROMPTS, self.prompt_file))
-        return [Reward("friction", self.friction_weight, partial(self._friction, scorer), scorer.identity, scorer.load)]
+        access = self.access(cache_dir)
+        scorer = open_scorer(self.scorer, access, Prompts.read(PROMPTS, self.prompt_file))
+        digests = scorer.digests if isinstance(scorer, Function) else access.digests(self.scorer)
+        rate = partial(self._friction, scorer)
+        return [Reward("friction", self.friction_weight, rate, scorer.identity, scorer.load, digests)]
 
     def _friction(
         self,

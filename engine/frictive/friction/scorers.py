@@ -82,10 +82,12 @@ def rate_replies(scorer: Scorer, contexts: list[Context], texts: list[str]) -> n
     return parts
 
 
-def open_scorer(name: str | None, access: Access, prompts: Prompts = OUR_PROMPTS) -> Scorer:
+def open_scorer(
+    name: str | None, access: Access, prompts: Prompts = OUR_PROMPTS, *, is_under_test: bool = False
+) -> Scorer:
     """FILE.py:FUNCTION, a judge on the endpoint, or a local model, whose kind decides how it scores."""
     if not (scorer := _without_prompts(name, access)):
-        return Rubric(access.teacher(name, "--scorer"), prompts)
+        return Rubric(access.teacher(name, "--scorer", is_under_test=is_under_test), prompts)
     if prompts.replaced:
         raise UserError(f"--prompt-file is for a judge, and the scorer {name} reads no prompts.")
     return scorer
@@ -93,7 +95,7 @@ def open_scorer(name: str | None, access: Access, prompts: Prompts = OUR_PROMPTS
 
 def _without_prompts(name: str | None, access: Access) -> Scorer | None:
     if name and re.search(r"\.py(:\w*)?$", name):
-        return Function(name, function_at(name))
+        return Function(name, *function_at(name))
     if name and not access.endpoint:
         from frictive.friction.nli import NLI
         from frictive.training.source import Source
@@ -162,6 +164,7 @@ class Function:
 
     identity: str
     function: Callable
+    digests: dict[str, str]
 
     def load(self) -> None:
         pass

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 import frictive_kernels as kernels
+from frictive.addresses import Address
 from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from frictive_kernels.objectives import Completions
 
 SAMPLER_RATIO_CAP = 3.0
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Reward:
     source: Callable | str  # a function, or a reward model
     identity: str = ""  # of any model that the function asks
     load: Callable[[], None] = lambda: None  # has that model take its memory, so that a run can plan around it
+    digests: Mapping[str, str] = field(default_factory=dict)  # of the user's files that decide what it gives
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Online(Method):
                 raise UserError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
         if not self.beta >= 0:
             raise UserError(f"--beta must be 0 or more, not {self.beta}.")
+        if self.vllm:
+            Address.parse(self.vllm, VLLM_KEY_VARIABLE)
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         return {"prompt": encoder.prompt(forms.prompt(row), self.max_new_tokens)}

@@ -85,7 +85,7 @@ class EvalAttribution(OnRows):
         if not self.prompts:
             raise UserError("--prompts needs one of tas, plain, objective and dual.")
         numbered = self.read(COLUMNS, Trace.of)
-        traces, model = list(numbered.values()), access.teacher(self.model)
+        traces, model = list(numbered.values()), access.teacher(self.model, is_under_test=True)
         answerer = access.agent(self.answerer, self.answerer_endpoint, "ANSWERER") if self.answerer else model
         asked = [(number, trace, role) for number, trace in numbered.items() for role in ROLES]
         training_rows = TrainingRows(COLUMNS, lambda row: Trace.of(row).subject)

@@ -84,9 +84,10 @@ class ReTAS(GRPO, Serving):
             Reward("attribution", self.attribution_weight, _label),
         ]
         if self.answer_weight:
-            answerer = self.access(cache_dir).teacher(self._answerer(model))
-            rate = partial(_answer, answerer)
-            rewards.append(Reward("answer", self.answer_weight, rate, answerer.fingerprint, answerer.backend.load))
+            access, name = self.access(cache_dir), self._answerer(model)
+            answerer = access.teacher(name)
+            asked = answerer.fingerprint, answerer.backend.load, access.digests(name)
+            rewards.append(Reward("answer", self.answer_weight, partial(_answer, answerer), *asked))
         return rewards
 
     def _answerer(self, model: str) -> str | None:

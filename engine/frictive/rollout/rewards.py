@@ -20,9 +20,9 @@ def parse(specifications: tuple[str, ...]) -> list[Reward]:
         what, equals, written = specification.rpartition("=") if "=" in specification else (specification, "", "1")
         if (weight := finite(written)) is None:
             raise UserError(f"--reward {specification}: what follows {equals} must be a number.")
-        name, source = _find(what, load)
+        name, source, digests = _find(what, load)
         name = name if name not in rewards else f"{name}_{len(rewards) + 1}"
-        rewards[name] = Reward(name, weight, source)
+        rewards[name] = Reward(name, weight, source, digests=digests)
     return list(rewards.values())
 
 
@@ -35,14 +35,14 @@ def check_columns(rewards: list[Reward], columns: Collection[str]) -> None:
             )
 
 
-def _find(what: str, load: Callable[[str], ModuleType]) -> tuple[str, Callable | str]:
+def _find(what: str, load: Callable[[str], ModuleType]) -> tuple[str, Callable | str, dict[str, str]]:
     if what in builtin.BY_NAME:
-        return what, builtin.BY_NAME[what]
+        return what, builtin.BY_NAME[what], {}
     path, _, name = what.rpartition(":")
     if path.endswith(".py"):
-        return name, function_at(what, load)
+        return name, *function_at(what, load)
     if what.endswith(".py") or not ("/" in what or Path(what).is_dir()):
         raise UserError(
             f"--reward takes FILE.py:FUNCTION, a reward model, or {', '.join(builtin.BY_NAME)}; not {what!r}."
         )
-    return "model", what
+    return "model", what, {}

@@ -5,11 +5,14 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from frictive.addresses import Address
+from frictive.data.files import unique_keys
 from frictive.errors import UserError
 from frictive.options import Checked, default_cache
 from frictive.teacher.cache import Cache
 from frictive.teacher.teacher import Teacher
 
+KEY_VARIABLE = "FRICTIVE_API_KEY"
 REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is reached, and leave its answers alone
 
 
@@ -29,13 +32,15 @@ class Serving(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.extra  # noqa: B018, to refuse it early
+        if self.endpoint:
+            Address.parse(self.endpoint, KEY_VARIABLE)
 
     @property
     def extra(self) -> dict[str, Any]:
         try:
-            return {**json.loads(self.request)}
+            return {**json.loads(self.request, object_pairs_hook=unique_keys)}
         except (ValueError, TypeError):
-            raise UserError("""--request takes a JSON object, such as '{"top_p": 0.9}'.""") from None
+            raise UserError("""--request takes a JSON object with each key once, such as '{"top_p": 0.9}'.""") from None
 
     def access(self, cache_dir: Path) -> "Access":
         return Access(cache_dir=cache_dir, **{field.name: getattr(self, field.name) for field in fields(Serving)})
@@ -48,32 +53,44 @@ class Access(Serving):
     precision: Literal["bf16", "fp16", "fp32"] | None = None
     """Of local models. By default, bf16 on a GPU and fp32 on a CPU."""
 
-    def teacher(self, name: str | None, flag: str = "--model") -> Teacher:
+    def teacher(self, name: str | None, flag: str = "--model", *, is_under_test: bool = False) -> Teacher:
         """The model that `--endpoint` applies to."""
         if not name and not self.endpoint:
             raise UserError(f"Name a local model with {flag}, or a server with --endpoint.")
-        return self._open(name, self.endpoint, "FRICTIVE_API_KEY")
+        return self._served(name, self.endpoint, KEY_VARIABLE, is_under_test) if self.endpoint else self._local(name)
 
-    def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL") -> Teacher:
+    def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL", *, may_think: bool = False) -> Teacher:
         """A model under test. Its server may be another party's, so it has a key of its own and none of our extras."""
-        return replace(self, thinking_tokens=0, request="{}")._open(name, endpoint, f"FRICTIVE_{role}_API_KEY")
+        if not endpoint:
+            return self._local(name, may_think)
+        plain = replace(self, thinking_tokens=0, request="{}")
+        return plain._served(name, endpoint, f"FRICTIVE_{role}_API_KEY", is_under_test=True)
 
     def rater(self, name: str) -> Teacher:
         from frictive.training.source import Source
 
         Source.find(name).require_reward_model()
-        return self._open(name, None, "")
+        return self._local(name)
 
-    def _open(self, name: str | None, url: str | None, key_variable: str) -> Teacher:
+    def digests(self, name: str | None) -> dict[str, str]:
+        """Of the files that `teacher(name)` answers by, and that its fingerprint may leave out."""
+        from frictive.training.digests import tokenizer_digests
+        from frictive.training.source import Source
+
+        return {} if self.endpoint else tokenizer_digests(Source.find(str(name)))
+
+    def _local(self, name: str | None, may_think: bool = False) -> Teacher:
+        from frictive.teacher.local import Local
+
         cache = Cache(self.cache_dir or default_cache())
-        if not url:
-            from frictive.teacher.local import Local
+        local = Local(str(name), self.precision, may_think=may_think)
+        return Teacher(str(name), local.fingerprint, local, cache, is_local=True)
 
-            local = Local(str(name), self.precision)
-            return Teacher(str(name), local.identity, local, cache, is_local=True)
-
+    def _served(self, name: str | None, url: str, key_variable: str, is_under_test: bool) -> Teacher:
+        """A model under test often gets new weights under its old name, so no later command reuses its answers."""
         from frictive.teacher.endpoint import Endpoint
 
+        cache = Cache(None if is_under_test else self.cache_dir or default_cache())
         limits: dict[str, Any] = {name: getattr(self, name) for name in ("concurrency", "timeout", "thinking_tokens")}
         server = Endpoint(url, name, key_variable, extra=self.extra, **limits)
         return Teacher(server.model, server.model, server, cache)

@@ -22,11 +22,14 @@ def key(identity: str, request: Request) -> bytes:
 
 
 class Cache:
-    def __init__(self, folder: Path) -> None:
-        self._path, self._lock = folder / "answers-v1.sqlite", threading.Lock()
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, the answers last as long as this object."""
+        self._path = folder / "answers-v1.sqlite" if folder else Path(":memory:")
+        self._lock = threading.Lock()
         with self._guarded():
-            folder.mkdir(parents=True, exist_ok=True)
-            self._path.touch(0o600)  # answers quote the user's dialogues
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._path.touch(0o600)  # answers quote the user's dialogues
             self._database = sqlite3.connect(self._path, timeout=600, check_same_thread=False)
             self._database.execute("CREATE TABLE IF NOT EXISTS answers (key BLOB PRIMARY KEY, answer TEXT)")
 

@@ -1,10 +1,9 @@
 """Reading a choice out of a served model's words. A reply that could mean two things is not guessed at."""
 
-import math
 import re
 from dataclasses import replace
-from typing import Any
 
+from frictive.teacher.replies import Token
 from frictive.teacher.requests import CUT_OFF, NO_OPTION, Answer
 
 DECORATION = re.compile(r"[*_`\"\[\]()$]|(?:/| out of )\s*\d+")
@@ -41,11 +40,12 @@ def _is_plain(text: str, options: tuple[str, ...]) -> bool:
     return len(text.split()) <= FEW_WORDS and not re.search(r"\bnot\b|n't", text, re.I)
 
 
-def weighed(answer: Answer, options: tuple[str, ...], tokens: list[Any]) -> Answer:
+def weighed(answer: Answer, options: tuple[str, ...], tokens: list[Token]) -> Answer:
     """With the options' probabilities at the token that gave the pick, which spares a rating most of its ties."""
     token = next((one for one in tokens if one.token.strip() == answer.text), None)
     # A digit that was not picked may have been the start of a longer option.
     clear = [one for one in options if one == answer.text or not any(o != one and o.startswith(one) for o in options)]
     others = (token.top_logprobs or ()) if token else ()
-    weights = [sum(math.exp(o.logprob) for o in others if o.token.strip() == one and one in clear) for one in options]
-    return replace(answer, shares=tuple(weight / sum(weights) for weight in weights)) if any(weights) else answer
+    weights = [sum(o.probability for o in others if o.token.strip() == one and one in clear) for one in options]
+    total = sum(weights)  # NaN if the server left an option's probability out
+    return replace(answer, shares=tuple(weight / total for weight in weights)) if total > 0 else answer

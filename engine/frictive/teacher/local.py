@@ -1,6 +1,7 @@
 """A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
 
 import gc
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from transformers import GenerationConfig
 
 from frictive.data.chunks import chunks
 from frictive.data.example import Sequence
-from frictive.data.forms import said
+from frictive.data.forms import ChatReplies, said
 from frictive.data.messages import Chat
+from frictive.data.stops import configured_stops
 from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow, UserError
 from frictive.rollout import reasoning
@@ -30,25 +33,68 @@ from frictive.tree.scoring import Scorer
 MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
 WRITTEN_AT_ONCE = {"cpu": 32, "cuda": 128}
 LONGEST = 32_768  # tokens in a prompt and its answer
+# Fields of a generation config that leave the answers alone.
+INERT = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
 AT_LEAST = 4  # tokens before a `stop`, since a model that has not learnt the form may stop at once
 
 
 class Local:
-    """A prompt that the model has no room for is a fault. If it `shortens`, the oldest dialogue goes instead."""
+    """A prompt that the model has no room for is a fault. If it `shortens`, the oldest dialogue goes instead.
+
+    Thinking is switched off where the chat template allows. One that `may_think` gets the template's default prompt,
+    which is the one that training gives it.
+    """
 
     def __init__(
-        self, name: str, precision: str | None = None, *, max_length: int | None = None, shortens: bool = False
+        self,
+        name: str,
+        precision: str | None = None,
+        *,
+        max_length: int | None = None,
+        shortens: bool = False,
+        may_think: bool = False,
     ) -> None:
         self.source, self._precision = Source.find(name), precision or ranks.usual_precision()
         self.encoder = self.source.encoder(max_length if shortens else min(self.source.positions, LONGEST))
+        self._options_for_template = {} if may_think else NO_THINKING
         self._limit = self.encoder.max_length
         if not shortens:
             self.encoder.max_length = 2**31
 
     @cached_property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         text = f"{self.encoder.tokenizer.chat_template}{self.encoder.tokenizer.backend_tokenizer.to_str()}"
         return f"{self.source.fingerprint()} {xxhash.xxh3_64_hexdigest(text.encode())} {self._precision} {self._limit}"
+
+    def identity(self, request: Request) -> str:
+        return self.fingerprint + self._prompting + (self._generation if isinstance(request, Write) else "")
+
+    def is_lasting(self, answer: Answer) -> bool:
+        """The same request gives the same answer, silence included. Reasoning is no part of one."""
+        return answer.fault != TOO_LONG and reasoning.CLOSE not in answer.text
+
+    # These two hold only what the weights' config and the template do not imply, and are empty for most models.
+    # So the keys of release 0.3.0, which had neither, stay valid exactly where they said enough.
+
+    @cached_property
+    def _prompting(self) -> str:
+        tokenizer, config = self.encoder.tokenizer, self.source.config.get_text_config()
+        template, unusual = str(tokenizer.chat_template), {}
+        if not self._options_for_template and any(switch in template for switch in NO_THINKING):
+            unusual["thinking"] = "default"
+        for name, token in tokenizer.special_tokens_map.items():
+            is_implied = tokenizer.convert_tokens_to_ids(token) == getattr(config, f"{name}_id", None)
+            if name in template and not is_implied:
+                unusual[name] = token
+        return json.dumps(unusual, sort_keys=True) if unusual else ""
+
+    @cached_property
+    def _generation(self) -> str:
+        implied = GenerationConfig.from_model_config(self.source.config)
+        ours, theirs = (self.source.generation_config() or implied).to_dict(), implied.to_dict()
+        ours["eos_token_id"], theirs["eos_token_id"] = sorted(self.encoder.stops.ids), sorted(configured_stops(implied))
+        unusual = {name: value for name, value in ours.items() if value != theirs.get(name) and name not in INERT}
+        return json.dumps(unusual, sort_keys=True, default=str) if unusual else ""
 
     @cached_property
     def _loaded(self) -> tuple[Any, Scorer]:
@@ -104,7 +150,7 @@ class Local:
             )
 
     def _opening(self, chat: Chat, start: str, room: int) -> np.ndarray:
-        tokens = self.encoder.opening(Chat(chat.messages, NO_THINKING | chat.options), start, room)
+        tokens = self.encoder.opening(Chat(chat.messages, self._options_for_template | chat.options), start, room)
         if len(tokens) + room > self._limit:
             raise UnusableRow(TOO_LONG)
         return tokens
@@ -115,7 +161,7 @@ class Local:
         return [Sequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
 
     def _rated(self, request: Rate) -> list[Sequence]:
-        sequence = self.encoder.chat(request.chat, {"": said(request.reply)})[""].rated(self.encoder.pad)
+        sequence = self.encoder.rated(ChatReplies(request.chat, {"": said(request.reply)}))[""]
         if len(sequence.tokens) > self._limit:
             raise UnusableRow(TOO_LONG)
         return [sequence]

@@ -57,9 +57,11 @@ Keep = Callable[[dict[int, Answer]], None]
 
 
 class Backend(Protocol):
-    @property
-    def identity(self) -> str:
-        """All that decides its answers, beside the request."""
+    def identity(self, request: Request) -> str:
+        """All that decides the answer, beside the request."""
+
+    def is_lasting(self, answer: Answer) -> bool:
+        """Whether it is as good as asking again. No other answer is written to the cache, or taken from it."""
 
     def load(self) -> None:
         """Takes its memory now, and not at the first request."""

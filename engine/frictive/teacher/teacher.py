@@ -7,7 +7,7 @@ from itertools import islice
 
 from frictive.console import progress
 from frictive.teacher.cache import Cache, key
-from frictive.teacher.requests import TOO_LONG, Answer, Backend, Request
+from frictive.teacher.requests import Answer, Backend, Request
 
 
 @dataclass
@@ -21,15 +21,15 @@ class Teacher:
 
     def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:
         """With a `title`, progress is shown."""
-        identity, requests = self.backend.identity, list(requests)
-        keys = [key(identity, request) for request in requests]
-        known = self.cache.read(keys)
+        requests = list(requests)
+        keys = [key(self.backend.identity(request), request) for request in requests]
+        known = self._lasting(self.cache.read(keys))
         missing = {name: request for name, request in zip(keys, requests, strict=True) if name not in known}
         order = list(missing)
 
         def keep(answers: dict[int, Answer]) -> None:
             named = {order[index]: answer for index, answer in answers.items()}
-            self.cache.write({name: one for name, one in named.items() if one.fault != TOO_LONG})  # a limit may rise
+            self.cache.write(self._lasting(named))
             known.update(named)
             advance(len(named), "")
 
@@ -43,3 +43,6 @@ class Teacher:
         """All groups at once, so that the back end can batch them."""
         answers = iter(self.ask((request for group in groups for request in group), title))
         return [list(islice(answers, len(group))) for group in groups]
+
+    def _lasting(self, answers: dict[bytes, Answer]) -> dict[bytes, Answer]:
+        return {name: answer for name, answer in answers.items() if self.backend.is_lasting(answer)}

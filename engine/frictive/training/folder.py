@@ -8,9 +8,11 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
+from frictive.addresses import concealed
 from frictive.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
+ADVICE = "Pass another --output-dir, or delete that one."
 METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
 _held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
 
@@ -47,26 +49,32 @@ class Folder:
             raise UserError(f"Another run is using {self.path}. Wait for it, or pass another --output-dir.") from None
         except OSError as error:
             raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
-        advice = "Pass another --output-dir, or delete that one."
         if not (self.path / "run.json").exists():
             if taken := [
                 name
                 for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png")
                 if (self.path / name).exists()
             ]:
-                raise UserError(f"{self.path} already holds {taken[0]}, from something else. {advice}")
+                raise UserError(f"{self.path} already holds {taken[0]}, from something else. {ADVICE}")
             return {}
         try:
-            record = json.loads((self.path / "run.json").read_text())
-            before = dict(record["identity"])
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {advice}") from None
-        if record.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{self.path} has format {record['format']}, from a newer Frictive. Upgrade to open it.")
+            record = self.record()
+            before, identity = dict(record["identity"]), concealed(identity)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
         if changed := [
             f"{key} was {before[key]}, now {identity.get(key)}" for key in before if before[key] != identity.get(key)
         ]:
-            raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {advice}")
+            raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {ADVICE}")
+        return record
+
+    def record(self) -> dict[str, Any]:
+        """Its `run.json`, in today's format."""
+        record = json.loads((self.path / "run.json").read_text())
+        if (stored := record.get("format", 1)) > FORMAT:
+            raise UserError(f"{self.path} has format {stored}, from a newer Frictive. Upgrade to open it.")
+        if stored == 1:  # it has no digests, and holds passwords and the values of --request as they were given
+            record |= {"format": 2, "digests": {}} | _without_secrets(record)
         return record
 
     def release(self) -> None:
@@ -74,7 +82,8 @@ class Folder:
             lock.release()
 
     def describe(self, record: dict[str, Any]) -> None:
-        self._replace("run.json", json.dumps({"format": FORMAT} | record, indent=2, default=str) + "\n")
+        record = {"format": FORMAT} | record | _without_secrets(record)
+        self._replace("run.json", json.dumps(record, indent=2, default=str) + "\n")
 
     def log(self, name: str, step: int, lines: list[dict[str, Any]]) -> None:
         for line in lines:
@@ -99,3 +108,7 @@ class Folder:
         draft = self.path / f".{name}"
         draft.write_text(content)
         draft.replace(self.path / name)
+
+
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: concealed(record[name]) for name in ("settings", "identity")}

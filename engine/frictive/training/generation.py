@@ -31,10 +31,10 @@ class FromServer:
     """Only the first rank speaks to it."""
 
     def __init__(self, url: str, folder: Path, tokenizer: Any) -> None:
-        from frictive.rollout.vllm import Server
+        from frictive.rollout.vllm import VLLM
 
         self._folder, self._tokenizer = folder, tokenizer
-        ranks.on_first(lambda: setattr(self, "_server", Server(url)))
+        ranks.on_first(lambda: setattr(self, "_server", VLLM(url)))
 
     _server: Any
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from frictive.options import Sources, default_cache, sources_label
 from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
+from frictive.training.digests import METHOD, Digests, method_digests, reward_part, tokenizer_digests
 from frictive.training.settings import Inputs, Settings
 from frictive.training.source import Source
 
@@ -45,16 +47,23 @@ class Job:
     eval_data: Dataset | None
     steps: list[np.ndarray]
     rewards: list[Reward]
+    file_digests: Digests  # of the user's code, and of each model's tokenizer
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What decides the result. Two jobs with one identity are one run."""
+        """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
         options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
         identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
         return json.loads(json.dumps(identity, default=str))
+
+    @property
+    def digests(self) -> Digests:
+        """What else decides it. Two jobs with one identity and the same digests are one run."""
+        flags = {"--data": self.data, "--eval-data": self.eval_data}
+        return self.file_digests | {"the tokens": {flag: data.token_digest for flag, data in flags.items() if data}}
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -93,13 +102,8 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         cache_dir=settings.cache_dir or default_cache(),
     )
 
-    def dataset(sources: Sources, split: str) -> Dataset:
-        data = read_dataset(sources, split, method, encoder, settings)
-        console.print(f"{sources_label(sources)}: {data.account}")
-        return data
-
-    data = dataset(settings.data or (), "train")
-    eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
+    files = {"the model": tokenizer_digests(source), METHOD: method_digests(method)}
+    data, eval_data, steps = _read(method, settings, encoder)
     check_columns(rewards, data.columns)
     ranks.start()
     if isinstance(method, Online):
@@ -114,17 +118,34 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     if reference:
         fingerprints["reference"] = ranks.on_first(reference.fingerprint)
     for reward in rewards:
+        files[reward_part(reward.name)] = dict(reward.digests)
         if isinstance(reward.source, str):
-            fingerprints[f"reward_{reward.name}"] = ranks.on_first(Source.find(reward.source).fingerprint)
+            rater = Source.find(reward.source)
+            fingerprints[f"reward_{reward.name}"] = ranks.on_first(rater.fingerprint)
+            files[reward_part(reward.name)] = tokenizer_digests(rater)
         elif reward.identity:
             fingerprints[f"reward_{reward.name}"] = reward.identity
-    steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
-    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards)
-    if differing := {key for other in ranks.gather(job.identity) for key in other if other[key] != job.identity[key]}:
+    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files)
+    check_ranks_agree(job.identity)
+    return job
+
+
+def on_date(job: Job, today: date) -> Job:
+    """For a chat template that prints the date: the job with the tokens that it had on that day."""
+    if job.encoder.template.today in (None, today):
+        return job
+    console.print(f"The chat template prints the date, so the rows are read as on the run's first day, {today}.")
+    job.encoder.template.today = today
+    data, eval_data, steps = _read(job.method, job.settings, job.encoder)
+    return replace(job, data=data, eval_data=eval_data, steps=steps)
+
+
+def check_ranks_agree(mine: dict[str, Any]) -> None:
+    first, *others = ranks.gather(mine)
+    if differing := {key for other in others for key in first | other if other.get(key) != first.get(key)}:
         raise UserError(
             f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
         )
-    return job
 
 
 def read_dataset(sources: Sources, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
@@ -139,6 +160,20 @@ def read_dataset(sources: Sources, split: str, method: Method, encoder: Encoder,
             f"The rows' tokens do not fit in the temporary folder {tempfile.gettempdir()} ({error.strerror}). "
             "Free some space there, or set TMPDIR to another folder."
         ) from None
+
+
+def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset, Dataset | None, list[np.ndarray]]:
+    """The training rows, the held-out rows, and the rows of each step."""
+
+    def dataset(sources: Sources, split: str) -> Dataset:
+        data = read_dataset(sources, split, method, encoder, settings)
+        console.print(f"{sources_label(sources)}: {data.account}")
+        return data
+
+    data = dataset(settings.data or (), "train")
+    eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
+    steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
+    return data, eval_data, steps
 
 
 def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:

@@ -16,8 +16,18 @@ from frictive.errors import RolloutError, UnusableRow
 from frictive.methods.online import Reward
 from frictive.rollout.calling import Rated, rate
 from frictive.rollout.group import Group
-from frictive.training import ranks
+from frictive.training import digests, ranks
 from frictive.training.policy import Policy
+
+
+class RewardError(RolloutError):
+    """A reward function failed."""
+
+    def __init__(self, failure: RolloutError, functions: list[Reward]) -> None:
+        super().__init__(*failure.args)
+        reward = next(reward for reward in functions if str(failure).startswith(f"The reward {reward.name} "))
+        # One with no file of its own may be a part of the method.
+        self.parts = (digests.reward_part(reward.name), *(() if reward.digests else (digests.METHOD,)))
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class RewardModel:
                 else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
             )
             try:
-                sequence = self.encoder.replies(row)[""].rated(self.encoder.pad)
+                sequence = self.encoder.rated(row)[""]
             except UnusableRow as reason:
                 raise RolloutError(
                     f"The reward model cannot rate a completion at {group.example.where}: {reason}."
@@ -79,7 +89,7 @@ def rate_all(rewards: list[Reward], models: dict[str, RewardModel], groups: list
     columns: dict[str, list[Any]] = {}
     for rank, shard in enumerate(ranks.gather(outcome)):
         if isinstance(shard, RolloutError):
-            raise shard
+            raise RewardError(shard, functions)
         for name, rated in shard.items():
             values[name][rank :: ranks.count()] = rated.values
             columns |= rated.columns if rank == 0 else {}

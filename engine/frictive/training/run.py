@@ -2,18 +2,21 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from datetime import date
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from frictive.addresses import concealed
 from frictive.console import console, progress
 from frictive.errors import RolloutError, UserError
-from frictive.training import checkpoints, curves, idle, ranks, saving, trackers
+from frictive.training import checkpoints, curves, digests, idle, ranks, resuming, saving, trackers
 from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
-from frictive.training.job import Job
-from frictive.training.loop import Loop, Metrics
+from frictive.training.job import Job, check_ranks_agree, on_date
+from frictive.training.loop import Loop, Metrics, Step
 from frictive.training.online import Rollouts
 from frictive.training.startup import start
 from frictive.training.stopping import Watch, watching
@@ -28,7 +31,14 @@ def train(job: Job) -> Path:
     """Starts or resumes the run, and returns the saved model's folder. One that has finished is left as it is."""
     folder = Folder(job.settings.output_dir or default_folder(job.method.name, job.settings.model, job.identity))
     try:
-        if ranks.on_first(lambda: folder.claim(job.identity)).get("finished"):
+        record = ranks.on_first(partial(folder.claim, job.identity))
+        if first_day := ranks.on_first(partial(_first_day, job, record)):
+            job = on_date(job, first_day)
+        check_ranks_agree(job.digests)
+        if record:
+            ranks.on_first(partial(resuming.check_unchanged, job, folder, record))
+        if record.get("finished"):
+            ranks.on_first(partial(resuming.check_model, folder))
             console.print(f"This run has finished already. Its results are in {folder.path}")
         else:
             with watching(job.settings.seconds_allowed) as watch:
@@ -37,6 +47,10 @@ def train(job: Job) -> Path:
     finally:
         folder.release()
     return folder.model
+
+
+def _first_day(job: Job, record: dict[str, Any]) -> date | None:
+    return date.fromisoformat(record["template_date"]) if record.get("template_date") else job.encoder.template.today
 
 
 def _run(job: Job, folder: Folder, watch: Watch) -> None:
@@ -54,6 +68,8 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
         "method": job.method.name,
         "settings": asdict(job.settings) | asdict(job.method),
         "identity": job.identity,
+        "digests": job.digests,
+        "template_date": job.encoder.template.today,
         "versions": {package: version(package) for package in PACKAGES},
         "ranks": ranks.count(),
         "working_directory": str(Path.cwd()),  # from which an evaluation finds the training rows
@@ -64,7 +80,7 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     }
     ranks.on_first(lambda: folder.describe(record))
     ranks.on_first(lambda: folder.keep_logs(done, evaluated=done < len(job.steps)))
-    with trackers.reporting(job.settings.report_to, folder.path, job.identity, done) as report:
+    with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as report:
         _steps(job, loop, folder, watch, done, report)
 
     model = loop.engine.model
@@ -90,16 +106,21 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
         saved, saved_at, due = done, time.monotonic(), False
 
+    def trained() -> Iterator[tuple[Step, Metrics]]:
+        with resuming.blaming(folder, digests.METHOD):
+            yield from loop.train(done)
+
     def evaluate() -> None:
         if job.eval_data:
-            held_out = loop.evaluate(job.eval_data)
+            with resuming.blaming(folder, digests.METHOD):
+                held_out = loop.evaluate(job.eval_data)
             report(done, held_out)
             ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
             console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
 
     try:
         with progress("step", last, done) as advance:
-            for step, metrics in loop.train(done):
+            for step, metrics in trained():
                 done += 1
                 squared = metrics.pop("margin_squared", 0.0)
                 metrics |= _rounding_noise(job, squared**0.5) if done == 1 else {}
@@ -115,7 +136,8 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
                 if rollouts:
                     rollouts.history.append({"step": done} | metrics)
                     if step.resumable:
-                        idle.check(rollouts.method, job.rewards, rollouts.history, is_last=done == last)
+                        with resuming.blaming(folder, *(digests.reward_part(reward.name) for reward in job.rewards)):
+                            idle.check(rollouts.method, job.rewards, rollouts.history, is_last=done == last)
                 if done < last and _falls_on(done, settings.eval_every):
                     evaluate()
                 stop = watch.reason() if done < last and step.resumable else None

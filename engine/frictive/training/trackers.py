@@ -1,10 +1,12 @@
 """TensorBoard and Weights & Biases, on request. Only the first rank reports."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from frictive.errors import UserError
 from frictive.training import ranks
@@ -35,7 +37,9 @@ def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], do
             import wandb
 
             try:
-                run = stack.enter_context(wandb.init(dir=folder, name=folder.name, group=folder.name, config=settings))
+                with patch.object(sys, "argv", sys.argv[:1]):  # it would store the command line, and any secret in it
+                    run = wandb.init(dir=folder, name=folder.name, group=folder.name, config=settings)
+                stack.enter_context(run)
             except wandb.Error as error:
                 raise UserError(f"--report-to wandb: {error}") from None
             reporters.append(lambda step, metrics: run.log(metrics, step=step))
