@@ -138,6 +138,7 @@ def test_a_login_and_the_requests_values_reach_the_server_and_no_file_or_log(cap
         evaluate("scorer", limit=1, **flags)
         shown = str(capsys.readouterr()) + launch.refusal(capsys, "eval", "scorer", scorer="echo", **flags)
         shown += launch.refusal(capsys, "eval", "scorer", endpoint=f"{server.url}?key=hunter")
+        shown += launch.refusal(capsys, "eval", "scorer", "--request", '{"user":', '"hunter"}')
     login = base64.b64encode(b"ana:hunter@2").decode()
     assert server.calls[0]["headers"]["authorization"] == f"Basic {login}" and server.calls[0]["a"] == {"b": 'hunter"3'}
     assert "[private]" in shown and "Basic [key]" in shown and "hunter" not in shown and login not in shown

@@ -34,6 +34,8 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
     for name, (_, *values) in flags.items():
         if known.get(name) in (Sources, Sources | None) and not (values and all(values)):
             raise UserError(f"{flag(name)} needs a file, a folder or a Hub id, and was given an empty value.")
+        if name == "request" and len(values) > 1:  # the parser would print the rest, which may be private
+            raise UserError("--request takes one JSON object. Put single quotes around all of it.")
 
     groups = [(f"{kind.__name__.lower()}_options", kind) for kind in kinds]
     everything = make_dataclass("Flags", [*groups, ("config", CONFIG, None)], frozen=True)
