@@ -80,6 +80,8 @@ def test_yaml_means_what_a_person_reads(yaml, name, value):
         ("", "data: [a, null]", "data cannot be None"),
         ("", "model: [a, b]", "model cannot be"),
         ("", "output_dir: false", "output_dir cannot be"),
+        ("", "model: {key: secret}", "model cannot be a mapping"),
+        ("", "model: a: secret", "mapping values are not allowed here, on line 1.$"),
         ("", "shuffle: maybe", "must be true or false"),
         ("", "no_seed: 3", "unknown key 'no_seed'"),
     ],

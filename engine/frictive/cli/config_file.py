@@ -42,6 +42,9 @@ def read_config(path: Path, types: dict[str, Any]) -> dict[str, list[str]]:
         return _settings(yaml.load(path.read_text(encoding="utf-8-sig"), _Loader) or {}, types)
     except OSError as error:
         raise UserError(f"--config {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key or a password
+        line = f", on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"--config {path} is not YAML: {error.problem}{line}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"--config {path} is not YAML: {error}") from None
     except UserError as mistake:
@@ -86,7 +89,8 @@ def _items(value: Any, kind: Any) -> list[Any]:
 def _word(key: str, value: Any, kind: Any) -> str:
     if value is None or isinstance(value, list | dict) or str(value).lower() in ("true", "false"):
         advice = " If it is text, put quotes around it." if isinstance(value, list | dict) else ""
-        raise UserError(f"{key} cannot be {value!r}.{advice}")
+        shown = {list: "a list", dict: "a mapping"}.get(type(value), repr(value))  # either may hold a secret
+        raise UserError(f"{key} cannot be {shown}.{advice}")
     word = str(value)
     if kind in (int, int | None):
         with suppress(ArithmeticError, ValueError):  # the parser of flags names what is no number

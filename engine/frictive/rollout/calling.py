@@ -49,16 +49,22 @@ def rate(rewards: list[Reward], groups: list[Group], trainer_state: Any) -> dict
     """The plain functions run in turn, and then the `async` ones at once."""
     results = {}
     for reward, outcome in zip(rewards, _call(rewards, groups, trainer_state), strict=True):
-        if isinstance(outcome, RolloutError):
+        if isinstance(outcome, RewardFailure):
             alone = (
                 _call([reward], [group], trainer_state)[0] for group in groups if len(groups) > 1
             )  # to find the row
-            raise next((again for again in alone if isinstance(again, RolloutError)), outcome)
+            raise next((again for again in alone if isinstance(again, RewardFailure)), outcome)
         results[reward.name] = outcome
     return results
 
 
-def _call(rewards: list[Reward], groups: list[Group], trainer_state: Any) -> list[Rated | RolloutError]:
+class RewardFailure(RolloutError):
+    def __init__(self, message: str, reward_name: str = "") -> None:
+        super().__init__(message)
+        self.reward_name = reward_name
+
+
+def _call(rewards: list[Reward], groups: list[Group], trainer_state: Any) -> list[Rated | RewardFailure]:
     logs, results = [Log() for _ in rewards], list[Any]()
     for reward, log in zip(rewards, logs, strict=True):
         assert callable(reward.source)
@@ -117,14 +123,13 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _checked(reward: Reward, result: Any, log: Log, groups: list[Group]) -> Rated | RolloutError:
+def _checked(reward: Reward, result: Any, log: Log, groups: list[Group]) -> Rated | RewardFailure:
     rows = _rows(groups)
 
-    def failure(what: str, examples: list[Example] = rows) -> RolloutError:
+    def failure(what: str, examples: list[Example] = rows) -> RewardFailure:
         where = "; ".join(dict.fromkeys(example.where for example in examples))
-        return RolloutError(
-            f"The reward {reward.name} {what}, at {where:.400}. Mend it, and run the same command again."
-        )
+        message = f"The reward {reward.name} {what}, at {where:.400}. Fix it, and run the same command again."
+        return RewardFailure(message, reward.name)
 
     if isinstance(result, BaseException):
         return failure(f"raised {type(result).__name__}: {result!s:.300}")

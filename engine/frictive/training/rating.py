@@ -14,7 +14,7 @@ from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.errors import RolloutError, UnusableRow
 from frictive.methods.online import Reward
-from frictive.rollout.calling import Rated, rate
+from frictive.rollout.calling import Rated, RewardFailure, rate
 from frictive.rollout.group import Group
 from frictive.training import digests, ranks
 from frictive.training.policy import Policy
@@ -23,9 +23,9 @@ from frictive.training.policy import Policy
 class RewardError(RolloutError):
     """A reward function failed."""
 
-    def __init__(self, failure: RolloutError, functions: list[Reward]) -> None:
+    def __init__(self, failure: RewardFailure, functions: list[Reward]) -> None:
         super().__init__(*failure.args)
-        reward = next(reward for reward in functions if str(failure).startswith(f"The reward {reward.name} "))
+        reward = next(reward for reward in functions if reward.name == failure.reward_name)
         # One with no file of its own may be a part of the method.
         self.parts = (digests.reward_part(reward.name), *(() if reward.digests else (digests.METHOD,)))
 
@@ -80,15 +80,15 @@ def rate_all(rewards: list[Reward], models: dict[str, RewardModel], groups: list
     values = {r.name: models[r.name](groups) if r.name in models else np.empty(shape) for r in rewards}
     functions = [reward for reward in rewards if reward.name not in models]
     mine = groups[ranks.rank() :: ranks.count()]
-    outcome: dict[str, Rated] | RolloutError
+    outcome: dict[str, Rated] | RewardFailure
     try:
         outcome = rate(functions, mine, trainer_state) if mine else {}
-    except RolloutError as failure:
+    except RewardFailure as failure:
         outcome = failure
     logged: dict[str, list[float]] = defaultdict(list)
     columns: dict[str, list[Any]] = {}
     for rank, shard in enumerate(ranks.gather(outcome)):
-        if isinstance(shard, RolloutError):
+        if isinstance(shard, RewardFailure):
             raise RewardError(shard, functions)
         for name, rated in shard.items():
             values[name][rank :: ranks.count()] = rated.values
