@@ -27,6 +27,14 @@ def earned(completion, gold, reward=builtin.answer, **more):
         (r"\boxed{\frac12}", r"\frac{1}{2}", 1),
         (r"$\frac{3}{4}$", 4, 0),
         (r"$\sqrt{2}$", 2, 0),
+        ("The answer is 5!", 5, 1),
+        ("The answer is 5!", 120, 0),
+        (r"The answer is \boxed{5!}", 120, 1),
+        ("It is 2²", 2, 0),
+        ("It is 2³", 8, 1),
+        ("It is 3½", 3, 0),
+        ("It is 3½", 3.5, 1),
+        ("The answer is 24 cm²", 24, 1),
         ("So she sold 48 + 24 = 72 clips.", "48/2 = <<48/2=24>>24\n#### 72", 1),
         ("That makes $1,250.", "#### 1,250", 1),
         ("She pays $5 and then $7 more, so $12.", 12, 1),
@@ -90,6 +98,93 @@ def earned(completion, gold, reward=builtin.answer, **more):
 )
 def test_only_an_equal_answer_earns(completion, gold, expected):
     assert earned(completion, gold) == expected
+
+
+@pytest.mark.parametrize(
+    ("said", "part"),
+    [
+        *((rf"\boxed{{3{rest}}}", 3) for rest in ("t", "c", "m", "ab", " xy", " squared", " or more", r"\mathrm{i}")),
+        *((f"We get 3{rest}.", 3) for rest in ("x", "xy", "k", "⁴", "¾", " million", " fifths", " squared", " or 4")),
+        *((f"It is {start} 4.", 4) for start in ("not", "not equal to", "more than", "3 or", "x +", "3x +", "5, not")),
+        *((said, 10) for said in (r"\boxed{10_2}", r"\boxed{10_{2}}", "It is 10_2", "It is 10₂")),
+        (r"\boxed{3 \text{ million}}", 3),
+        (r"\boxed{\frac{1}{2}g}", 0.5),
+        (r"\boxed{2\pi rh}", r"2\pi"),
+        ("So it is $3t$.", 3),
+        ("With $y$ gone, it is 3x.", 3),
+        ("It is negative 3.", 3),
+        ("It is the square root of 3.", 3),
+        ("3 and a half hours", 3),
+        ("ab + 1", 1),
+        ("x^2 + xy + 1", 1),
+        ("So x > 4.", 4),
+        ("It is 3 x.", 3),
+        ("We get 3abc.", 3),
+        ("3x", 3),
+        ("3 million", 3),
+        ("not 4", 4),
+        ("It isn't $4$.", 4),
+        (r"\boxed{\text{not } 4}", 4),
+        ("I got 2 + 2 = 4, but the answer is not 4.", 4),
+    ],
+)
+def test_a_number_does_not_equal_something_that_it_is_only_part_of(said, part):
+    assert (earned(said, part), earned(rf"\boxed{{{part}}}", said)) == (0, 0)
+
+
+@pytest.mark.parametrize("form", [r"\boxed{24%s}", "The answer is 24%s.", "So it comes to 24%s in all.", "24%s"])
+def test_a_unit_changes_no_value(form):
+    plain = (" dollars", " cm", "cm", " m", " cm²", " m^2", " m/s²", " km/h", " square feet", " miles per hour", "th")
+    latex = (r" \text{ cm}²", r"\text{ cm}^{2}", r"\,\mathrm{m/s^2}", r" \text{ m}", r"\text{ apples a day}")
+    for unit in plain + (() if form.startswith("So") else latex):
+        assert (earned(form % unit, 24), earned(form % unit, 2)) == (1, 0), unit
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold"),
+    [
+        (r"\boxed{3t}", "t + 2t"),
+        (r"\boxed{10_{2}}", "10_2"),
+        ("We get 3x + 2.", "2 + 3x"),
+        ("It costs $1.5 million.", 1500000),
+        (r"\boxed{3 \text{ million dollars}}", 3000000),
+        (r"\boxed{1 + ab}", "ab + 1"),
+        (r"\boxed{20°C}", 20),
+        (r"\boxed{\text{18 dollars}}", 18),
+        (r"\boxed{2\text{ cm}, 3\text{ cm}}", "2, 3"),
+        ("She makes $15/h.", 15),
+        ("She has 3 x 4 = 12 eggs.", 12),
+        ("It is 5, not 4.", 5),
+        ("It is not 4. It is 5.", 5),
+        ("The answer is 7, which is more than 4.", 7),
+        ("Since 3x = 12, she has 4.", 4),
+        ("It is 2 ¾", 2.75),
+        ("It is 10⁻²", 0.01),
+        (r"So it is $24 \text{ cm}^2$.", 24),
+        (r"\boxed{4\pi \text{ cm}^2}", r"4\pi"),
+        (r"\boxed{\frac{1}{2} hour}", 0.5),
+        (r"\boxed{x = 5 \text{ m}}", 5),
+        (r"\boxed{\$18 a day}", 18),
+    ],
+)
+def test_an_answer_earns_its_whole_value(completion, gold):
+    assert earned(completion, gold) == 1
+
+
+@pytest.mark.parametrize(
+    ("completion", "paid"),
+    [
+        ("The answer is B) 42", "B"),
+        ("Answer: **(B)** a red one", "B"),
+        ("B. Paris", "B"),
+        (r"\boxed{\textbf{(B) } 42}", "B"),
+        ("The answer is B) 42 or C) 43", ""),
+        ("A) 41\nB) 42\nC) 43", ""),
+        ("The answer is A big one", ""),
+    ],
+)
+def test_an_option_counts_by_its_letter_if_it_is_the_only_one(completion, paid):
+    assert "".join(letter for letter in "ABC" if earned(completion, letter)) == paid
 
 
 def test_a_fraction_earns_against_its_value_and_against_neither_of_its_parts():

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from frictive.rollout.notation import DELIMITED, normalized, searchable
 from frictive.rollout.verifier import Verifier
 
 BOX = "\\boxed{"
@@ -11,22 +12,9 @@ BETWEEN_BOXES = re.compile(r"\}[\s$]{0,8}(?:,|(?:, )?(?:and|or))[\s$]{0,8}\\boxe
 STATED = re.compile(r".*\banswer(?: is\b|:|\*\*:)[\s:*]*", re.IGNORECASE | re.DOTALL)
 TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it)?|math(?:rm|bf))\{([^{}]*)\}")
 WORD = re.compile(r"(?<![\\a-z])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}", re.IGNORECASE)
-WITH_UNITS = re.compile(r"(\$?-?\d[\d,./]*)(?: (?!\w*illion|thousand|hundred|dozen|pi\b)[a-z]{2,}){1,4}", re.IGNORECASE)
+PRODUCT = re.compile(r"\b[a-z]{2}(?= ?[+^]| - )|(?<=\+ )[a-z]{2}\b|(?<=\+)[a-z]{2}\b")  # as in ab + 1, and no word
 NAME = re.compile(r"[^\W\d]+|(?=.*[^\W\d]{3})[^\W\d]+(?:[ ,.'’&-]{1,2}\w+){1,3}|\d{4}-\d\d-\d\d|\d\d?:\d\d ?[ap]m")
-# Notations that Math-Verify would miss, or read as other numbers.
-NOTATIONS = (
-    (re.compile("−"), "-"),
-    (re.compile(r"√(\d+)"), r"\\sqrt{\1}"),
-    (re.compile("π"), r"\\pi "),
-    (re.compile(r"\$(?=\d[^$\n\\]*\s\$[\d<])|(?<=-)\$(?=\d[\d,.]*(?!\S))"), ""),  # prices are no LaTeX
-    (re.compile(r"(?<![\w./])(\d+) (\d+)/(\d+)(?![\w/]|\.\d)"), r"\1\\frac{\2}{\3}"),  # 3 1/2 is not 2
-    (re.compile(r"(?<=\d)e\+?(-?)0*(\d+)\b"), r"E\1\2"),  # 1e-05 has no Euler's number in it
-    (re.compile(r"(?:(?<=\s)\((?=-?[\d,.]+\))|(?<=[a-z]):|[~≈\"])(?=-?\d)"), r"\g<0> "),  # a number needs a space first
-)
-SPACED_NUMBERS = re.compile(r"[\d.]+(?: +[\d.]+)+")  # in LaTeX, they would be added up
-THOUSANDS = re.compile(r"\d{1,3}(?: \d{3})+")
-BARE_LATEX = re.compile(r"(?<!\S)(?=\S*(?:\\[a-z]|\^\{|\dE-?\d))\S*[^\s.,;]")
-DELIMITED = re.compile(r"\\[(\[]|(?<!\\)\$[^$]*\$")
+OPTION = re.compile(r"[$( ]*([A-Z])\**[).:](?!.*\b[A-H]\b)(?![a-z])", re.DOTALL)  # as in "B) 42", with no other option
 
 _verifier = Verifier()
 
@@ -54,7 +42,8 @@ def agrees(completion: str, solution: str) -> bool | None:
         return True
     if NAME.fullmatch(_plain(gold)):  # as a product of letters, "dog" would equal "god"
         last = given.rpartition("\n")[2] if marked(completion) is None else given
-        return _plain(gold) in map(_plain, [last, _stated(given).partition("\n")[0]])
+        option = _option(_stated(given) or given)
+        return _plain(gold) in map(_plain, [last, _stated(given).partition("\n")[0], option])
     return _equal(_for_parsing(solution), _for_parsing(completion))
 
 
@@ -74,7 +63,7 @@ def _final(text: str) -> str:
     """The marked answer; or a stated one that is short and ends the text; or all of it, for Math-Verify to search."""
     if (answer := marked(text)) is not None:
         return answer.strip()
-    stated = _stated(text).strip()
+    stated = _stated(text).strip().rstrip("!")  # "The answer is 5!" is no factorial
     return stated if stated and "\n" not in stated and not _has_words(stated) else text.strip()
 
 
@@ -83,8 +72,14 @@ def _stated(text: str) -> str:
     return text[found.end() :] if (found := STATED.match(text)) else ""
 
 
+def _option(text: str) -> str:
+    """The letter of a multiple-choice option that the text starts with."""
+    found = OPTION.match(TEXT_COMMAND.sub(r"\1", text).lstrip("*"))
+    return found[1] if found else ""
+
+
 def _has_words(text: str) -> bool:
-    return bool(WORD.search(re.sub(r"\\[a-zA-Z]+(?:\{[a-zA-Z ]+\})?", " ", text)))
+    return bool(WORD.search(re.sub(r"\\[a-zA-Z]+(?:\{[a-zA-Z ]+\})?", " ", PRODUCT.sub(" ", text))))
 
 
 def _plain(text: str) -> str:
@@ -93,16 +88,10 @@ def _plain(text: str) -> str:
 
 
 def _for_parsing(text: str) -> str:
-    """Math-Verify reads LaTeX only between delimiters: it would take a bare 2\\sqrt{3} for 2."""
-    answer = _final(text)
-    for pattern, replacement in NOTATIONS:
-        answer = pattern.sub(replacement, answer)
-    if quantity := WITH_UNITS.fullmatch(answer.removesuffix(".")):
-        answer = quantity[1]
-    if SPACED_NUMBERS.fullmatch(answer):
-        answer = ("" if THOUSANDS.fullmatch(answer) else ", ").join(answer.split())
-    if DELIMITED.search(answer):
-        return answer
+    """Sentences are left for Math-Verify to search. A bare answer is boxed, so that it is read whole."""
+    answer = normalized(_final(text))
     if marked(text) is None and (_has_words(answer) or "\n" in answer):
-        return BARE_LATEX.sub(r"$\g<0>$", answer)
+        return searchable(answer)
+    if re.search(DELIMITED, answer):
+        return answer
     return BOX + answer.strip("* ").removesuffix(".").removeprefix("$") + "}"

@@ -11,6 +11,7 @@ import re
 import resource
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -18,7 +19,8 @@ from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, veri
 from sympy.parsing import sympy_parser
 
 SECONDS, MEMORY = 3.0, 2**30
-EXTRACTION = (LatexExtractionConfig(), ExprExtractionConfig())
+KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)  # or else 3t would equal 3
+EXTRACTION = (LatexExtractionConfig(normalization_config=KEEPING_UNITS), ExprExtractionConfig())
 HARMLESS = re.compile(r"[\d\s.+*/()-]+(?:[eE][-+]?\d+)?|[a-zA-Z]+")  # SymPy reads its own units' names this way too
 
 
