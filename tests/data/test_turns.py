@@ -283,6 +283,38 @@ def test_a_row_is_skipped_if_the_template_would_drop_any_of_it(method, name, pro
         encoded(method, name, prompt=prompt, chosen="Yes.", rejected="No.", **fields)
 
 
+@pytest.mark.parametrize("name", ["mistral_7b_v0_3", "mistral_nemo"])
+def test_a_row_is_skipped_if_the_prompt_of_any_scored_turn_lacks_the_system_prompt(name):
+    assert "OTHER9" not in rendered(name, [SYSTEM | {"content": "OTHER9"}, *CALLING[:3]], add_generation_prompt=True)
+    messages = [SYSTEM, *CALLING, *PLAIN[3:]]
+    with pytest.raises(UnusableRow, match="a system message"):
+        encoded(SFT(), name, messages=messages)
+    with pytest.raises(UnusableRow, match="a system message"):
+        encoded(DPO(), name, prompt=messages[:2], chosen=messages[2:], rejected="No.")
+    assert labels(texts(DPO(), name, prompt=messages[:-1], chosen="SAID4", rejected="No.")) == ["SAID4"]
+    assert labels(texts(SFT(), name, messages=messages[1:])) == labels(messages, "SAID")
+
+
+@pytest.mark.parametrize("name", ["olmo3_instruct", "olmo3_think", "qwen3", "gemma4", "gptoss"])
+def test_a_reply_that_follows_another_is_scored_without_its_header(name):
+    alone = [text for n in (1, 2) for text in texts(SFT(), name, messages=[user("a"), assistant(f"SAID{n}")])]
+    assert texts(SFT(), name, messages=[user("a"), assistant("SAID1"), assistant("SAID2")]) == alone
+
+
+@pytest.mark.parametrize("method", [SFT(), DPO(), GRPO()], ids=lambda method: method.name)
+@pytest.mark.parametrize(("column", "expected"), [("S", "S\n\nOTHER1"), ("OTHER1\n", "OTHER1"), (" ", "OTHER1")])
+def test_a_system_column_joins_the_messages_own_system_prompt(method, column, expected):
+    sides, joined = {"chosen": "Yes.", "rejected": "No."}, [SYSTEM | {"content": expected}, PLAIN[1]]
+    both = tokens(method, "smollm2", system=column, prompt=PLAIN[:2], **sides)
+    assert both == tokens(method, "smollm2", prompt=joined, **sides)
+
+
+def test_a_system_prompt_that_only_the_prompt_column_has_is_kept_beside_the_others():
+    row = {"system": "S", "prompt": [SYSTEM | {"content": "T"}, PLAIN[1]], "chosen": PLAIN[:3]}
+    joined = [SYSTEM | {"content": "S\n\nT\n\nOTHER1"}, *PLAIN[1:3]]
+    assert tokens(SFT(), "smollm2", **row) == tokens(SFT(), "smollm2", messages=joined)
+
+
 def test_a_reply_that_the_template_would_cut_is_skipped():
     with pytest.raises(UnusableRow, match="leaves out part of a reply"):
         encoded(SFT(), "qwen3", messages=[user("Tags?"), assistant("<think>Hm.</think>End with </think>, please.")])

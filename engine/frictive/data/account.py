@@ -41,7 +41,7 @@ class Account:
         if self.plain:
             lines.append(
                 f"chat template not applied to {self.plain} rows, as plain text is taken to be formatted already "
-                "(give messages to have it applied)"
+                "(give messages to have it applied, and a system or tools column used)"
             )
         lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
         return "\n  ".join(lines)

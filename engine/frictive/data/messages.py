@@ -71,15 +71,26 @@ def messages(row: Row, name: str, role: str) -> list[Message]:
 
 def chat(row: Row, turns: list[Message]) -> Chat:
     """These turns with the row's `system`, `tools` and `chat_template_kwargs`."""
-    if (system := _system(row)) and not (turns and turns[0]["role"] == "system"):
-        turns = [{"role": "system", "content": system}, *turns]
-    if is_chat(row, "prompt") and turns and turns[0]["role"] != "system":  # a whole conversation may leave it there
-        turns = [turn for turn in messages(row, "prompt", "user")[:1] if turn["role"] == "system"] + turns
+    turns = _with_system(row, turns)
     options = _structure(row, "chat_template_kwargs", dict)
     tools = _structure(row, "tools", list)
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError(f"{row.where}: each of 'tools' must be a JSON schema.")
     return Chat(turns, {"tools": [*map(read_schema, tools)], **options} if tools else options)
+
+
+def _with_system(row: Row, turns: list[Message]) -> list[Message]:
+    """System prompts from the column, the `prompt` and the turns are joined in that order, and none is repeated."""
+    found = [{"role": "system", "content": system}] if (system := _system(row)) else []
+    if turns and is_chat(row, "prompt"):  # a whole conversation may leave it there
+        found += [turn for turn in messages(row, "prompt", "user")[:1] if turn["role"] == "system"]
+    if turns and turns[0]["role"] == "system":
+        found, turns = [*found, turns[0]], turns[1:]
+    if not found:
+        return turns
+    distinct = {turn["content"].strip(): turn["content"] for turn in found}
+    joined = "\n\n".join(content for stripped, content in distinct.items() if stripped)
+    return [found[-1] | {"content": joined or found[-1]["content"]}, *turns]
 
 
 def _system(row: Row) -> str:

@@ -11,7 +11,7 @@ from frictive.data.dialects import Message
 from frictive.data.messages import Chat
 from frictive.data.reasoning import with_reasoning
 from frictive.data.stops import Stops
-from frictive.data.template import Template, shared_start
+from frictive.data.template import USER, Template, shared_start
 from frictive.data.tokens import MARK, SPLIT, Tokens
 from frictive.errors import UnusableRow
 
@@ -43,6 +43,7 @@ class Turns:
 
     def branches(self, chat: Chat, indices: list[int]) -> list[Branch]:
         """Between them they hold the reply at each of these indices once."""
+        self._check_earlier_prompts(chat, indices)
         if len(indices) > FEW_TURNS and (branch := self._single_branch(chat, indices)):
             return [branch]
         branches: list[Branch] = []
@@ -64,6 +65,15 @@ class Turns:
         if is_reasoning and self.tokens.merge(prompt, reply):
             prompt += SPLIT  # the template's `<think>\n\n` is other tokens than the prompt's `<think>\n` and a new line
         return Turn(prompt, reply, trailer if is_last else "")
+
+    def _check_earlier_prompts(self, chat: Chat, indices: list[int]) -> None:
+        """What a prompt keeps may depend on who spoke last: Mistral's has no system prompt after a tool's result.
+
+        One prompt is checked for each such role, which keeps the time linear.
+        """
+        latest = {chat.messages[index - 1]["role"]: index for index in indices if index < len(chat.messages) - 1}
+        for index in latest.values():
+            self.template.check(replace(chat, messages=chat.messages[: index + 1]))
 
     def _single_branch(self, chat: Chat, indices: list[int]) -> Branch | None:
         """In linear time, or None if the template does not keep history.
@@ -124,6 +134,8 @@ class Turns:
             return text[len(prompt) :]
         # The two differ in the history or in the turn's header, so line them up at the end of the message before.
         *earlier, previous = history.messages
+        if previous["role"] == "assistant":  # its end may change once it is no longer last, as in OLMo 3
+            earlier, previous = history.messages, USER
         marked = [*earlier, previous | {"content": previous["content"] + MARK}]
         _, found, prompt = self.template.render(replace(history, messages=marked), open_turn=True).rpartition(MARK)
         _, found_too, text = self.template.render(replace(history, messages=[*marked, message])).rpartition(MARK)
