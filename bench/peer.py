@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +26,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import machine
 import online
 import peer_attention
+from frictive.integrations.trl import TreeDPOTrainer
 from frictive.teacher.requests import NO_THINKING
 from frictive.training import cpu, linear, ranks
 from frictive.tree.attention import FLASH_ATTN
@@ -115,8 +115,7 @@ def main(run: Run) -> None:
     if kind == "DPO":
         arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"], "beta": run.beta}
         arguments |= {"precompute_ref_log_probs": run.change != "live-reference"}
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    trains = import_module("trl_dpo").TreeDPOTrainer if run.change == "subclass" else getattr(trl, f"{kind}Trainer")
+    trains = TreeDPOTrainer if run.change == "subclass" else getattr(trl, f"{kind}Trainer")
     lora = {"r": run.lora_r, "lora_alpha": 2 * run.lora_r, "target_modules": "all-linear"}
     trainer = trains(
         model,

@@ -3,7 +3,6 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from peft import LoraConfig
 from trl import DPOTrainer
 
 import faaf_loop
@@ -28,18 +27,9 @@ def test_the_hugging_face_trainer(llama):
     assert faaf_trainer.main(llama) == plain_losses(llama)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"precompute_ref_log_probs": True, "loss_type": ["ipo", "sft"], "gradient_accumulation_steps": 2},
-        {"precompute_ref_log_probs": True, "peft_config": LoraConfig()},
-        {"peft_config": LoraConfig()},
-    ],
-)
-def test_the_trl_subclass_gives_trls_losses(llama, options):
+def test_the_trl_example_gives_trls_losses(llama):
     ours, theirs = (
-        trl_dpo.main(llama, kind, learning_rate=1e-3, **options) for kind in (trl_dpo.TreeDPOTrainer, DPOTrainer)
+        trl_dpo.main(llama, kind, learning_rate=1e-3, max_steps=2) for kind in (trl_dpo.TreeDPOTrainer, DPOTrainer)
     )
     assert ours == pytest.approx(theirs, rel=1e-4)
 

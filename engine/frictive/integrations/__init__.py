@@ -1,0 +1,1 @@
+"""The token tree inside other libraries' trainers."""
