@@ -32,14 +32,15 @@ class Example:
     row: int  # counted from 0 over the rows read, skipped ones included
     where: str
     sequences: dict[str, Sequence]
-    numbers: dict[str, float] = field(default_factory=dict)  # its weight, and what else the objective reads
+    numbers: dict[str, Any] = field(default_factory=dict)  # its weight, and other numbers or lists for the objective
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
+    sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
 
     @property
     def branches(self) -> dict[str, list[Sequence]]:
-        """Each sequence that an objective reads by name, with those that continue it."""
-        branches: dict[str, list[Sequence]] = {}
+        """Each sequence that an objective reads by name, with those that continue it. A name that it lacks has none."""
+        branches: dict[str, list[Sequence]] = {name: [] for name in self.sequence_names}
         current: list[Sequence] = []
         for name, sequence in self.sequences.items():
             if not (sequence.continues and current):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from frictive.data import samples
@@ -12,7 +12,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
 from frictive.data.messages import number
 from frictive.data.row import Row
-from frictive.errors import UserError
+from frictive.errors import UnusableRow, UserError
 
 if TYPE_CHECKING:
     from frictive.tree.scores import Scores
@@ -25,6 +25,7 @@ class Method(ABC):
 
     columns: ClassVar[frozenset[str]]  # those that it reads, which tell a table's header from a title
     numbers: ClassVar[Mapping[str, float]] = {}  # numeric columns that the objective reads, with their defaults
+    sequence_names: ClassVar[tuple[str, ...]] = ()  # if rows differ in their sequences: every name that one may have
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # the defaults for all weights, and for LoRA
     uses_reference: ClassVar[bool] = True
     scalar_head: ClassVar[bool] = False
@@ -55,17 +56,47 @@ class Method(ABC):
 
     @abstractmethod
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
-        """The same names, in the same order, for every row. Raise `UnusableRow` to skip one."""
+        """The same names in the same order for every row, or any of `sequence_names`. `UnusableRow` skips a row."""
 
     @abstractmethod
     def objective(self, scores: Scores) -> Loss:
         """One loss for each example. A step minimises their mean."""
 
+    def row_numbers(self, row: Row) -> Mapping[str, float | list[float]]:
+        """More for `scores.numbers`, under the same names for every row. A list has a value for each sequence."""
+        return {}
+
     def encode(self, row: Row, encoder: Encoder) -> Example:
         numbers = {name: number(row, name, default) for name, default in {"weight": 1.0, **self.numbers}.items()}
         if numbers["weight"] < 0:
             raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
-        sequences = self.sequences(row, encoder)
+        if not (sequences := self.sequences(row, encoder)):
+            raise UnusableRow("there is no reply")
         if (token := max(sequence.tokens.max() for sequence in sequences.values())) >= encoder.vocabulary:
             raise UserError(f"{row.where}: the tokenizer gives token {token}, but the model has {encoder.vocabulary}.")
-        return Example(0, row.where, sequences, numbers)
+        example = Example(0, row.where, sequences, numbers)
+        if self.sequence_names:
+            example = _in_order(example, tuple(self.sequence_names))
+        own = {name: _aligned(example, name, value) for name, value in self.row_numbers(row).items()}
+        return replace(example, numbers=numbers | own)
+
+
+def _in_order(example: Example, names: tuple[str, ...]) -> Example:
+    """With its sequences in the order of `names`, each followed by those that continue it."""
+    branches = example.branches
+    if unknown := [name for name in branches if name not in names]:
+        raise UserError(f"{example.where}: the sequence {unknown[0]!r} is not in the method's `sequence_names`.")
+    positions = [names.index(name) for name, sequences in branches.items() for _ in sequences]
+    ordered = sorted(zip(positions, example.sequences.items(), strict=True), key=lambda item: item[0])
+    return replace(example, sequences=dict(item for _, item in ordered), sequence_names=names)
+
+
+def _aligned(example: Example, name: str, value: float | list[float]) -> float | list[float]:
+    """A list has a value for each sequence that the row has. It gains a 0 for each that the row lacks."""
+    if not isinstance(value, list | tuple):
+        return float(value)
+    present = [bool(sequences) for sequences in example.branches.values()]
+    if len(value) != sum(present):
+        raise UserError(f"{example.where}: {name!r} has {len(value)} values for {sum(present)} sequences.")
+    values = iter(value)
+    return [float(next(values)) if is_present else 0.0 for is_present in present]

@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from frictive.data.example import Example, Sequence
+from frictive.errors import UserError
 from frictive.tree.batch import on_device
 from frictive_kernels.objectives import Pair
 from frictive_kernels.segments import segment_sums, to_tokens
 
+Names = str | tuple[str, ...] | list[str]
+
 
 @dataclass(frozen=True)
 class Scores:
-    """Sums over scored tokens for B examples, by the names of their sequences. Each result is [B]."""
+    """Sums over scored tokens for B examples, by the names of their sequences.
+
+    One name gives [B], and K names give [B, K]. A sequence that a row lacks gives 0.
+    """
 
     names: list[str]
     token_logprobs: Tensor  # [M], example after example, and name after name within one
@@ -26,18 +32,22 @@ class Scores:
     per_token: dict[str, Tensor]  # constants, each [M], which stay with the micro-batch from one update to the next
     token_values: Tensor | None = None
 
-    def length(self, name: str) -> Tensor:
-        return self._of(name, self.offsets.diff()).sum(1)
+    def has(self, name: Names) -> Tensor:
+        """Whether the row has this sequence."""
+        return self.length(name) > 0
 
-    def logprob(self, name: str) -> Tensor:
-        return self._of(name, segment_sums(self.token_logprobs, self.offsets)).sum(1)
+    def length(self, name: Names) -> Tensor:
+        return self._of(name, self.offsets.diff()).sum(-1)
 
-    def logratio(self, name: str) -> Tensor:
-        """log π - log π_ref."""
-        return self._of(name, self._logratios).sum(1)
+    def logprob(self, name: Names) -> Tensor:
+        return self._of(name, segment_sums(self.token_logprobs, self.offsets)).sum(-1)
 
-    def lead_logratio(self, name: str) -> Tensor:
-        return self._of(name, self._logratios)[:, 0]
+    def logratio(self, name: Names) -> Tensor:
+        """log π - log π_ref, or log π alone for a method that uses no reference."""
+        return self._of(name, self._logratios).sum(-1)
+
+    def lead_logratio(self, name: Names) -> Tensor:
+        return self._of(name, self._logratios)[..., 0]
 
     def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
         return Pair(self.logratio(chosen), self.logratio(rejected), self.length(chosen), self.length(rejected))
@@ -54,7 +64,12 @@ class Scores:
     def _logratios(self) -> Tensor:
         return segment_sums(self.token_logprobs, self.offsets, self.token_reference)
 
-    def _of(self, name: str, segments: Tensor) -> Tensor:
+    def _of(self, name: Names, segments: Tensor) -> Tensor:
+        """The values of the lead and of the rest: [B, 2], or [B, K, 2] for K names."""
+        if not isinstance(name, str):
+            return torch.stack([self._of(each, segments) for each in name], 1)
+        if name not in self.names:
+            raise UserError(f"The objective reads the sequence {name!r}, but the rows have {', '.join(self.names)}.")
         return segments.view(-1, len(self.names), 2)[:, self.names.index(name)]
 
 
@@ -62,11 +77,23 @@ def sequences_of(examples: list[Example]) -> list[Sequence]:
     return [sequence for example in examples for sequence in example.sequences.values()]
 
 
+def check_same_names(examples: list[Example]) -> None:
+    """Scores are found by position, so rows that name their sequences differently would be mixed up."""
+    expected = list(examples[0].branches)
+    for example in examples[1:]:
+        if (names := list(example.branches)) != expected:
+            raise UserError(
+                f"{example.where} has the sequences {names}, but {examples[0].where} has {expected}. "
+                "If rows may differ, list every name in the method's `sequence_names`."
+            )
+
+
 def segment_offsets(examples: list[Example], device: torch.device) -> Tensor:
     """A sequence and those that continue it count as one, so every example has the same number of segments."""
+    check_same_names(examples)
     lengths = [0]
     for example in examples:
         for branches in example.branches.values():
-            lead = branches[0].lead
+            lead = branches[0].lead if branches else 0
             lengths += [lead, sum(sequence.scored_count for sequence in branches) - lead]
     return on_device(np.cumsum(lengths), device)
