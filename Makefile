@@ -12,7 +12,7 @@ test: $(READY)
 
 # On the simulated GPU, or on the real one if there is one.
 test-cuda: $(READY)
-	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m simulated_gpu $(BIN)/pytest -m cuda --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m simulated_gpu $(BIN)/pytest --numprocesses 2 --dist loadfile @tests/cuda/paths.txt
 
 test-docs: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m docs --numprocesses 2

@@ -2,7 +2,7 @@
 
 A kernel takes as long as its FLOPs or its bytes need, whichever is longer. The host issues kernels at a fixed cost each
 and runs ahead of the device until it has to wait for a result, so a step of many small kernels is bound by the host.
-Communication between GPUs is counted, and assumed to hide behind computation.
+Reducing gradients between GPUs is assumed to hide behind the backward pass. Gathering the updated weights cannot hide.
 """
 
 from collections import Counter
@@ -18,6 +18,7 @@ from simulated_gpu.operators import tensors_in
 MATMUL_RATE = 680e12  # FLOP/s in bf16
 ATTENTION_RATE = 350e12
 BANDWIDTH = 2.8e12  # bytes/s
+LINK_BANDWIDTH = 300e9  # bytes/s into one GPU
 SHORTEST_KERNEL = 2e-6  # seconds
 HOST_SECONDS = {"kernel": 10e-6, "triton": 40e-6, "view": 2e-6, "collective": 30e-6, "copy": 10e-6, "sync": 10e-6}
 
@@ -41,11 +42,13 @@ IN_PLACE = {
 class Cost:
     """A listener for `simulated_gpu.events`."""
 
+    gpus: int
     flops: float = 0.0
     bytes: int = 0  # moved by everything but the large products and attention
     launches: int = 0
     syncs: int = 0
     collective_bytes: int = 0
+    gather_seconds: float = 0.0
     host_seconds: float = 0.0  # busy, not waiting
     device_seconds: Counter = field(default_factory=Counter)  # by kernel
     _host_clock: float = 0.0
@@ -62,10 +65,18 @@ class Cost:
             self.syncs += 1
             self._host_clock = self.seconds
         elif event.kind == "collective":
-            self.launches += 1
-            self.collective_bytes += max(map(_size, event.arguments["tensors"]))
+            self._communicate(event)
         elif event.kind in ("kernel", "triton"):
             self._run(event)
+
+    def _communicate(self, event: Event) -> None:
+        size = max(map(_size, event.arguments["tensors"]))
+        self.launches += 1
+        self.collective_bytes += size
+        if "allgather" in event.name:
+            seconds = size * (1 - 1 / self.gpus) / LINK_BANDWIDTH
+            self.gather_seconds += seconds
+            self._device_clock = self.seconds + seconds
 
     def _run(self, event: Event) -> None:
         name, flops, moved, rate = event.name, 0.0, _bytes_moved(event), MATMUL_RATE

@@ -35,6 +35,7 @@ from shapes import llama_config
 from simulated_gpu import dry_run, events
 from simulated_gpu.placement import memory
 
+TOTALS = ("seconds", "host_seconds", "gather_seconds", "flops", "bytes", "collective_bytes", "launches", "syncs")
 PEER_MEMORY = 0.95  # the share of the GPU that the peer may fill; our plan stops at 0.9
 
 
@@ -62,7 +63,7 @@ def count(setup: Setup, steps: list[list[Example]], peer_tokens: int | None = No
     """One side's mean cost of a step on the first GPU. With `peer_tokens`, the peer's, in micro-batches that large."""
     join_fake_group(setup.gpus)
     side = Peer(setup, peer_tokens) if peer_tokens else Frictive(setup, steps)
-    cost, micro_batches = cost_model.Cost(), 0
+    cost, micro_batches = cost_model.Cost(setup.gpus), 0
     with dry_run.without_values():
         side.prepare(steps[0][:1])[0]()
         torch.cuda.reset_peak_memory_stats()
@@ -72,8 +73,7 @@ def count(setup: Setup, steps: list[list[Example]], peer_tokens: int | None = No
             with events.listening(cost):
                 step()
     counted = len(steps) - 1
-    totals = {name: value for name, value in vars(cost).items() if isinstance(value, int | float) and name[0] != "_"}
-    totals |= {"seconds": cost.seconds, "micro_batches": micro_batches}
+    totals = {name: getattr(cost, name) for name in TOTALS} | {"micro_batches": micro_batches}
     largest = {name: round(seconds / counted, 5) for name, seconds in cost.device_seconds.most_common(12)}
     return {name: total / counted for name, total in totals.items()} | {"peak_bytes": memory.peak, "largest": largest}
 

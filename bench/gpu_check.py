@@ -25,7 +25,7 @@ def stages(folder: str) -> dict[str, str]:
     toy_race = f"--data {folder}/rows.jsonl --steps 1 --batch-size 2 --trl-micro-batches 2 --results {folder}"
     race = f"bench/race.py --model {folder}/model --name 8b-shape --lora-r 16"
     table = {
-        "tests": ("-m pytest -q", "-m cuda", "tests/kernels/test_gather.py"),
+        "tests": ("-m pytest -q --dist loadfile @tests/cuda/paths.txt", "--numprocesses 8", "-k test_gather"),
         "microbenchmarks": (
             "bench/micro.py --operations head 'frozen head' faaf attention",
             "--shapes 131k qwen3-32b",

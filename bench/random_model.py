@@ -6,20 +6,22 @@ from pathlib import Path
 
 import torch
 import tyro
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from machine import DEVICE
 from shapes import llama_config
 
 
-def save(folder: Path, /, shape: str = "llama-3-8b", layers: int = 32) -> int:
-    """Returns the weights' size in bytes."""
+def save(folder: Path, /, shape: str = "llama-3-8b", layers: int = 32, tokenizer: str | None = None) -> int:
+    """Returns the weights' size in bytes. `tokenizer` names a model whose tokenizer to use instead."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(llama_config(shape, layers), dtype=torch.bfloat16)
     for weight in model.to_empty(device=DEVICE).requires_grad_(False).parameters():
         weight.uniform_(-0.03, 0.03) if weight.dim() > 1 else weight.fill_(1)
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
     import_module("tiny").save(folder, model)
+    if tokenizer:
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return sum(weight.nbytes for weight in model.parameters())
 
 

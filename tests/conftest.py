@@ -1,21 +1,9 @@
-from pathlib import Path
-
 import pytest
 
 import simulated_gpu
 import tiny
 
 collect_ignore = [] if tiny.DEVICE.type == "cuda" else ["cuda"]  # `make test-cuda` runs them
-
-
-ON_A_GPU = ("cuda", "kernels", "tree", "rollout/test_sampler.py")  # the tests that use the GPU where there is one
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(item.path.is_relative_to(Path(__file__).parent / place) for place in ON_A_GPU):
-            item.add_marker("cuda")
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import large
-import launch
 
 LLAMA, *_, QWEN = large.CONFIGS
 # The model, LoRA's rank, and the number of GPUs.
@@ -19,7 +18,7 @@ CASES = [(LLAMA, 16, 1), (LLAMA, 0, 8), (QWEN, 16, 8), (QWEN, 0, 16)]
 
 @pytest.mark.simulated
 def test_the_peak_is_a_little_under_the_plan():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([*sys.path, str(launch.ROOT / "bench")])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-5000:]
     results = json.loads(done.stdout.splitlines()[-1])
