@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test test-cuda test-docs test-install lint bench gpu-check
+.PHONY: run test test-cuda test-docs test-families test-install lint bench gpu-check
 
 run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
@@ -16,6 +16,9 @@ test-cuda: $(READY)
 
 test-docs: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m docs --numprocesses 2
+
+test-families: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m families --numprocesses 2
 
 test-install: $(READY)
 	$(BIN)/pytest -m install

@@ -54,4 +54,4 @@ def test_a_prompt_is_computed_once_and_a_finished_completion_no_more():
     model, computed = tiny.model().to(tiny.DEVICE), []
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     groups = sample(model, "tree", PROMPTS, [0, 1, 2, 3], Sampling(4, 16, 1.0, ENDS), 1000)
-    assert sum(computed) == 9 + sum(len(one.tokens) - 1 for group in groups for one in group)
+    assert sum(computed[1:]) == 9 + sum(len(one.tokens) - 1 for group in groups for one in group)  # one measures

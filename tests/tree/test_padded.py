@@ -1,3 +1,7 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -134,3 +138,49 @@ def test_wrong_input_is_named():
         tree_logprobs(
             get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)), ids, labels
         )
+
+
+def test_activated_lora_is_refused():
+    model = with_lora(tiny.model(), task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
+    with pytest.raises(ValueError, match="activated LoRA"):
+        tree_logprobs(model, *batch())
+
+
+def halve_logits(_, __, output):
+    output.logits = output.logits / 2
+    return output
+
+
+CHANGES = {
+    "a soft cap": ("gemma3_text", lambda model: setattr(model.config, "final_logit_softcapping", 1.5)),
+    "a scale": ("cohere", lambda model: setattr(model, "logit_scale", 2.0)),
+    "a hook on the head": ("llama", lambda model: model.lm_head.register_forward_hook(lambda *io: io[2] * 3)),
+    "a hook on the model": ("llama", lambda model: model.register_forward_hook(halve_logits)),
+    "the head's forward": ("llama", lambda m: setattr(m.lm_head, "forward", lambda x: x.tanh() @ m.lm_head.weight.T)),
+}
+
+
+@pytest.mark.filterwarnings("error:tree_logprobs")
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_the_logits_after_the_first_call_counts(name):
+    kind, change = CHANGES[name]
+    model = tiny.model(kind).to(tiny.DEVICE)
+    before = tree_logprobs(model, *batch())
+    change(model)
+    expected = one_by_one(model, *batch())
+    assert (expected - before).abs().max() > 0.1
+    torch.testing.assert_close(tree_logprobs(model, *batch()), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", "non-reentrant checkpoints"])
+def test_two_threads_on_one_model_get_right_values_and_gradients(name):
+    def value_and_gradient(function, seed):
+        logprobs = function(model, *batches[seed])
+        return logprobs, torch.autograd.grad(logprobs.sum(), model.model.embed_tokens.weight)
+
+    model, batches = MODELS[name]().to(tiny.DEVICE), [batch(seed) for seed in range(6)]
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(0.005))  # so that the threads overlap
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(partial(value_and_gradient, tree_logprobs), range(6)))
+    expected = [value_and_gradient(one_by_one, seed) for seed in range(6)]
+    torch.testing.assert_close(results, expected, atol=1e-3, rtol=1e-4)

@@ -18,7 +18,8 @@ class Options:
     output: Path
     """A new folder."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
-    """By default the base model's, or fp32 where that would round the adapter's update away."""
+    """By default the base model's, or fp32 where that would round the adapter's update away. From a checkpoint,
+    fp32 gives the optimiser's master weights."""
 
 
 def main(arguments: list[str]) -> None:

@@ -54,9 +54,10 @@ def sample(
 
     As many prompts go together as have `max_tokens` between them, and keys, values and logits within `memory` bytes.
     """
-    longest = max(map(len, prompts), default=1)
-    fitting = min(max_tokens // longest, memory // _bytes_for_a_prompt(model, longest, sampling))
-    size = max(1, fitting) if layout == "tree" else 1
+    size = 1
+    if layout == "tree" and len(prompts) > 1:
+        longest = max(map(len, prompts))
+        size = max(1, min(max_tokens // longest, memory // _bytes_for_a_prompt(model, longest, sampling)))
     groups: list[list[Completion]] = []
     device = head_of(language_model(model)).weight.device
     for start in range(0, len(prompts), size):
@@ -67,14 +68,18 @@ def sample(
 
 
 def _bytes_for_a_prompt(model: nn.Module, length: int, sampling: Sampling) -> int:
-    inner = language_model(model)
-    config = inner.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    keys = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or config.hidden_size // heads
-    )
-    cached = (length + sampling.count * sampling.max_new_tokens) * 2 * keys * config.num_hidden_layers
-    return cached * inner.dtype.itemsize + 24 * sampling.count * config.vocab_size
+    """Measured on one token, since layers may differ in their heads, and keys may be wider than values."""
+    inner, per_token = language_model(model), []
+
+    def measure(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+        per_token.append(key.nbytes + value.nbytes)
+        return query.new_zeros(*query.shape[:-1], value.shape[-1])
+
+    zero = torch.zeros(1, 1, dtype=torch.long, device=head_of(inner).weight.device)
+    with tree_attention(inner):
+        output = model(input_ids=zero, attention_mask=zero + 1, position_ids=zero, attend=measure, use_cache=False)
+    cached = (length + sampling.count * sampling.max_new_tokens) * sum(per_token)
+    return cached + 24 * sampling.count * output.logits.shape[-1]
 
 
 class _Draft:

@@ -142,6 +142,7 @@ def complete(
         config["zero_optimization"]["overlap_comm"] = False
     if explicit(config, "zero_optimization.stage") in (2, 3):
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    config.setdefault("data_types", {})["keep_in_fp32_modules"] = []  # `flat_parameters` keeps them, at every stage
     _check_with_deepspeed(config, settings.ds)
     return config | {
         # Micro-batches are cut by tokens and vary in number, so we call the step ourselves.

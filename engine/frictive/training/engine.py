@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from frictive.errors import UserError
-from frictive.training import ranks, zero3_gradients
+from frictive.training import deferred, multimodal, ranks, zero3_gradients
 from frictive.training.deepspeed_config import Config
 from frictive.training.flat_parameters import FlatParameter
 from frictive.training.saving import weights_of
@@ -58,6 +58,7 @@ class Engine(Frozen):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
         self.model, self._unhooked = root.model, root.unhooked
         self._trained = root.trained
+        self._renamings = multimodal.state_renamings(self.model)
         groups = [
             {
                 "params": [flat.parameter for flat in self._trained if flat.holds_matrices == matrices],
@@ -75,6 +76,14 @@ class Engine(Frozen):
             self._undo_dummy_step()
         elif self._engine.zero_optimization_stage() == 3 and self._engine.device.type == "cuda":
             zero3_gradients.streamline(self._engine.optimizer, config)
+        self.start_from({name: p for flat in self._trained if flat.is_proxy for name, p in flat.members.items()})
+
+    def start_from(self, weights: dict[str, Tensor]) -> None:
+        """Sets master weights, by name. DeepSpeed makes them from the model's 16-bit weights, which are rounded."""
+        for flat in self._trained:
+            if flat.members.keys() & weights.keys():
+                parts = [weights.get(name, member) for name, member in flat.members.items()]
+                self._set(flat, "master", [deferred.read(part).to(ranks.device(), torch.float32) for part in parts])
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient the sum, over ranks, of each one's loss."""
@@ -85,6 +94,8 @@ class Engine(Frozen):
         self._engine.step()
         for flat in self._trained:
             flat.update_members()
+            if flat.is_proxy:
+                flat.follow(self._whole(flat.parameter, "master"))
         if self._engine.was_step_applied():
             return float(self._engine.get_global_grad_norm())
         return None if self._engine.fp16_enabled() else torch.nan
@@ -108,7 +119,7 @@ class Engine(Frozen):
         self._link_moments()
         for flat in self._trained:
             for kind in ("master", *MOMENTS):
-                for name, value in zip(flat.members, self._of_members(flat, kind), strict=True):
+                for name, value in zip(self._state_names(flat), self._of_members(flat, kind), strict=True):
                     yield f"{name}/{kind}", value
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -119,7 +130,7 @@ class Engine(Frozen):
         masters: dict[Tensor, Tensor] = {}
         for flat in self._trained:
             masters.update(zip(flat.members.values(), self._of_members(flat, "master"), strict=True))
-        yield from weights_of(self.model, masters.__getitem__)
+        yield from weights_of(self.model, lambda tensor: masters[tensor] if tensor in masters else gathered(tensor))
 
     def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
         """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
@@ -127,16 +138,14 @@ class Engine(Frozen):
         for flat in self._trained:
             parameter = flat.parameter
             for kind in ("master", *MOMENTS):
-                parts = [read(f"{name}/{kind}", size) for name, size in zip(flat.members, flat.shapes, strict=True)]
-                value = torch.cat([part.flatten() for part in parts]) if flat.owners else parts[0]
-                if not self._engine.zero_optimization():
-                    self._unsharded(parameter, kind).data.copy_(value)
-                else:
-                    _zero_set(parameter, kind, value)
+                members = zip(self._state_names(flat), flat.shapes, strict=True)
+                value = self._set(flat, kind, [read(f"{name}/{kind}", size) for name, size in members])
                 if kind == "master":
                     with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                         parameter.data.copy_(value)
                         flat.update_members()
+                    if flat.is_proxy:
+                        flat.follow(value)
         for state in self._adam.state.values():
             state["step"].fill_(counters["updates"])
         for group, rate in zip(self._adam.param_groups, counters["learning_rates"], strict=True):
@@ -144,6 +153,18 @@ class Engine(Frozen):
         self._engine.lr_scheduler.load_state_dict(counters["schedule"])
         if scaler := self._loss_scaler():
             vars(scaler).update(counters["loss_scaler"])
+
+    def _set(self, flat: FlatParameter, kind: str, parts: list[Tensor]) -> Tensor:
+        """Gives the optimiser a value for each member, and returns them joined."""
+        value = torch.cat([part.flatten() for part in parts]) if flat.owners else parts[0]
+        if self._engine.zero_optimization():
+            _zero_set(flat.parameter, kind, value)
+        else:
+            self._unsharded(flat.parameter, kind).data.copy_(value)
+        return value
+
+    def _state_names(self, flat: FlatParameter) -> list[str]:
+        return [multimodal.renamed(name, self._renamings) for name in flat.members]
 
     def _of_members(self, flat: FlatParameter, kind: str) -> list[Tensor]:
         """Each in a tensor of its own, on the first rank's CPU."""

@@ -2,6 +2,9 @@
 
 DeepSpeed spends a few kernels and over a tenth of a millisecond of Python on each parameter in each step, whatever its
 size. A LoRA adapter has hundreds, and with a small batch the GPU would wait for that.
+
+The weights that `transformers` keeps in fp32 are joined too, because most of DeepSpeed's optimisers cannot hold two
+types. It sees a 16-bit parameter that only takes their gradients, and the model computes with the fp32 master weights.
 """
 
 from dataclasses import dataclass, field
@@ -26,6 +29,11 @@ class FlatParameter:
     def holds_matrices(self) -> bool:
         return len(self.shapes[0]) > 1
 
+    @property
+    def is_proxy(self) -> bool:
+        """Whether the members hold fp32 values of their own."""
+        return next(iter(self.members.values())).dtype != self.parameter.dtype
+
     def split(self, values: Tensor) -> list[Tensor]:
         """Each member's part of a tensor that is shaped like the parameter, as a view."""
         parts = values.flatten().split([shape.numel() for shape in self.shapes])
@@ -34,13 +42,22 @@ class FlatParameter:
     def update_members(self) -> None:
         """ZeRO-3 gathers new values into new storage. Between gathers the parameter is empty, and has not changed."""
         first = next(iter(self.members.values()))
-        if self.parameter.numel() and self.parameter.data_ptr() != first.data_ptr():
+        if not self.is_proxy and self.parameter.numel() and self.parameter.data_ptr() != first.data_ptr():
             for member, part in zip(self.members.values(), self.split(self.parameter.data), strict=True):
                 member.data = part
+
+    def follow(self, master: Tensor) -> None:
+        """Gives a proxy's members their new values."""
+        for member, part in zip(self.members.values(), self.split(master), strict=True):
+            member.data.copy_(part)
 
     def route_gradients(self) -> None:
         """Has the modules compute with views of the parameter, so that autograd gives it their gradients."""
         views = self.split(self.parameter) if self.owners else []
+        if self.is_proxy:
+            with torch.enable_grad():  # a checkpointed layer of an earlier pass may yet be recomputed with these
+                pairs = zip(self.members.values(), self.split(self.parameter), strict=True)
+                views = [member.detach() + (view - view.detach()) for member, view in pairs]
         for module, name, index in self.owners:
             vars(module)[name] = views[index]  # it hides the member from the module's code, and from nothing else
 
@@ -54,21 +71,28 @@ def each_alone(model: nn.Module) -> list[FlatParameter]:
     ]
 
 
-def small_ones_together(model: nn.Module) -> list[FlatParameter]:
+def proxies(model: nn.Module, dtype: torch.dtype) -> list[FlatParameter]:
+    """For the parameters that train in another type than `dtype`."""
+    singles = [single for single in each_alone(model) if single.parameter.dtype != dtype]
+    groups = ([single for single in singles if single.holds_matrices == matrices] for matrices in (True, False))
+    return [_joined(model, group, dtype) for group in groups if group]
+
+
+def small_ones_together(model: nn.Module, dtype: torch.dtype) -> list[FlatParameter]:
     """Vectors are joined, and so are an adapter's matrices, apart from them since only matrices decay.
 
     Other matrices stay alone, because a flat parameter's gradient is complete only when the backward pass ends.
     """
-    singles = each_alone(model)
+    singles = [single for single in each_alone(model) if single.parameter.dtype == dtype]
     vectors = [single for single in singles if not single.holds_matrices]
     matrices = [single for single in singles if single.holds_matrices]
     largest = LARGEST_MEMBER if isinstance(model, PeftModel) else 0
     small = [single for single in matrices if single.parameter.numel() <= largest]
     large = [single for single in matrices if single.parameter.numel() > largest]
-    return large + [_joined(model, group) for group in (small, vectors) if group]
+    return large + [_joined(model, group, dtype) for group in (small, vectors) if group]
 
 
-def _joined(model: nn.Module, singles: list[FlatParameter]) -> FlatParameter:
+def _joined(model: nn.Module, singles: list[FlatParameter], dtype: torch.dtype) -> FlatParameter:
     # Odd sizes come last, so that the others stay aligned for the GPU's fastest kernels.
     singles = sorted(singles, key=lambda single: single.parameter.numel() % 8 != 0)
     members = {name: member for single in singles for name, member in single.members.items()}
@@ -79,5 +103,5 @@ def _joined(model: nn.Module, singles: list[FlatParameter]) -> FlatParameter:
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if parameter in indices
     ]
-    parameter = nn.Parameter(torch.cat([member.detach().flatten() for member in members.values()]))
+    parameter = nn.Parameter(torch.cat([member.detach().flatten() for member in members.values()]).to(dtype))
     return FlatParameter(parameter, members, [member.shape for member in members.values()], owners)

@@ -1,21 +1,24 @@
-"""LoRA adapters: adding one, going on with one, merging it, and setting it aside."""
+"""LoRA adapters: adding one, going on with one, and setting it aside."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from peft.utils import AuxiliaryTrainingWrapper
-from torch import Tensor, nn
+from peft.utils.error import NoMatchingPeftModuleError
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from frictive.errors import UserError
-from frictive.training import deferred
+from frictive.training import adapters, multimodal
 from frictive.training.settings import Settings
 from frictive.training.source import Source
 from frictive.tree.interface import replaced
-from frictive.tree.scoring import head_of, is_reward_model
+from frictive.tree.scoring import head_of
 
 STARTING_ADAPTER = "start"
 
@@ -39,51 +42,81 @@ def check(source: Source, settings: Settings, scalar_head: bool) -> None:
 
 
 def add(model: Any, settings: Settings, scalar_head: bool) -> Any:
+    """A new adapter, on the model's text layers only."""
+    linears = _linear_layers(model)
     config = LoraConfig(
         task_type="SEQ_CLS" if scalar_head else "CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
-        target_modules=list(settings.lora_targets) or _every_linear_layer(model),
+        target_modules=list(settings.lora_targets) or linears,
+        exclude_modules=multimodal.towers_pattern(model),
     )
     try:
-        return get_peft_model(model, config)
+        model = adapters.inject(model, config)
+        unmatched = _unmatched(model, settings.lora_targets)
+    except NoMatchingPeftModuleError:
+        unmatched = list(settings.lora_targets)
     except ValueError as error:
         raise UserError(f"--lora-targets: {error!s:.300}") from None
+    if unmatched:
+        names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
+        raise UserError(
+            f"--lora-targets: the model has no linear layer named {' or '.join(unmatched)}. It has {names}."
+        )
+    return model
 
 
-def _every_linear_layer(model: Any) -> str | list[str]:
-    """For a mixture of experts, PEFT's shorthand would also adapt every expert and the router."""
-    if not any(name.endswith(".experts") for name, _ in model.named_modules()):
-        return "all-linear"
-    return [name for name, one in model.named_modules() if isinstance(one, nn.Linear) and one is not head_of(model)]
+def _linear_layers(model: Any) -> list[str]:
+    """All but the head. PEFT's "all-linear" would also adapt towers, fused experts, and routers that return tuples."""
+    decoder = multimodal.decoder_path(model)
+    return [
+        name.removeprefix(f"{decoder}.")  # so that the names hold in every class of a multimodal checkpoint
+        for name, module in multimodal.text_modules(model).items()
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not head_of(model)
+        and "Router" not in type(module).__name__
+        and _peft_allows(model, name)
+    ]
 
 
-def merge(model: PeftModel) -> Any:
-    """The base model with the adapter added in. A deferred weight stays deferred, and its sum is then fp32."""
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer) and any(isinstance(p, deferred.Deferred) for p in layer.parameters()):
-            base = layer.get_base_layer()
-            if layer.lora_variant or any(layer.lora_bias.values()) or not hasattr(base, "weight"):
-                raise UserError("Only plain LoRA is merged here. Merge this adapter with peft's merge_and_unload.")
-            weight = deferred.Deferred(base.weight, partial(_merged, base.weight, layer))
-            base.weight = nn.Parameter(weight, requires_grad=False)
-            layer.merge = lambda *_, **__: None  # done
-    merged = model.merge_and_unload()
-    if (
-        not is_reward_model(merged)
-        and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight
-    ):
-        merged.config.tie_word_embeddings = False  # the adapter has changed one of the two
-    return merged
+def _peft_allows(model: Any, name: str) -> bool:
+    """Mamba's kernels read some layers' weights without calling the layers."""
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
 
 
-def _merged(weight: Tensor, layer: Any) -> Tensor:
-    return deferred.read(weight).float() + layer.get_delta_weight("default").detach().float()
+def _unmatched(model: Any, targets: tuple[str, ...]) -> list[str]:
+    """PEFT moves a name that it maps onto fused experts from the config's modules to its parameters."""
+    config = model.peft_config["default"]
+
+    def matches(target: str, names: list[str]) -> bool:
+        return any(f".{name}".endswith(f".{target}") for name in names)
+
+    parameters = config.target_parameters or ()
+    fused = bool(parameters) and all(matches(target, model.targeted_parameter_names) for target in parameters)
+    return [
+        target
+        for target in targets
+        if not matches(target, model.targeted_module_names) and not (fused and target not in config.target_modules)
+    ]
 
 
 def keep_start(model: Any, source: Source) -> None:
     if source.adapter:
-        model.load_adapter(source.adapter, STARTING_ADAPTER, torch_device="cpu")
+        adapters.attach_copy(model, source, STARTING_ADAPTER)
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """PEFT keeps adapters in fp32. Policy and reference both compute in `dtype`, so equal weights score equally."""
+    if not isinstance(model, PeftModel):
+        return
+    for module in multimodal.text_modules(model).values():
+        for name in getattr(module, "adapter_layer_names", ()) if hasattr(module, "base_layer") else ():
+            for parameter in module.get_submodule(name).parameters():
+                parameter.data = parameter.data.to(dtype)
 
 
 @contextmanager

@@ -64,6 +64,7 @@ class Plan:
         else:  # its shards, the largest tensor, and a layer in use with another arriving
             shards = 0 if self._offloads("param") else size.weights // ranks
             weights = b * (shards + size.largest + 2 * size.weights // size.layers)
+        weights += 4 * size.kept_in_fp32 * (b < 4)
         share = 0 if self._offloads("optimizer") else size.trained // ranks
         gradients = 4 * share if self.stage >= 2 else b * size.trained
         optimiser = 12 * (share if self.stage else size.trained)

@@ -5,15 +5,17 @@ mode gets kernels that need not have a backward pass.
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 import transformers
-from transformers.integrations import hub_kernels
+from transformers.integrations import hub_kernels, mxfp4
 
 from frictive.errors import UserError
+from frictive.training import deferred
 from frictive.tree.interface import replaced
 
 # Quantised formats whose kernels come from the Hub: those that can be read as plain weights instead, and the rest.
@@ -24,16 +26,30 @@ REFUSED = ("eetq", "fbgemm_fp8", "nvfp4")
 def load(kind: Any, name: str | None, config: Any, **options: Any) -> Any:
     """`kind.from_pretrained`. The options are its own."""
     transformers.logging.disable_progress_bar()
-    with _without_hub_kernels():
-        return kind.from_pretrained(
-            name, config=_dequantizing(config), use_kernels=False, **_implementations(config), **options
-        )
+    options |= {"use_kernels": False, "trust_remote_code": False, **_implementations(config)}
+    unpack = deferred.lazily(mxfp4.convert_moe_packed_tensors)
+    with _without_hub_kernels(), replaced(mxfp4, "convert_moe_packed_tensors", unpack):
+        return kind.from_pretrained(name, config=_dequantizing(config), **options)
 
 
-def on_meta(kind: Any, config: Any) -> Any:
+def on_meta(kind: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """The model with shapes and no weights."""
     with _without_hub_kernels(), torch.device("meta"):
-        return kind._from_config(copy.deepcopy(config), **_implementations(config))
+        return kind._from_config(copy.deepcopy(config), dtype=dtype, **_implementations(config))
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> int:
+    """How many weights of a model from `on_meta` stay in fp32 when it is loaded in `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return sum(
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if parameter.dtype != dtype or any(re.search(pattern, name) for pattern in patterns)
+    )
+
+
+def is_dequantized(config: Any) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in DEQUANTIZED
 
 
 def _implementations(config: Any) -> dict[str, str | None]:

@@ -6,19 +6,19 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from frictive.data.stops import configured_stops, stop_tokens
 from frictive.errors import UserError
-from frictive.training import ranks
+from frictive.training import carried, ranks
 
 SHARD_BYTES = 2 * 2**30
 Tensors = Iterable[tuple[str, Tensor]]
@@ -54,14 +54,14 @@ def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -
 
 def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """What is saved of a model: of tied weights the first, with an adapter only that, and no value head."""
-    seen = set()
+    seen, omitted = set(), carried.of(model).omitted
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if (
-            id(tensor) not in seen
-            and "value_head." not in name
-            and (tensor.requires_grad or not isinstance(model, PeftModel))
-        ):
-            seen.add(id(tensor))
+        if isinstance(model, PeftModel):
+            is_saved = tensor.requires_grad or "default" in name.split(".")
+        else:
+            is_saved = id(tensor) not in seen and name not in omitted
+        seen.add(id(tensor))
+        if is_saved and "value_head." not in name:
             yield name, fetch(tensor)
 
 
@@ -76,16 +76,24 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
         if (stops := stop_tokens(tokenizer, generation)) != configured_stops(generation):
             generation.eos_token_id = stops  # so that it stops where it was trained to
         generation.to_json_file(folder / "generation_config.json")
+    unchanged = carried.of(model)
+    for name, content in unchanged.files.items():
+        (folder / name).write_bytes(content)
     if isinstance(model, PeftModel):
         model.save_pretrained(
             folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False
         )
+        if unchanged.tensors:
+            path = folder / "adapter_model.safetensors"
+            trained = {name: tensor.clone() for name, tensor in load_file(path).items()}
+            save_file(dict(unchanged.read()) | trained, path, {"format": "pt"})
         return
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
     layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
-    write_shards((item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items()), folder)
+    reverted = (item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items())
+    write_shards(chain(reverted, unchanged.read()), folder)
 
 
 def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:

@@ -5,12 +5,14 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from frictive.training import deferred, flat_parameters, linear, ranks
+from frictive.training import deferred, flat_parameters, linear, lora, ranks
 from frictive.training.deepspeed_config import Config
 
 # Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
@@ -38,18 +40,21 @@ class Root(nn.Module):
         It then gathers once a step, with no hook on any layer, and a frozen base is never sent at all.
         """
         super().__init__()
+        lora.cast(model, dtype)
         linear.fuse(model, share_inputs=whole)
         if whole:
             vars(self)["model"] = model
-            for parameter in (p for p in model.parameters() if p.requires_grad):
-                parameter.data = parameter.data.to(dtype)
-            self.trained = flat_parameters.small_ones_together(model)
-            for index, flat in enumerate(self.trained):
-                self.register_parameter(f"weight{index}", flat.parameter)
+            self.trained = flat_parameters.small_ones_together(model, dtype) + flat_parameters.proxies(model, dtype)
+            self._register(self.trained)
         else:
             self.model = model
-            _Sharder(model, dtype, config)
-            self.trained = flat_parameters.each_alone(model)
+            proxies = _keep_fp32_whole(model, dtype)
+            self._register(proxies)
+            _Sharder(self, dtype, config)
+            self.trained = flat_parameters.each_alone(model) + [
+                replace(flat, parameter=sharded)
+                for flat, sharded in zip(proxies, self.parameters(recurse=False), strict=True)
+            ]
             # The same weights in modules that DeepSpeed will not hook.
             vars(self)["unhooked"] = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
             for module in model.modules():
@@ -59,11 +64,35 @@ class Root(nn.Module):
                 # Ranks route to different experts, and would wait for each other's gathers.
                 if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
                     deepspeed.utils.set_z3_leaf_module(module, True)
+                if isinstance(module, ParamWrapper):  # it adds its update to the experts' weights before it calls them
+                    deepspeed.utils.set_z3_leaf_module(module, True)
+                    for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
+                        factor.ds_persist = True  # their gradients come after the module's backward pass has ended
+
+    def _register(self, flats: list[flat_parameters.FlatParameter]) -> None:
+        for index, flat in enumerate(flats):
+            self.register_parameter(f"weight{index}", flat.parameter)
 
     def forward(self, work: Callable[[nn.Module], T]) -> T:
         for flat in self.trained:
             flat.route_gradients()
         return work(self.model)
+
+
+def _keep_fp32_whole(model: nn.Module, dtype: torch.dtype) -> list[flat_parameters.FlatParameter]:
+    """Makes buffers of the weights that stay in fp32, which DeepSpeed then neither casts nor shards.
+
+    Returns the proxies of those that train.
+    """
+    deferred.read_in(model, (parameter for parameter in model.parameters() if parameter.dtype != dtype))
+    proxies = flat_parameters.proxies(model, dtype)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.dtype != dtype:
+                parameter.data = parameter.data.to(ranks.device())
+                delattr(module, name)
+                module.register_buffer(name, parameter)
+    return proxies
 
 
 class _Sharder(deepspeed.zero.Init):
@@ -77,7 +106,8 @@ class _Sharder(deepspeed.zero.Init):
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, empties[parameter])
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, deferred.read(buffer).to(ranks.device(), buffer.dtype, copy=True))
+                if not isinstance(buffer, nn.Parameter):
+                    setattr(module, name, deferred.read(buffer).to(ranks.device(), buffer.dtype, copy=True))
         super().__init__(module=model, dtype=dtype, config_dict_or_path=config)
 
     def _zero_init_param(self, parameter: Any) -> None:

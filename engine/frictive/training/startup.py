@@ -15,7 +15,7 @@ from torch import Tensor
 from frictive.console import console
 from frictive.data.example import Example
 from frictive.methods import Online
-from frictive.training import cpu, deepspeed_config, lora, models, ranks
+from frictive.training import carried, cpu, deepspeed_config, lora, models, ranks
 from frictive.training.engine import Engine, Frozen
 from frictive.training.fusing import fuse_layers
 from frictive.training.generation import FromServer, in_process
@@ -30,7 +30,7 @@ from frictive.training.rating import RewardModel
 from frictive.training.reference import Cache, Reference
 from frictive.training.sharding import Root
 from frictive.training.size import Size
-from frictive.training.source import Source
+from frictive.training.source import BASE_RECORD, Source
 from frictive.training.stopping import Watch
 from frictive.tree.batch import lay_out
 from frictive.tree.probe import probe
@@ -52,7 +52,7 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
         second = frozen(job, job.reference or job.source) if online.beta and (job.reference or not size.lora) else None
         plan = _plan(job, size)  # in the memory that those leave
     _announce(job, plan)
-    reference = _recall(job) if job.method.uses_reference else None
+    reference = _recall(job, size) if job.method.uses_reference else None
     if reference and reference.missing and job.reference:
         other = frozen(job, job.reference)
         reference.compute(_used(job), other, watch)
@@ -64,6 +64,8 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     settings = replace(settings, checkpointed_layers=plan.checkpointed_layers)
     pad = job.encoder.pad if job.method.scalar_head else None
     model = models.load_policy(job.source, settings, on_disk=not plan.whole, reward_pad=pad)
+    if settings.lora_r:
+        carried.of(model).files[BASE_RECORD] = f"{_base_fingerprint(job)}\n".encode()
     if online and online.beta and not second:
         lora.keep_start(model, job.source)
     if online and online.has_values:
@@ -72,6 +74,7 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     root = Root(model, models.DTYPES[str(settings.precision)], ds, whole=plan.whole)
     loading = {"load_seconds": time.perf_counter() - began, "load_peak_bytes": ranks.gather(ranks.peak_bytes())}
     engine = Engine(root, ds, settings, len(job.steps), deepspeed_config.adam_options(job.ds))
+    engine.start_from(models.unrounded_weights(job.source, settings, pad))
     policy = _policy(job, engine, plan)
     if reference and reference.missing:
         reference.compute(_used(job), policy, watch)
@@ -156,10 +159,19 @@ def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
     return Policy(engine, scorer, plan.max_tokens if fused else plan.tokens_with_full_logits)
 
 
-def _recall(job: Job) -> Reference:
+def _base_fingerprint(job: Job) -> str:
+    base = replace(job.source, adapter=None)
+    return ranks.on_first(base.fingerprint) if job.source.adapter else job.fingerprints["model"]
+
+
+def _recall(job: Job, size: Size) -> Reference:
     root, precision = Path(str(job.settings.cache_dir)), str(job.settings.precision)
     if job.source.adapter and not job.reference and not job.settings.lora_r and precision != "fp32":
         precision += "-merged"  # merging in 16 bits rounds the weights
+    if job.reference:
+        size = Size.of(job.reference.config, replace(job.settings, lora_r=0))
+    if size.kept_in_fp32:
+        precision += "-mixed"  # what is cached without this may have been computed with those weights rounded
     reference = Reference(ranks.on_first(lambda: Cache.open(root, job.fingerprints["reference"], precision)))
     reference.recall(_used(job))
     return reference

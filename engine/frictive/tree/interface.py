@@ -1,5 +1,6 @@
 """Puts tree attention into an unchanged `transformers` model, for the length of a call."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ IGNORED = {
     "return_dict",
     "logits_to_keep",
 }
+# Scoring changes a model for the length of a call, and models may share a config, so threads take turns.
+CHANGING_A_MODEL = threading.RLock()
 
 
 class CannotShare(Exception):
@@ -111,7 +114,11 @@ def tree_attention(model: Any) -> Iterator[None]:
 
     A layer checkpointed within it is on the tree again when the backward pass recomputes it, however much later.
     """
-    selected = partial(replaced, model.config.get_text_config(), "_attn_implementation_internal", NAME)
+
+    @contextmanager
+    def selected() -> Iterator[None]:
+        with CHANGING_A_MODEL, replaced(model.config.get_text_config(), "_attn_implementation_internal", NAME):
+            yield
 
     def checkpoint_on_tree(checkpointer: Callable, layer: Callable, *args: Any, **kwargs: Any) -> Any:
         return checkpointer(selected()(layer), *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from frictive.data.example import Sequence
 from frictive.tree.batch import lay_out, on_device
-from frictive.tree.probe import depends_on_length, probe
+from frictive.tree.interface import CHANGING_A_MODEL
+from frictive.tree.probe import depends_on_length, has_foreign_head, probe
 from frictive.tree.scoring import Scorer, head_of, is_reward_model, language_model
 from frictive_kernels.logprobs import UNSCORED
 
@@ -37,12 +39,15 @@ def tree_logprobs(
     if is_reward_model(language_model(model)):
         raise TypeError("expected a causal language model, not a sequence classifier")
     tokens, real, scored = _checked(language_model(model), input_ids, labels, attention_mask)
-    scorer = _scorer(model, int(real.sum(1).max()), input_ids.device)
+    with CHANGING_A_MODEL:
+        scorer = _scorer(model, int(real.sum(1).max()), input_ids.device)
     if scorer.layout != "alone":  # what follows a row's last scored token changes nothing
         real = real & (scored[:, ::-1].cumsum(1)[:, ::-1] > 0)
     sequences = [_sequence(row[kept], mask[kept]) for row, mask, kept in zip(tokens, scored, real, strict=True)]
     scorer = replace(scorer, temperature=temperature, entropy=entropy)
-    results = scorer(model, lay_out(sequences, scorer.layout, input_ids.device))
+    passes = lay_out(sequences, scorer.layout, input_ids.device)
+    with CHANGING_A_MODEL:
+        results = scorer(model, passes)
     places = on_device(np.flatnonzero(scored), input_ids.device)
     spread = [values.new_zeros(scored.size).index_copy(0, places, values).view(scored.shape) for values in results]
     return tuple(spread) if entropy else spread[0]
@@ -77,9 +82,22 @@ def _sequence(tokens: np.ndarray, scored: np.ndarray) -> Sequence:
 def _scorer(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     inner = language_model(model)
     known = _probed.setdefault(inner, {})
-    case = (type(head_of(inner)), depends_on_length(inner.config.get_text_config(), longest))
+    case = (_what_the_probe_saw(model), depends_on_length(inner.config.get_text_config(), longest))
     if case not in known:
         known[case] = probe(model, longest, device)
         if why := known[case].why_unshared:
             warnings.warn(f"tree_logprobs scores this model without sharing tokens, because {why}.", stacklevel=3)
     return known[case]
+
+
+def _what_the_probe_saw(model: nn.Module) -> tuple:
+    """A soft cap or a scale is a number of the config, the model or its head. If one changes, it is probed again."""
+    inner = language_model(model)
+    numbers = tuple(
+        (name, value)
+        for owner in (inner.config, inner.config.get_text_config(), inner, head_of(inner))
+        for name, value in vars(owner).items()
+        if isinstance(value, Real) and name != "training" and not name.startswith(("_", "ds_"))
+    )
+    forward = vars(inner).get("forward")  # by its id, as it refers to the model, which the cache must not keep alive
+    return type(inner), type(head_of(inner)), id(forward), has_foreign_head(model), numbers

@@ -21,6 +21,8 @@ from frictive.tree.scoring import Head, Scorer, head_of, is_reward_model, langua
 
 # The mean difference in log-probability that rounding can explain.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+# Packages whose hooks only move or gather weights.
+LEAVE_LOGITS_ALONE = ("deepspeed.", "torch.distributed.", "accelerate.", "frictive.")
 
 
 def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
@@ -151,10 +153,23 @@ def _forking_sequences(config: Any, last_only: bool) -> list[Sequence]:
     return [Sequence(path, np.arange(len(path)) >= (len(path) - 1 if last_only else 1)) for path in paths]
 
 
+def has_foreign_head(model: nn.Module) -> bool:
+    """Whether other code has a hand in the logits. No probe can say what it will do in a later call."""
+    inner = language_model(model)
+    head = head_of(inner)
+    functions = [hook for module in (head, inner, model) for hook in module._forward_hooks.values()]
+    functions += filter(None, [vars(head).get("forward")])
+    packages = (getattr(getattr(function, "func", function), "__module__", None) or "" for function in functions)
+    own_tensors = [*inner.parameters(recurse=False), *inner.buffers(recurse=False)]  # such as a learnt scale
+    return bool(own_tensors) or not all(package.startswith(LEAVE_LOGITS_ALONE) for package in packages)
+
+
 def _read_head(model: nn.Module, device: torch.device) -> Head | None:
     """Has the head emit known logits, and reads the scale and the cap from what the model makes of them."""
     linear = head_of(inner := language_model(model))
     if is_reward_model(inner) or not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
+        return None
+    if has_foreign_head(model):
         return None
     known = torch.linspace(-100, 100, linear.out_features, device=device)
     known[:2] = torch.tensor([2.0**-12, 2.0**30])

@@ -104,8 +104,11 @@ class Scorer:
 def language_model(model: nn.Module) -> Any:
     """The `transformers` model inside any wrappers."""
     for module in model.modules():
-        if hasattr(type(module), "active_peft_config") and module.active_peft_config.is_prompt_learning:  # type: ignore[union-attr]
+        adapter: Any = module.active_peft_config if hasattr(type(module), "active_peft_config") else None
+        if adapter and adapter.is_prompt_learning:
             raise ValueError("prompt and prefix tuning add tokens that the tree does not hold")
+        if getattr(adapter, "alora_invocation_tokens", None):
+            raise ValueError("activated LoRA depends on a row's later tokens, so rows cannot share their earlier ones")
         if hasattr(type(module), "get_output_embeddings"):
             return module
     raise TypeError(f"expected a transformers causal language model, got {type(model).__name__}")
