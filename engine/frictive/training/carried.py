@@ -74,7 +74,8 @@ def targets_of(model: Any, source: Source, names: Collection[str]) -> dict[str, 
     conversions = get_model_conversion_mapping(model)
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
-    dequantized, targets = pretrained.is_dequantized(source.config), {}
+    dequantized = pretrained.is_dequantized(source.config)
+    targets: dict[str, str] = {}
     for name in sorted(names):
         weight = re.sub(SCALES, ".weight", re.sub(PACKED, "", name)) if dequantized else name
         for candidate in dict.fromkeys((name, weight)):

@@ -67,7 +67,7 @@ def stored_dtype(tensor: Tensor) -> torch.dtype:
 
 def read_in(model: nn.Module, parameters: Iterable[Tensor]) -> None:
     """Replaces these parameters of the model by real ones. Tied weights stay tied."""
-    real = {
+    real: dict[Any, nn.Parameter] = {
         parameter: nn.Parameter(read(parameter).to(parameter.dtype, copy=True), parameter.requires_grad)
         for parameter in set(parameters)
         if isinstance(parameter, Deferred)

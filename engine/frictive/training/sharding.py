@@ -67,7 +67,7 @@ class Root(nn.Module):
                 if isinstance(module, ParamWrapper):  # it adds its update to the experts' weights before it calls them
                     deepspeed.utils.set_z3_leaf_module(module, True)
                     for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
-                        factor.ds_persist = True  # their gradients come after the module's backward pass has ended
+                        factor.is_external_param = True  # so it stays gathered: its gradient comes after the module's
 
     def _register(self, flats: list[flat_parameters.FlatParameter]) -> None:
         for index, flat in enumerate(flats):

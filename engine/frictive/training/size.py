@@ -132,4 +132,4 @@ def _experts_per_token(layer: nn.Module, config: Any) -> int:
 
 def _longest_list(modules: dict[str, nn.Module]) -> list[Any]:
     """The layers of an architecture that cannot be checkpointed."""
-    return list(max((module for module in modules.values() if isinstance(module, nn.ModuleList)), key=len))
+    return max((list(module) for module in modules.values() if isinstance(module, nn.ModuleList)), key=len)
