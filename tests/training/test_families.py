@@ -84,3 +84,28 @@ def test_sharded_in_bf16_it_keeps_each_tensors_type(family):
     assert_left_as_it_came(base, run / "model")
     before, after = families.tensors(base), families.tensors(run / "model")
     assert {name: tensor.dtype for name, tensor in after.items()} == {name: t.dtype for name, t in before.items()}
+
+
+def test_two_ranks_agree_with_one_on_fp32_weights_towers_and_experts():
+    data = tiny.write("rows.jsonl", tiny.friction_rows(4))
+    routed = {"model": families.save("glm4_moe", "routed", torch.bfloat16), "precision": "bf16"}
+    cases = {
+        "routers": launch.words(**routed),
+        "towers": launch.words(model=families.save("mistral3", "towers"), checkpointed_layers=1),
+        "experts": [*launch.words(model="routed", lora_r=2), "--lora-targets", "gate_proj", "up_proj"],
+    }
+    layouts = {"whole": [], "sharded": ["--ds", families.sharded()]}
+
+    def command(case, name):
+        flags = launch.words(data=data, max_steps=3, learning_rate=1e-2, output_dir=f"{case}-{name}")
+        return ["train", "sft", *cases[case], *flags]
+
+    launch.commands_on_two_ranks([command(case, name) + flags for case in cases for name, flags in layouts.items()])
+    for case in cases:
+        main(command(case, "alone"))
+        for name in layouts:
+            tolerance = 0.02 if case == "routers" else 1e-4
+            assert launch.curve(f"{case}-{name}") == pytest.approx(launch.curve(f"{case}-alone"), abs=tolerance)
+    router, start = "model.layers.1.mlp.gate.weight", families.tensors("routed")
+    alone, *others = (families.tensors(f"routers-{name}/model")[router] - start[router] for name in ("alone", *layouts))
+    assert all(other.dtype == torch.float32 and (other - alone).norm() < 0.3 * alone.norm() for other in others)
