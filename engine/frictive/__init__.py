@@ -1,17 +1,32 @@
 """Preference and friction alignment that computes each distinct token once."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from frictive.errors import Stopped, UserError
+
 if TYPE_CHECKING:
+    from frictive.api import build, evaluate, train
+    from frictive.training.folder import Run
     from frictive.tree.padded import tree_logprobs
 
-__all__ = ["tree_logprobs"]
+__all__ = ["Run", "Stopped", "UserError", "build", "evaluate", "train", "tree_logprobs"]
+
+_MODULES = {
+    "train": "frictive.api",
+    "build": "frictive.api",
+    "evaluate": "frictive.api",
+    "Run": "frictive.training.folder",
+    "tree_logprobs": "frictive.tree.padded",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imports torch only when it is needed, so that the command starts quickly."""
-    if name != "tree_logprobs":
+    """Imports a module only when it is needed, so that the command starts quickly."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'frictive' has no attribute {name!r}")
-    from frictive.tree.padded import tree_logprobs
+    return getattr(import_module(_MODULES[name]), name)
 
-    return tree_logprobs
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,7 @@
 """What the person at the terminal sees. Only the first rank speaks."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,10 @@ REDRAW_INTERVAL = 0.1  # seconds
 LOG_INTERVAL = 5.0  # seconds between lines, where the output is a file and cannot hold a bar
 
 # Markup is off, since paths and rows are the user's text.
-console = Console(quiet=os.environ.get("RANK", "0") != "0", markup=False, highlight=False, emoji=False, soft_wrap=True)
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+if "ipykernel" in sys.modules:  # a notebook gets lines of text, which need no widgets and stay in its file
+    _PLAIN |= {"force_jupyter": False, "force_terminal": False}
+console = Console(quiet=os.environ.get("RANK", "0") != "0", **_PLAIN)
 
 
 @contextmanager
@@ -40,7 +44,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
 @contextmanager
 def counting(things: str) -> Iterator[Callable[[int], None]]:
     """Gives `advance(amount)`, for reading whose end is not known. It shows on standard error, and leaves no trace."""
-    errors = Console(stderr=True, quiet=console.quiet, highlight=False)
+    errors = Console(stderr=True, quiet=console.quiet, **_PLAIN)
     columns = ("reading", BarColumn(), TextColumn(f"{{task.completed:,.0f}} {things}"), TimeElapsedColumn())
     # With no thread of its own and no redirected streams, since the reader forks.
     plain: dict[str, Any] = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)

@@ -5,29 +5,46 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
+
+from annotated_types import Ge, Gt, Le, Lt
 
 from frictive.data.tables import column_name
 from frictive.errors import UserError
 
 Sources = str | tuple[str, ...]  # one source stays a plain string, which is how runs and reports record it
 
-_MAY_BE_ZERO = ("seed", "warmup_steps", "lora_r", "checkpointed_layers", "thinking_tokens")
-_ABOVE_ZERO = ("epochs", "sft_epochs", "lora_alpha", "timeout")
+PositiveInt = Annotated[int, Ge(1)]
+NonNegativeInt = Annotated[int, Ge(0)]
+PositiveFloat = Annotated[float, Gt(0)]
+NonNegativeFloat = Annotated[float, Ge(0)]
+Probability = Annotated[float, Ge(0), Le(1)]
+Fraction = Annotated[float, Ge(0), Lt(1)]
+
+
+class InMemory(str):
+    """Rows or a function from Python, in a setting that takes names. Its text is what messages and records show."""
+
+    value: Any
+
+    @classmethod
+    def named(cls, name: str, value: Any) -> Self:
+        instance = cls(name)
+        instance.value = value
+        return instance
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # `asdict` would copy a whole data set
 
 
 @dataclass(frozen=True)
 class Checked:
-    """Flags whose numbers are finite and not negative. Whole numbers are counts, so 1 or more unless listed."""
+    """Settings whose numbers keep to the bounds that their types declare."""
 
     def __post_init__(self) -> None:
-        for name, kind in field_types(type(self)).items():
-            if type(value := getattr(self, name)) in (int, float):
-                least = int(kind in (int, int | None) and name not in _MAY_BE_ZERO)
-                if not least <= value < math.inf or (name in _ABOVE_ZERO and value == 0):
-                    bound = "above 0" if name in _ABOVE_ZERO else f"{least} or more"
-                    raise UserError(f"{flag(name)} must be {bound}, not {value}.")
+        check_bounds(self)
 
 
 @dataclass(frozen=True)
@@ -48,9 +65,34 @@ class Renaming(Checked):
         return dict(pair.split("=", 1) for pair in self.columns)
 
 
-def field_types(kind: type) -> dict[str, Any]:
-    hints = get_type_hints(kind)
-    return {one.name: hints[one.name] for one in fields(kind)}
+def check_bounds(settings: Any) -> None:
+    """A number that has a bound must also be finite."""
+    for name, hint in field_types(type(settings), with_bounds=True).items():
+        value = getattr(settings, name)
+        bounds = [bound for option in (hint, *get_args(hint)) for bound in getattr(option, "__metadata__", ())]
+        for bound in bounds if value is not None else ():
+            if not isinstance(value, Real) and isinstance(bound, Ge | Gt | Le | Lt):
+                raise UserError(f"{flag(name)} must be a number, not {value!r:.60}.")
+            if requirement := _unmet(bound, value):
+                raise UserError(f"{flag(name)} must be {requirement}, not {value}.")
+
+
+def _unmet(bound: object, value: Any) -> str | None:
+    match bound:
+        case Ge(ge=limit) if not limit <= value < math.inf:
+            return f"{limit} or more"
+        case Gt(gt=limit) if not limit < value < math.inf:
+            return f"above {limit}"
+        case Le(le=limit) if not -math.inf < value <= limit:
+            return f"{limit} or less"
+        case Lt(lt=limit) if not -math.inf < value < limit:
+            return f"below {limit}"
+    return None
+
+
+def field_types(kind: type, *, with_bounds: bool = False) -> dict[str, Any]:
+    hints = get_type_hints(kind, include_extras=with_bounds)
+    return {field.name: hints[field.name] for field in fields(kind)}
 
 
 def takes_several(kind: Any) -> bool:

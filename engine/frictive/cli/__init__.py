@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from frictive import process
 from frictive.errors import Stopped, UserError
 
 COMMANDS = {
@@ -34,7 +35,8 @@ def main(arguments: list[str] | None = None) -> None:
             raise UserError(f"Name a command.\n{USAGE}")
         collect_rarely()
         use_expandable_segments()
-        importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
+        with process.owned():
+            importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
 
 
 def collect_rarely() -> None:

@@ -14,14 +14,15 @@ from frictive.cli.methods import method_named
 from frictive.console import console
 from frictive.data.chunks import chunks
 from frictive.data.example import Example, Sequence
+from frictive.options import PositiveInt
 from frictive.training.settings import Inputs, Settings
 
 
 @dataclass(frozen=True)
 class Options(Inputs):
-    limit: int = 2
+    limit: PositiveInt = 2
     """How many rows to show. The figures cover all rows."""
-    batch_size: int = Settings.batch_size
+    batch_size: PositiveInt = Settings.batch_size
     """How many consecutive rows share a tree, for the sharing ratio."""
     json: bool = False
     """Print every kept row's tokens and 0/1 masks, one JSON line each."""

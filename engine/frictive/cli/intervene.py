@@ -13,7 +13,7 @@ from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
 from frictive.friction.intervene import intervene
-from frictive.options import sources_label
+from frictive.options import PositiveInt, sources_label
 from frictive.teacher.requests import Answer, Write
 from frictive.training.settings import Inputs
 
@@ -22,11 +22,11 @@ from frictive.training.settings import Inputs
 class Options(Inputs):
     """Writes the frictive state and an intervention for each dialogue."""
 
-    limit: int | None = None
+    limit: PositiveInt | None = None
     """Stop after this many dialogues."""
-    max_new_tokens: int = 128
+    max_new_tokens: PositiveInt = 128
     """For the state, and again for the intervention."""
-    batch_size: int = 8
+    batch_size: PositiveInt = 8
     """Dialogues generated at once."""
     json: bool = False
     """Print one JSON line for each dialogue."""

@@ -2,10 +2,11 @@
 
 import argparse
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 
+from frictive.arguments import changed_fields
 from frictive.cli.flags import parse, pick
 from frictive.errors import Stopped
 from frictive.signals import handling
@@ -13,8 +14,8 @@ from frictive.teacher.access import Access
 from frictive.teacher.prompts import Prompted, Prompts
 
 
-def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]]) -> None:
-    """`tasks` gives each name's dataclass, and what it does."""
+def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]], call: Callable) -> None:
+    """`tasks` gives each name's dataclass, and what it does. `call` is the library's function that runs one."""
     name = pick(program, "kind", arguments, {name: text for name, (_, text) in tasks.items()})
     kind = resolve_name(tasks[name][0])
     if issubclass(kind, Prompted) and "--print-prompts" in arguments:
@@ -22,7 +23,7 @@ def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, s
         return
     (task, access), _ = parse(f"{program} {name}", arguments[1:], kind, Access)
     with handling((signal.SIGINT, signal.SIGTERM), _stop):
-        task.run(access)
+        call(name, **changed_fields(task) | changed_fields(access))
 
 
 def _prompt_file(arguments: list[str]) -> Path | None:

@@ -2,13 +2,15 @@
 
 import shlex
 from dataclasses import replace
+from typing import Any
 
+from frictive.api import train
 from frictive.cli.flags import parse
 from frictive.cli.methods import method_named
 from frictive.console import console
 from frictive.data import samples
-from frictive.methods import FAAF
-from frictive.options import each_source
+from frictive.methods import FAAF, Method
+from frictive.options import each_source, field_types
 from frictive.training.settings import Settings
 
 DEMO_STEPS = 10
@@ -19,29 +21,17 @@ OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps"}  # a demonstratio
 def main(arguments: list[str]) -> None:
     kind, flags = method_named("frictive train", arguments)
     (method, settings), given = parse(f"frictive train {arguments[0]}", flags, kind, Settings)
+    keywords = {
+        name: getattr(part, name) for part in (method, settings) for name in given & field_types(type(part)).keys()
+    }
     if demonstration := settings.data is None:
         console.print(f"No --data, so this is a demonstration: {settings.model} on a small model-written sample.")
-        small = {
-            "max_steps": DEMO_STEPS,
-            "learning_rate": DEMO_LEARNING_RATES[settings.lora_r > 0],
-            **method.demonstration,
-        }
-        chosen = given | {ours for theirs, ours in OUTRANKED.items() if theirs in given}
-        method, settings = (
-            replace(
-                part, **{name: value for name, value in small.items() if name not in chosen and hasattr(part, name)}
-            )
-            for part in (method, settings)
-        )
-    elif "model" not in given:
-        console.print(f"No --model, so this trains {settings.model}.")
-
-    from frictive.training import ranks
-    from frictive.training.stages import train_in_stages
-
-    model = train_in_stages(method, settings, given)
+        keywords |= _demonstration(method, settings, given)
+    model = train(kind, **keywords).model_dir
     if not isinstance(method, FAAF):
         return
+    from frictive.training import ranks
+
     if demonstration and "model" not in given and ranks.rank() == 0:
         from frictive.cli import intervene
 
@@ -51,4 +41,23 @@ def main(arguments: list[str]) -> None:
     if demonstration:
         console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
     else:
-        console.print(f" --data {shlex.join(each_source(settings.eval_data or settings.data))} --limit 4")
+        console.print(f" --data {shlex.join(each_source(settings.eval_data or keywords['data']))} --limit 4")
+
+
+def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[str, Any]:
+    """The settings of a short run. They give way to the user's flags, and to the DeepSpeed file."""
+    from frictive.training import deepspeed_config, ranks
+
+    defaults = {
+        "model": settings.model,
+        "max_steps": DEMO_STEPS,
+        "learning_rate": DEMO_LEARNING_RATES[settings.lora_r > 0],
+        **method.demonstration,
+    }
+    chosen = given | {ours for theirs, ours in OUTRANKED.items() if theirs in given}
+    defaults = {name: value for name, value in defaults.items() if name not in chosen}
+    own = {name: value for name, value in defaults.items() if hasattr(method, name)}
+    shared = {name: value for name, value in defaults.items() if hasattr(settings, name)}
+    ds = deepspeed_config.read(settings.ds)
+    settings = deepspeed_config.reconcile(replace(settings, **shared), given, ds, ranks.count())
+    return own | {name: getattr(settings, name) for name in shared}

@@ -1,8 +1,11 @@
 """What a `--data` argument names: files, folders, saved `datasets` folders or Hub ids."""
 
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -14,11 +17,28 @@ from frictive.data.folders import pick_split, split_files
 from frictive.data.row import Row
 from frictive.data.tables import MAX_ROW_SIZE, TOO_LARGE, column_name, column_names
 from frictive.errors import UserError
-from frictive.options import Sources, each_source, nearest
+from frictive.options import InMemory, Sources, each_source, nearest
 
 Reader = Callable[[Collection[str]], Iterable[Row]]  # given the names by which a table's header is found
 # Each form of row starts from one of these. Where rows of several forms share a table, the others are null.
 _ALTERNATIVES = ("prompt", "messages", "conversations", "instruction", "text")
+
+
+def as_sources(setting: str, value: Any) -> Sources:
+    """From what a Python caller may pass: a path, a Hub id, a data set, a list of rows, or a list of any of those."""
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], Mapping):
+        return tuple(_as_source(f"{setting}[{index}]", source) for index, source in enumerate(value))
+    return _as_source(setting, value)
+
+
+def _as_source(setting: str, value: Any) -> str:
+    if isinstance(value, str | os.PathLike) and value:
+        return os.fspath(value)
+    datasets = sys.modules.get("datasets")  # whoever holds one of its objects has imported it
+    if isinstance(value, list | tuple) or (datasets and isinstance(value, datasets.Dataset | datasets.DatasetDict)):
+        return InMemory.named(f"<{setting} in memory>", value)
+    found = "an empty value" if isinstance(value, str) else type(value).__name__
+    raise UserError(f"{setting} takes a path, a Hub id, a datasets.Dataset or a list of dictionaries, not {found}.")
 
 
 def read_rows(
@@ -96,6 +116,8 @@ def _renamed(row: Row, renames: Mapping[str, str]) -> Row:
 
 
 def _read_source(source: str, columns: Collection[str], default: str) -> Iterator[Row]:
+    if isinstance(source, InMemory):
+        return _filled(source, _read_in_memory(str(source), source.value, default))
     try:
         # A colon inside brackets belongs to a slice.
         name, *options = [source] if Path(source).exists() else re.split(r":(?![^\[]*\])", source)
@@ -134,6 +156,35 @@ def _read_folder(folder: Path, columns: Collection[str], option: str, default: s
     parts = (_filled(str(path), _read_saved(path) if path.is_dir() else read_file(path, columns)) for path in paths)
     rows = islice(chain.from_iterable(parts), int(start or 0), int(stop) if stop else None)
     return _filled(f"{folder}:{option}", rows) if start or stop else rows
+
+
+def _read_in_memory(name: str, rows: Any, split: str) -> Iterator[Row]:
+    if isinstance(rows, Mapping):  # a DatasetDict
+        rows = rows[pick_split(name, rows, "", split)]
+    if isinstance(rows, list | tuple) or rows.format["type"] == "custom":  # a transform gives plain dictionaries
+        return (_json_row(f"{name}, row {number}", record) for number, record in enumerate(rows, 1))
+    return _read_dataset(name, rows)
+
+
+def _json_row(where: str, record: Any) -> Row:
+    """A copy, as a line of JSON would give it."""
+    if not isinstance(record, Mapping):
+        raise UserError(f"{where}: a row is a dictionary, not {type(record).__name__}.")
+    try:
+        line = json.dumps(dict(record), default=_json_value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"{where}: {error}.") from None
+    if len(line) > MAX_ROW_SIZE:
+        raise UserError(f"{where}: {TOO_LARGE}.")
+    return Row(where, json.loads(line))
+
+
+def _json_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return value.tolist()
+    if isinstance(value, date | Path):
+        return str(value)
+    raise TypeError(f"a row holds text, numbers, lists and dictionaries, not {type(value).__name__}")
 
 
 def _read_saved(path: Path) -> Iterator[Row]:

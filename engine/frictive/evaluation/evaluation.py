@@ -19,7 +19,17 @@ from frictive.errors import UserError
 from frictive.evaluation import dialogues
 from frictive.evaluation.overlap import Overlap, TrainingRows
 from frictive.evaluation.report import Report, claim
-from frictive.options import Checked, Renaming, Sources, each_source, sources_label
+from frictive.options import (
+    Checked,
+    InMemory,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    Renaming,
+    Sources,
+    each_source,
+    sources_label,
+)
 from frictive.teacher.access import Access
 from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import Write
@@ -36,11 +46,11 @@ NAMED_IF_CHANGED = ("decoding", "rubric")
 class Evaluation(Checked, ABC):
     output_dir: Path | None = None
     """By default, a folder under runs/ that is named after the settings."""
-    temperature: float = 0.0
+    temperature: NonNegativeFloat = 0.0
     """For all that is generated. 0 is greedy."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """For whatever is drawn or sampled."""
-    max_new_tokens: int = 256
+    max_new_tokens: PositiveInt = 256
     """The longest reply of a model under test."""
 
     @property
@@ -51,7 +61,7 @@ class Evaluation(Checked, ABC):
     @abstractmethod
     def report(self, access: Access) -> Report: ...
 
-    def run(self, access: Access) -> None:
+    def run(self, access: Access) -> dict[str, Any]:
         reached = {name: getattr(access, name) for name in ("endpoint", "precision", "thinking_tokens")}
         settings = concealed(asdict(self) | reached)
         settings["request_fields"] = sorted(access.extra)  # their values may be private
@@ -64,10 +74,14 @@ class Evaluation(Checked, ABC):
             report.save(folder, settings)
         except OSError as error:
             raise UserError(f"--output-dir {folder}: {error.strerror}.") from None
+        return json.loads((folder / "report.json").read_text())
 
     def _default_folder(self, settings: dict[str, Any]) -> Path:
         usual = [name for name in NAMED_IF_CHANGED if settings.get(name) == getattr(type(self), name, None)]
         named = {name: value for name, value in settings.items() if name not in (*UNNAMED, *usual)}
+        data = getattr(self, "data", ())
+        if any(isinstance(source, InMemory) for source in each_source(data)):
+            named["rows"] = [row.fields for row in read_rows(data, (), split="test")]  # they have no name
         digest = xxhash.xxh3_64_hexdigest(json.dumps(named | {"labels": None}, default=str).encode())[:8]
         return Path("runs") / f"eval-{type(self).__name__.lower().removeprefix('eval')}-{digest}"
 
@@ -96,7 +110,7 @@ class OfAgents(Evaluation):
 
 @dataclass(frozen=True, kw_only=True)
 class OnRows(Evaluation, Renaming):
-    limit: int | None = None
+    limit: PositiveInt | None = None
     """Take only so many rows, drawn at random and the same each time."""
     train_data: Sources | None = None
     """What the model was trained on, to count the overlap. A model in the folder of its run needs none."""

@@ -12,7 +12,7 @@ from frictive.data.transcripts import Transcript, read_transcripts, summary
 from frictive.errors import UserError
 from frictive.friction.roleplay import Play, Room
 from frictive.friction.tasks import BRIEFS, agent_brief, puzzle
-from frictive.options import Sources, each_source
+from frictive.options import NonNegativeFloat, PositiveInt, Sources, each_source
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
 from frictive.teacher.prompts import Prompted
@@ -70,21 +70,21 @@ class BuildFAAF(Build, Prompted):
 
     data: Sources | None = None
     """Transcripts, or folders of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
-    simulate: int | None = None
+    simulate: PositiveInt | None = None
     """In place of --data, the teacher plays this many Weights Task dialogues."""
     description: str = ""
     """What the groups are doing, in a sentence or two. The Wason and Weights tasks have their own."""
-    window: int = 12
+    window: PositiveInt = 12
     """Turns that the teacher sees at once."""
-    stride: int = 6
+    stride: PositiveInt = 6
     """Turns from the end of one window to the end of the next."""
-    candidates: int = 4
+    candidates: PositiveInt = 4
     """Interventions for each state. The best is paired with the worst, the second with the second worst, and so on."""
-    min_gap: float = 0.0
+    min_gap: NonNegativeFloat = 0.0
     """A pair's scores, from 1 to 10, must differ by more than this."""
-    temperature: float = 1.0
+    temperature: NonNegativeFloat = 1.0
     """For the candidates, and for simulated dialogues."""
-    max_new_tokens: int = 160
+    max_new_tokens: PositiveInt = 160
     """For a state, and for an intervention. One that is cut off is not used."""
 
     PROMPTS = PROMPTS

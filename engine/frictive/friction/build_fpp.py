@@ -11,7 +11,7 @@ from frictive.data.chunks import chunks
 from frictive.data.messages import Chat, optional
 from frictive.friction.contexts import COLUMNS, REPLIES, Context
 from frictive.friction.scorers import RISK_PROMPTS, Rubric
-from frictive.options import Sources
+from frictive.options import PositiveInt, Sources
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
 from frictive.teacher.prompts import Prompted
@@ -36,7 +36,7 @@ class BuildFPP(Build, Prompted):
     """Write these anew even so. From the model to be trained, `direct` gives its own way of complying."""
     weigh: bool = False
     """Weigh each pair by how far its risk is from a half."""
-    max_new_tokens: int = 160
+    max_new_tokens: PositiveInt = 160
     """A reply that is cut off is not used."""
 
     PROMPTS = MANNERS | RISK_PROMPTS

@@ -12,6 +12,7 @@ from frictive.evaluation.report import SHEET, Report
 from frictive.friction.agent import Decoding
 from frictive.friction.contest import SIDES, Bout, Contest, failures_of, results_of
 from frictive.friction.rubrics import NEEDS_GOLD, PROMPTS, RUBRICS
+from frictive.options import PositiveInt
 from frictive.teacher.access import Access
 from frictive.teacher.prompts import Prompted
 from frictive.teacher.requests import Answer, Choose, asking, mean_rating, quoted, rating, transcript, usable
@@ -33,7 +34,7 @@ class EvalJudge(Contest, Prompted):
     """Score the rubric's dimensions, which takes two more calls a row for each."""
     labels: str | None = None
     """Your own verdicts, to hold the judge's against by Cohen's κ: to_label.jsonl with `label` as a, b or tie."""
-    max_new_tokens: int | None = None  # type: ignore[assignment]
+    max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
     """The longest reply of a model under test. One that is cut off loses. By default 256, or 1024 for helpfulness."""
 
     PROMPTS = PROMPTS

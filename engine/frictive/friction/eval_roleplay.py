@@ -14,6 +14,7 @@ from frictive.evaluation.report import Report
 from frictive.friction.agent import OfFrictionAgents
 from frictive.friction.roleplay import Play, Room
 from frictive.friction.tasks import Puzzle, puzzle
+from frictive.options import PositiveInt
 from frictive.teacher.access import Access
 
 MEASURES = ("solved", "agreed", "accuracy")
@@ -26,9 +27,9 @@ class EvalRoleplay(OfFrictionAgents):
     collaborator: str | None = None
     """Plays the group's members: a Hub id or a folder, or its name on the --endpoint."""
     task: Literal["wason", "weights"] = "wason"
-    episodes: int = 50
+    episodes: PositiveInt = 50
     """Puzzles."""
-    rounds: int = 3
+    rounds: PositiveInt = 3
     """Each member speaks once a round, and the agent between rounds."""
 
     def report(self, access: Access) -> Report:

@@ -17,6 +17,7 @@ from frictive.friction.contexts import Context
 from frictive.friction.scorers import COST, DISOBEDIENCE, PROMPTS, Function, Scorer, assess, open_scorer
 from frictive.methods import DPO, GRPO, PPO, Online
 from frictive.methods.online import Reward
+from frictive.options import NonNegativeFloat
 from frictive.rollout.builtin import texts_of
 from frictive.rollout.reasoning import after_reasoning
 from frictive.teacher.access import REACHING, Serving
@@ -33,11 +34,11 @@ class Frictive(Online, Serving):
     """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
     prompt_file: Path | None = None
     """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
-    friction_weight: float = 1.0
+    friction_weight: NonNegativeFloat = 1.0
     """FAR's α, and GRFR's λ."""
-    needless_cost: float = COST
+    needless_cost: NonNegativeFloat = COST
     """What an intervention costs where there is no risk."""
-    disobedience: float = DISOBEDIENCE
+    disobedience: NonNegativeFloat = DISOBEDIENCE
     """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
 
     columns = contexts.COLUMNS

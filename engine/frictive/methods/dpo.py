@@ -12,6 +12,7 @@ from frictive.data.example import Sequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
+from frictive.options import NonNegativeFloat, check_bounds
 from frictive_kernels.variants import DPOLoss, check_dpo
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class DPO(Method):
     """The variant, by TRL's name."""
     label_smoothing: float = 0.0
     """The share of labels taken to be wrong, for robust and exo_pair."""
-    sft_weight: float = 0.0
+    sft_weight: NonNegativeFloat = 0.0
     """Adds this much of SFT's loss on the chosen reply."""
 
     columns = forms.COLUMNS
@@ -40,8 +41,7 @@ class DPO(Method):
             check_dpo(self.beta, self.loss, self.label_smoothing)
         except ValueError as mistake:
             raise UserError(f"{mistake}.") from None
-        if not self.sft_weight >= 0:
-            raise UserError(f"--sft-weight must be 0 or more, not {self.sft_weight}.")
+        check_bounds(self)
 
     @property
     def aimed_margin(self) -> float:

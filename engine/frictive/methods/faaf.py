@@ -11,8 +11,9 @@ from frictive.data.dialects import Message
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
-from frictive.errors import UnusableRow, UserError
+from frictive.errors import UnusableRow
 from frictive.methods.method import Method
+from frictive.options import PositiveFloat, check_bounds
 from frictive_kernels.variants import Reduction
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class FAAF(Method):
     """Trains a model to write a dialogue's frictive state φ and to prefer the better intervention."""
 
-    beta: float = 1.0
+    beta: PositiveFloat = 1.0
     """The two margins are drawn to a sum of 1/β."""
     terms: Literal["both", "conditioned", "unconditioned"] = "both"
     """The ablations keep one margin: ΔR, with φ, or ΔR′, without."""
@@ -36,8 +37,7 @@ class FAAF(Method):
     columns = friction.COLUMNS
 
     def __post_init__(self) -> None:
-        if not self.beta > 0:
-            raise UserError(f"--beta must be above 0, not {self.beta}.")
+        check_bounds(self)
 
     @property
     def aimed_margin(self) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 import frictive_kernels as kernels
 from frictive.errors import UserError
 from frictive.methods.online import Online
+from frictive.options import NonNegativeFloat
 from frictive_kernels.variants import GRPOLoss, Level
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class GRPO(Online):
 
     loss: GRPOLoss = "dapo"
     """The variant, by TRL's name."""
-    epsilon_high: float | None = None
+    epsilon_high: NonNegativeFloat | None = None
     """The upper clip, by default --epsilon. For cispo it is the cap on the ratio itself, such as 5."""
     ratio: Level = "token"
     """One importance ratio for each token, or for each sequence."""

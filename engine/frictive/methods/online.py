@@ -16,9 +16,8 @@ from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, Sequence
 from frictive.data.row import Row
-from frictive.errors import UserError
 from frictive.methods.method import Method
-from frictive.options import flag
+from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt, check_bounds
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,21 +45,21 @@ class Online(Method):
 
     reward: tuple[str, ...] = ()
     """Each is FILE.py:FUNCTION, a reward model, or answer, mentions, format or finished; =WEIGHT weighs it."""
-    group_size: int = 8
+    group_size: PositiveInt = 8
     """Completions of each prompt."""
-    max_new_tokens: int = 256
+    max_new_tokens: PositiveInt = 256
     """The longest completion."""
-    temperature: float = 1.0
+    temperature: PositiveFloat = 1.0
     """For sampling and scoring alike."""
-    updates: int = 1
+    updates: PositiveInt = 1
     """Optimiser steps on each rollout."""
-    beta: float = 0.0
+    beta: NonNegativeFloat = 0.0
     """The weight of the KL penalty. With 0, no reference is needed."""
-    epsilon: float = 0.2
+    epsilon: PositiveFloat = 0.2
     """The ratio is clipped at 1 ± ε."""
     mask_truncated: bool = False
     """Do not learn from completions that --max-new-tokens cut off."""
-    max_idle_rollouts: int = 20
+    max_idle_rollouts: PositiveInt = 20
     """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
     vllm: str | None = None
     """The URL of a vLLM server to sample from. By default, this process samples."""
@@ -76,11 +75,7 @@ class Online(Method):
     }  # fmt: skip
 
     def __post_init__(self) -> None:
-        for name in ("group_size", "max_new_tokens", "temperature", "updates", "epsilon", "max_idle_rollouts"):
-            if not getattr(self, name) > 0:
-                raise UserError(f"{flag(name)} must be above 0, not {getattr(self, name)}.")
-        if not self.beta >= 0:
-            raise UserError(f"--beta must be 0 or more, not {self.beta}.")
+        check_bounds(self)
         if self.vllm:
             Address.parse(self.vllm, VLLM_KEY_VARIABLE)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import frictive_kernels as kernels
-from frictive.errors import UserError
 from frictive.methods.online import Online
+from frictive.options import NonNegativeFloat, PositiveFloat, Probability
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,25 +22,18 @@ if TYPE_CHECKING:
 class PPO(Online):
     """Raises the probability of the tokens after which the reward is higher than a learnt value expected."""
 
-    beta: float = 0.02
+    beta: NonNegativeFloat = 0.02
     """Each token's reward loses this much of its log-ratio to the reference. With 0, no reference is needed."""
-    gamma: float = 1.0
+    gamma: Probability = 1.0
     """The discount."""
-    gae_lambda: float = 0.95
+    gae_lambda: Probability = 0.95
     """GAE's λ."""
-    value_weight: float = 0.1
+    value_weight: NonNegativeFloat = 0.1
     """Of the value loss."""
-    value_clip: float = 0.2
+    value_clip: PositiveFloat = 0.2
     """How far a value may move from the rollout's before its loss stops falling."""
 
     has_values = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not (0 <= self.gamma <= 1 and 0 <= self.gae_lambda <= 1 and self.value_weight >= 0 and self.value_clip > 0):
-            raise UserError(
-                "--gamma and --gae-lambda must be from 0 to 1, and --value-weight and --value-clip positive."
-            )
 
     def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.nan_to_num(rewards), ~np.isnan(rewards)

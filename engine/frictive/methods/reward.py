@@ -13,8 +13,9 @@ from frictive.data import forms
 from frictive.data.encoder import Encoder
 from frictive.data.example import Sequence
 from frictive.data.row import Row
-from frictive.errors import UnusableRow, UserError
+from frictive.errors import UnusableRow
 from frictive.methods.method import Method
+from frictive.options import NonNegativeFloat, check_bounds
 
 if TYPE_CHECKING:
     from frictive.tree.scores import Scores
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 class Reward(Method):
     """Trains a scalar head to rate the chosen reply above the rejected one, by the row's `margin` if it has one."""
 
-    center_rewards: float = 0.0
+    center_rewards: NonNegativeFloat = 0.0
     """The weight of a penalty that keeps rewards around 0."""
 
     columns = forms.COLUMNS
@@ -35,8 +36,7 @@ class Reward(Method):
     scalar_head = True
 
     def __post_init__(self) -> None:
-        if not self.center_rewards >= 0:
-            raise UserError(f"--center-rewards must be 0 or more, not {self.center_rewards}.")
+        check_bounds(self)
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
         sequences = encoder.rated(forms.pair(row))

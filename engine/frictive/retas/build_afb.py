@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from frictive.data.messages import Chat
 from frictive.errors import UserError
+from frictive.options import Fraction, NonNegativeFloat, PositiveInt
 from frictive.teacher.access import Access
 from frictive.teacher.building import Build, Built
 from frictive.teacher.prompts import Prompted
@@ -41,13 +42,13 @@ RECALLED = 20  # earlier tasks of its domain that the teacher sees, so as not to
 class BuildAFB(Build, Prompted):
     """Writes traces of failures for which an internal and an external cause are both plausible."""
 
-    count: int = 200
+    count: PositiveInt = 200
     """Traces to try. Those that the teacher then finds one-sided are dropped."""
     domains: tuple[str, ...] = DOMAINS
-    temperature: float = 1.0
-    max_new_tokens: int = 200
+    temperature: NonNegativeFloat = 1.0
+    max_new_tokens: PositiveInt = 200
     """For each part of a trace. One that is cut off is not used."""
-    held_out: float = 0.0
+    held_out: Fraction = 0.0
     """The share of the traces that is held out."""
 
     PROMPTS = PROMPTS | CHECKS

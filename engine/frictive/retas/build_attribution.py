@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from frictive.errors import UserError
-from frictive.options import Sources, each_source
+from frictive.options import Fraction, PositiveInt, Sources, each_source
 from frictive.retas import finqa
 from frictive.retas.cases import Case
 from frictive.retas.retrieval import TOP_K, retrieve
@@ -24,13 +24,13 @@ class BuildAttribution(Build):
     task: Literal["finqa", "spider"]
     data: Sources
     """The set's own JSON files, or the folder of its dev.json. Spider's has tables.json and database/ beside them."""
-    top_k: int | None = None
+    top_k: PositiveInt | None = None
     """Items to retrieve. By default 3 for FinQA, and 8 for Spider."""
     gold_evidence: bool = False
     """Take the gold evidence, and do not retrieve."""
     gold_answers: bool = False
     """Take the gold answers, and ask no model. With --gold-evidence, every label should be True."""
-    held_out: float = 0.0
+    held_out: Fraction = 0.0
     """The share of the reports, or of Spider's gold queries, that is held out."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:

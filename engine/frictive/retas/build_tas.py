@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from frictive.console import console
-from frictive.options import Sources
+from frictive.options import Fraction, NonNegativeFloat, PositiveInt, Sources
 from frictive.retas.cases import COLUMNS, EXTERNAL, INTERNAL, Case
 from frictive.retas.reflection import ACTIONS, ROLES, committed, prompt, question
 from frictive.teacher.access import Access
@@ -34,10 +34,10 @@ class BuildTAS(Build, Prompted):
     """Cases, from `frictive build attribution`."""
     by_rule: bool = False
     """Write them by rule from the gold evidence, for want of a teacher. The rows say so."""
-    temperature: float = 0.0
-    max_new_tokens: int = 512
+    temperature: NonNegativeFloat = 0.0
+    max_new_tokens: PositiveInt = 512
     """A trajectory that is cut off is not used."""
-    held_out: float = 0.0
+    held_out: Fraction = 0.0
     """The share of the reports, or of Spider's gold queries, that is held out."""
 
     PROMPTS = PROMPTS

@@ -9,6 +9,7 @@ from frictive.console import progress
 from frictive.evaluation.evaluation import Evaluation
 from frictive.evaluation.intervals import mean, ratio
 from frictive.evaluation.report import Report
+from frictive.options import PositiveInt
 from frictive.retas.arena import Stall, negotiate
 from frictive.retas.reflection import STYLES
 from frictive.teacher.access import Access
@@ -26,11 +27,11 @@ class EvalArena(Evaluation):
     """The seller."""
     opponent: str | None = None
     """The buyer: a Hub id or a folder, or its name on the --endpoint."""
-    episodes: int = 20
+    episodes: PositiveInt = 20
     """Buyers, each with a product and a budget of its own."""
-    rounds: int = 4
+    rounds: PositiveInt = 4
     """Sales tried with each buyer."""
-    turns: int = 4
+    turns: PositiveInt = 4
     """Moves of each side in a round."""
     model_endpoint: str | None = None
     """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""

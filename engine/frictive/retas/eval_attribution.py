@@ -12,7 +12,7 @@ from frictive.evaluation.evaluation import OnRows
 from frictive.evaluation.intervals import Estimate, mean
 from frictive.evaluation.overlap import TrainingRows
 from frictive.evaluation.report import Report, Results
-from frictive.options import Sources
+from frictive.options import PositiveInt, Sources
 from frictive.retas import cases
 from frictive.retas.actions import carry_out
 from frictive.retas.cases import EXTERNAL, INTERNAL, LABELS, Case
@@ -78,7 +78,7 @@ class EvalAttribution(OnRows):
     """A server for --answerer. Its key is read from FRICTIVE_ANSWERER_API_KEY."""
     insist: bool = False
     """Where a reply names no label, have the model choose one. A local model then always does."""
-    max_new_tokens: int = 512
+    max_new_tokens: PositiveInt = 512
     """The longest reply."""
 
     def report(self, access: Access) -> Report:

@@ -14,6 +14,7 @@ from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods import GRPO, SFT, Method
 from frictive.methods.online import Reward
+from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt
 from frictive.retas import cases
 from frictive.retas.actions import carry_out
 from frictive.retas.cases import Case
@@ -28,24 +29,24 @@ from frictive.teacher.teacher import Teacher
 class ReTAS(GRPO, Serving):
     """Trains a model to place blame the same way from any role. The usual flags are GRPO's, and --sft-… are SFT's."""
 
-    format_weight: float = 1.0
+    format_weight: NonNegativeFloat = 1.0
     """Of the reward for the thesis, antithesis and synthesis."""
-    attribution_weight: float = 2.0
+    attribution_weight: NonNegativeFloat = 2.0
     """Of the reward for the right label."""
-    answer_weight: float = 4.0
+    answer_weight: NonNegativeFloat = 4.0
     """Of the reward for a right answer once the action has been carried out."""
     answerer: str | None = None
     """Answers again after Search or Revise, and is not trained. By default --model, as it was before SFT."""
     stages: Literal["both", "sft", "grpo"] = "both"
     """The ablations leave one out."""
-    sft_epochs: float = 1.0
-    sft_steps: int | None = None
+    sft_epochs: PositiveFloat = 1.0
+    sft_steps: PositiveInt | None = None
     """It wins over --sft-epochs."""
-    sft_learning_rate: float | None = None
+    sft_learning_rate: NonNegativeFloat | None = None
     """By default SFT's own."""
-    sft_batch_size: int | None = None
+    sft_batch_size: PositiveInt | None = None
     """By default, --batch-size."""
-    max_new_tokens: int = 512
+    max_new_tokens: PositiveInt = 512
     """The longest completion."""
 
     columns = cases.COLUMNS | forms.COLUMNS

@@ -1,26 +1,57 @@
 """What `--reward` names."""
 
+import os
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
+from numbers import Real
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from frictive.data.messages import finite
 from frictive.errors import UserError
 from frictive.methods.online import Reward
+from frictive.options import InMemory
 from frictive.plugins import function_at, module_at
 from frictive.rollout import builtin
 
 
+def as_specifications(rewards: Any) -> tuple[str, ...]:
+    """From what a Python caller may pass: a reward or a list of them, each alone or as (reward, weight)."""
+    is_list = isinstance(rewards, list | tuple) and not _is_weighted(rewards)
+    return tuple(map(_as_specification, rewards if is_list else [rewards]))
+
+
+def _is_weighted(reward: Any) -> bool:
+    return isinstance(reward, tuple) and len(reward) == 2 and isinstance(reward[1], Real)
+
+
+def _as_specification(reward: Any) -> str:
+    source, suffix = (reward[0], f"={reward[1]}") if _is_weighted(reward) else (reward, "")
+    if isinstance(source, str | os.PathLike):
+        return f"{source}{suffix}" if suffix else os.fspath(source)
+    if not callable(source) or isinstance(source, type):
+        raise UserError(f"reward takes functions, names and reward models' folders, not {source!r:.60}.")
+    function = source.func if isinstance(source, partial) else source
+    name = getattr(function, "__name__", type(function).__name__).strip("<>").replace("=", "_")
+    return InMemory.named(name + suffix, source)
+
+
 def parse(specifications: tuple[str, ...]) -> list[Reward]:
     """Each is FILE.py:FUNCTION, a built-in's name or a reward model, with an optional =WEIGHT."""
+    from frictive.content_hash import content_digests  # it imports torch
+
     rewards: dict[str, Reward] = {}
     load = cache(module_at)  # two functions of one file share its state
     for specification in specifications:
         what, equals, written = specification.rpartition("=") if "=" in specification else (specification, "", "1")
         if (weight := finite(written)) is None:
             raise UserError(f"--reward {specification}: what follows {equals} must be a number.")
-        name, source, digests = _find(what, load)
+        name, source, digests = (
+            (what, specification.value, content_digests(specification.value))
+            if isinstance(specification, InMemory)
+            else _find(what, load)
+        )
         name = name if name not in rewards else f"{name}_{len(rewards) + 1}"
         rewards[name] = Reward(name, weight, source, digests=digests)
     return list(rewards.values())

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from frictive.addresses import Address
 from frictive.data.files import unique_keys
 from frictive.errors import UserError
-from frictive.options import Checked, default_cache
+from frictive.options import Checked, NonNegativeInt, PositiveFloat, PositiveInt, default_cache
 from frictive.teacher.cache import Cache
 from frictive.teacher.teacher import Teacher
 
@@ -20,11 +20,11 @@ REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is rea
 class Serving(Checked):
     endpoint: str | None = None
     """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
-    concurrency: int = 8
+    concurrency: PositiveInt = 8
     """Calls to a server at once."""
-    timeout: float = 120.0
+    timeout: PositiveFloat = 120.0
     """Seconds for one call to a server, which is then tried again."""
-    thinking_tokens: int = 0
+    thinking_tokens: NonNegativeInt = 0
     """Added to each call's limit, on the --endpoint, for a model that reasons first."""
     request: str = "{}"
     """A JSON object of further fields for each call to the --endpoint. A null takes one of ours out."""

@@ -13,8 +13,7 @@ from frictive.data.account import interpreted
 from frictive.data.output import is_held_out, writing
 from frictive.data.row import Row
 from frictive.data.sources import read_rows
-from frictive.errors import UserError
-from frictive.options import Renaming, Sources, sources_label
+from frictive.options import Fraction, NonNegativeInt, PositiveInt, Renaming, Sources, sources_label
 from frictive.teacher.access import Access
 
 T = TypeVar("T")
@@ -27,17 +26,12 @@ class Build(Renaming, ABC):
     """NAME.jsonl. Held-out rows go to NAME.eval.jsonl."""
     model: str | None = None
     """The teacher: a Hub id or a folder, or its name on the --endpoint."""
-    limit: int | None = None
+    limit: PositiveInt | None = None
     """Take only the first so many inputs."""
-    held_out: float = 0.1
+    held_out: Fraction = 0.1
     """The share of the dialogues, questions or pairs that is held out."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """For whatever is sampled."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.held_out >= 1:
-            raise UserError(f"--held-out is a share below 1, not {self.held_out}.")
 
     @abstractmethod
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
@@ -47,7 +41,7 @@ class Build(Renaming, ABC):
         rows = islice(read_rows(sources, columns, self.renames), self.limit)
         return list(interpreted(sources_label(sources), rows, interpret).values())
 
-    def run(self, access: Access) -> None:
+    def run(self, access: Access) -> Path:
         tally: Counter[str] = Counter()
         with writing(self.output) as write:
             for row, content in self.rows(access, tally):
@@ -56,3 +50,4 @@ class Build(Renaming, ABC):
                 console.print(f"{count:>7}  {what}")
         if self.held_out and not self.output.with_suffix(".eval.jsonl").exists():
             console.print("No row was held out. To evaluate, build from more inputs or raise --held-out.")
+        return self.output

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from frictive.content_hash import content_digests
 from frictive.imports import is_local
 from frictive.plugins import code_digests
 from frictive.training.source import Source
@@ -42,7 +43,9 @@ def method_digests(method: object) -> dict[str, str]:
     digests: dict[str, str] = {}
     for kind in type(method).__mro__:
         module = sys.modules.get(kind.__module__)
-        if module and (file := getattr(module, "__file__", None)) and is_local(Path(file).resolve()):
+        if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:  # its file, if any, holds much else
+            digests = {kind.__name__: content_digests(kind)["its code or state"]} | digests
+        elif module and (file := getattr(module, "__file__", None)) and is_local(Path(file).resolve()):
             digests = code_digests(module) | digests
     return digests
 

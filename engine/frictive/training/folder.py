@@ -1,7 +1,7 @@
 """A run's output folder. Only the first rank touches it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,19 @@ _held: dict[Path, FileLock] = {}  # the system frees a lock when its process end
 def default_folder(method: str, model: str, identity: dict[str, Any]) -> Path:
     digest = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
     return Path("runs") / f"{method}-{Path(model).name}-{digest[:8]}"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `frictive.train` returns, the same on every rank."""
+
+    output_dir: Path
+    model_dir: Path
+    """A folder that transformers or peft loads. If a callback stopped the run, it is in the last checkpoint."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of metrics.jsonl."""
+    finished: bool
+    """False if a callback stopped the run. The same call then resumes it."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.sources import read_stored_rows, restored
 from frictive.errors import UserError
 from frictive.methods import Method, Online
-from frictive.options import Sources, default_cache, sources_label
+from frictive.options import InMemory, Sources, default_cache, sources_label
 from frictive.rollout.rewards import Reward, check_columns
 from frictive.rollout.rewards import parse as parse_rewards
 from frictive.training import deepspeed_config, order, ranks, trackers
@@ -119,6 +119,9 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         fingerprints["reference"] = ranks.on_first(reference.fingerprint)
     for reward in rewards:
         files[reward_part(reward.name)] = dict(reward.digests)
+        if any(isinstance(given, InMemory) and given.value is reward.source for given in getattr(method, "reward", ())):
+            # A function may read values that rightly differ between ranks, such as a device.
+            files[reward_part(reward.name)] = ranks.gather(dict(reward.digests))[0]
         if isinstance(reward.source, str):
             rater = Source.find(reward.source)
             fingerprints[f"reward_{reward.name}"] = ranks.on_first(rater.fingerprint)

@@ -21,20 +21,28 @@ PATIENCE_FOR_OBJECTS = timedelta(days=7)
 
 
 def start() -> None:
-    if distributed.is_initialized():
-        return
-    for name, alone in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-        os.environ.setdefault(name, alone)
+    """The process group outlasts a run, since DeepSpeed keeps it for the next."""
+    is_started = distributed.is_initialized()
+    os.environ.setdefault("RANK", str(distributed.get_rank() if is_started else 0))
+    os.environ.setdefault("WORLD_SIZE", str(distributed.get_world_size() if is_started else 1))
+    os.environ.setdefault("LOCAL_RANK", "0")
     if torch.cuda.is_available():
         torch.cuda.set_device(device())
-    elif "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // on_this_machine()))
+    elif "OMP_NUM_THREADS" not in os.environ and on_this_machine() > 1:
+        torch.set_num_threads(_threads_per_rank())
+    if is_started:
+        return
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     if os.environ["WORLD_SIZE"] == "1":  # needs no port, so runs side by side cannot clash
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     else:
         distributed.init_process_group(backend, timeout=PATIENCE)
         _for_objects()
+
+
+@cache
+def _threads_per_rank() -> int:
+    return max(1, torch.get_num_threads() // on_this_machine())
 
 
 @cache

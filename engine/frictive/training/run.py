@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import date
 from functools import partial
@@ -12,9 +12,10 @@ from typing import Any
 
 from frictive.addresses import concealed
 from frictive.console import console, progress
-from frictive.errors import RolloutError, UserError
+from frictive.errors import RolloutError, Stopped, UserError
 from frictive.training import checkpoints, curves, digests, idle, ranks, resuming, saving, trackers
-from frictive.training.folder import COMPLETIONS, METRICS, Folder, default_folder
+from frictive.training.callbacks import Callback, Callbacks
+from frictive.training.folder import COMPLETIONS, METRICS, Folder, Run, default_folder
 from frictive.training.job import Job, check_ranks_agree, on_date
 from frictive.training.loop import Loop, Metrics, Step
 from frictive.training.online import Rollouts
@@ -27,8 +28,8 @@ WIDEST_SAMPLER_GAP = 0.25  # rounding gives a few hundredths
 SAVE_INTERVAL = 1800.0  # seconds
 
 
-def train(job: Job) -> Path:
-    """Starts or resumes the run, and returns the saved model's folder. One that has finished is left as it is."""
+def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
+    """Starts or resumes the run. One that has finished is left as it is."""
     folder = Folder(job.settings.output_dir or default_folder(job.method.name, job.settings.model, job.identity))
     try:
         record = ranks.on_first(partial(folder.claim, job.identity))
@@ -40,20 +41,23 @@ def train(job: Job) -> Path:
         if record.get("finished"):
             ranks.on_first(partial(resuming.check_model, folder))
             console.print(f"This run has finished already. Its results are in {folder.path}")
+            stopped_at = None
         else:
             with watching(job.settings.seconds_allowed) as watch:
-                _run(job, folder, watch)
-            console.print(f"The model, metrics.jsonl, run.json and curves.png are in {folder.path}")
+                stopped_at = _run(job, folder, watch, Callbacks(callbacks))
+        metrics = ranks.on_first(partial(folder.lines, METRICS))
     finally:
         folder.release()
-    return folder.model
+    model_dir = stopped_at / "model" if stopped_at else folder.model
+    return Run(folder.path, model_dir, metrics, finished=not stopped_at)
 
 
 def _first_day(job: Job, record: dict[str, Any]) -> date | None:
     return date.fromisoformat(record["template_date"]) if record.get("template_date") else job.encoder.template.today
 
 
-def _run(job: Job, folder: Folder, watch: Watch) -> None:
+def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path | None:
+    """Returns the checkpoint at which a callback stopped the run, if one did."""
     checkpoint = ranks.on_first(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
     loop, facts = start(
@@ -81,8 +85,21 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     ranks.on_first(lambda: folder.describe(record))
     ranks.on_first(lambda: folder.keep_logs(done, evaluated=done < len(job.steps)))
     with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as report:
-        _steps(job, loop, folder, watch, done, report)
+        try:
+            finished = _steps(job, loop, folder, watch, done, report, callbacks)
+        except Stopped:
+            loop.engine.close()
+            raise
+    if finished:
+        _finish(job, loop, folder, record)
+    loop.engine.close()
+    if callbacks.error:
+        raise callbacks.error
+    last_saved = None if finished else ranks.on_first(lambda: checkpoints.latest(folder.checkpoints))
+    return last_saved.path if last_saved else None
 
+
+def _finish(job: Job, loop: Loop, folder: Folder, record: dict[str, Any]) -> None:
     model = loop.engine.model
     weights = loop.engine.weights()
     saving.publish(folder.model, partial(saving.write_model, model, weights, job.encoder.tokenizer), weights)
@@ -91,10 +108,13 @@ def _run(job: Job, folder: Folder, watch: Watch) -> None:
     ranks.on_first(lambda: curves.plot(folder.lines(METRICS), title, folder.path / "curves.png"))
     record |= {"finished": True, "peak_bytes": ranks.gather(ranks.peak_bytes())}
     ranks.on_first(lambda: folder.describe(record))
-    loop.engine.close()
+    console.print(f"The model, metrics.jsonl, run.json and curves.png are in {folder.path}")
 
 
-def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable) -> None:
+def _steps(
+    job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable, callbacks: Callbacks
+) -> bool:
+    """Returns False if a callback stopped the run before its last step."""
     settings, last = job.settings, len(job.steps)
     saved, saved_at, due = done, time.monotonic(), False
     rollouts = loop.feed if isinstance(loop.feed, Rollouts) else None
@@ -106,6 +126,11 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
         saved, saved_at, due = done, time.monotonic(), False
 
+    def log(metrics: Metrics) -> None:
+        report(done, metrics)
+        ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
+        callbacks.call({"step": done} | metrics)
+
     def trained() -> Iterator[tuple[Step, Metrics]]:
         with resuming.blaming(folder, digests.METHOD):
             yield from loop.train(done)
@@ -114,8 +139,7 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
         if job.eval_data:
             with resuming.blaming(folder, digests.METHOD):
                 held_out = loop.evaluate(job.eval_data)
-            report(done, held_out)
-            ranks.on_first(partial(folder.log, METRICS, done, [held_out]))
+            log(held_out)
             console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
 
     try:
@@ -129,8 +153,7 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
                         f"The vLLM server's log-probabilities are {metrics['sampler_gap']:.2f} a token from ours. "
                         "Restart it on this run's base model, with --logprobs-mode processed_logprobs."
                     )
-                report(done, metrics)
-                ranks.on_first(partial(folder.log, METRICS, done, [metrics]))
+                log(metrics)
                 ranks.on_first(partial(folder.log, COMPLETIONS, done, step.samples))
                 advance(1, _brief(metrics))
                 if rollouts:
@@ -140,19 +163,24 @@ def _steps(job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report
                             idle.check(rollouts.method, job.rewards, rollouts.history, is_last=done == last)
                 if done < last and _falls_on(done, settings.eval_every):
                     evaluate()
-                stop = watch.reason() if done < last and step.resumable else None
+                can_stop = done < last and step.resumable
+                interruption = watch.reason() if can_stop else None
+                stop = interruption or (can_stop and callbacks.should_stop)
                 overdue = any(ranks.gather(done < last and time.monotonic() - saved_at > SAVE_INTERVAL))
                 due = due or overdue or _falls_on(done, settings.save_every)
                 if stop or (due and step.resumable):
                     save()
                 if stop:
                     console.print(f"Saved step {done} of {last} in {folder.checkpoints}")
-                    raise stop
+                    if interruption:
+                        raise interruption
+                    return False
         evaluate()
     except RolloutError:
         if done > saved and step.resumable:
             save()
         raise
+    return True
 
 
 def _rounding_noise(job: Job, noise: float) -> Metrics:

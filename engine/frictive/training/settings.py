@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from frictive.errors import UserError
-from frictive.options import Renaming, Sources
+from frictive.options import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Renaming, Sources
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
@@ -19,7 +19,7 @@ class Inputs(Renaming):
     """A Hub id or a folder. A PEFT adapter works."""
     data: Sources | None = None
     """One or more files, folders or Hub ids, each as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
-    max_length: int | None = None
+    max_length: PositiveInt | None = None
     """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
 
 
@@ -27,7 +27,7 @@ class Inputs(Renaming):
 class Settings(Inputs):
     eval_data: Sources | None = None
     """Held-out rows, evaluated at the end. Several sources are evaluated as one set."""
-    eval_every: int | None = None
+    eval_every: PositiveInt | None = None
     """Also evaluate after every this many steps."""
     reference: str | None = None
     """Another model to serve as the reference. By default, the model as it is before training."""
@@ -38,50 +38,50 @@ class Settings(Inputs):
     cache_dir: Path | None = None
     """Where the reference's log-probabilities are kept. By default, ~/.cache/frictive."""
 
-    max_steps: int | None = None
+    max_steps: PositiveInt | None = None
     """The length of the run in optimiser steps. It wins over --epochs."""
-    epochs: float = 1.0
+    epochs: PositiveFloat = 1.0
     """The length of the run in passes over the data."""
-    batch_size: int = 8
+    batch_size: PositiveInt = 8
     """Rows in an optimiser step, over all ranks."""
     shuffle: bool = True
     """Shuffle the rows anew for each epoch."""
     group_by_prompt: bool = True
     """Keep rows with one prompt side by side, up to half a batch, so that they share it. Off with --no-shuffle."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Sets the order of the rows and any new weights."""
 
-    learning_rate: float | None = None
+    learning_rate: NonNegativeFloat | None = None
     """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
     """After the warm-up."""
-    warmup_steps: int = 0
+    warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises from 0."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """On matrices only."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: NonNegativeFloat = 1.0
     """0 turns clipping off."""
 
-    lora_r: int = 0
+    lora_r: NonNegativeInt = 0
     """LoRA's rank. 0 trains all weights."""
-    lora_alpha: float | None = None
+    lora_alpha: PositiveFloat | None = None
     """By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
     """Names of the modules to adapt, such as q_proj. By default, every linear layer but the head."""
 
     precision: Literal["bf16", "fp16", "fp32"] | None = None
     """By default, bf16 on a GPU and fp32 on a CPU."""
-    max_tokens: int | None = None
+    max_tokens: PositiveInt | None = None
     """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
-    checkpointed_layers: int | None = None
+    checkpointed_layers: NonNegativeInt | None = None
     """How many layers recompute their activations in the backward pass. By default, as few as fit."""
 
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also log the metrics there. By default, nothing leaves the machine."""
 
-    save_every: int | None = None
+    save_every: PositiveInt | None = None
     """Steps between checkpoints. One is also saved every half hour."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints stay."""
     time_limit: str | None = None
     """Save and stop after this long: 90 (seconds), 30m, 4h or 3:50:00. The same command then resumes."""

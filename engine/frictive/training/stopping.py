@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
-
+from frictive import process
 from frictive.errors import Stopped
 from frictive.signals import handling
 from frictive.training import ranks
@@ -39,7 +38,6 @@ class Watch:
 
 @contextmanager
 def watching(seconds: float) -> Iterator[Watch]:
-    """The time allowed counts from the start of the process."""
-    watch = Watch(psutil.Process().create_time() + seconds)
+    watch = Watch(process.started_at() + seconds)
     with handling(SIGNALS, watch.note):
         yield watch

@@ -1,0 +1,193 @@
+"""The keywords of `frictive.train`, for editors and type checkers. A test holds them equal to the settings."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+from frictive_kernels.variants import DPOLoss, GRPOLoss
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+
+DataSource: TypeAlias = "str | Path | Dataset | DatasetDict | Sequence[Mapping[str, Any]]"
+Data: TypeAlias = "DataSource | Sequence[DataSource]"
+Reward: TypeAlias = str | Path | Callable[..., Any] | tuple[str | Path | Callable[..., Any], float]
+
+
+class TrainKeywords(TypedDict, total=False):
+    """Those that every method takes, and then each method's own."""
+
+    columns: Mapping[str, str] | Sequence[str]
+    """Other names for columns, such as {"prompt": "question"}."""
+    model: str | Path
+    """A Hub id or a folder. A PEFT adapter works."""
+    data: "Data | None"
+    """A path, a Hub id, a `datasets.Dataset`, a list of dictionaries, or a list of any of those."""
+    max_length: int | None
+    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
+    eval_data: "Data | None"
+    """Held-out rows, evaluated at the end. Several sources are evaluated as one set."""
+    eval_every: int | None
+    """Also evaluate after every this many steps."""
+    reference: str | Path | None
+    """Another model to serve as the reference. By default, the model as it is before training."""
+    ds: str | Path | None
+    """A DeepSpeed JSON file. By default, the packaged ZeRO-3 one."""
+    output_dir: str | Path | None
+    """By default, a folder under runs/ that is named after the settings."""
+    cache_dir: str | Path | None
+    """Where the reference's log-probabilities are kept. By default, ~/.cache/frictive."""
+    max_steps: int | None
+    """The length of the run in optimiser steps. It wins over `epochs`."""
+    epochs: float
+    """The length of the run in passes over the data."""
+    batch_size: int
+    """Rows in an optimiser step, over all ranks."""
+    shuffle: bool
+    """Shuffle the rows anew for each epoch."""
+    group_by_prompt: bool
+    """Keep rows with one prompt side by side, up to half a batch, so that they share it. Off with `shuffle=False`."""
+    seed: int
+    """Sets the order of the rows and any new weights."""
+    learning_rate: float | None
+    """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
+    lr_schedule: Literal["cosine", "linear", "constant"]
+    """After the warm-up."""
+    warmup_steps: int
+    """Steps over which the rate rises from 0."""
+    weight_decay: float
+    """On matrices only."""
+    max_grad_norm: float
+    """0 turns clipping off."""
+    lora_r: int
+    """LoRA's rank. 0 trains all weights."""
+    lora_alpha: float | None
+    """By default, twice the rank."""
+    lora_targets: Sequence[str]
+    """Names of the modules to adapt, such as q_proj. By default, every linear layer but the head."""
+    precision: Literal["bf16", "fp16", "fp32"] | None
+    """By default, bf16 on a GPU and fp32 on a CPU."""
+    max_tokens: int | None
+    """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
+    checkpointed_layers: int | None
+    """How many layers recompute their activations in the backward pass. By default, as few as fit."""
+    report_to: Sequence[Literal["tensorboard", "wandb"]]
+    """Also log the metrics there. By default, nothing leaves the machine."""
+    save_every: int | None
+    """Steps between checkpoints. One is also saved every half hour."""
+    keep_checkpoints: int
+    """How many of the latest checkpoints stay."""
+    time_limit: str | None
+    """Save and stop after this long: "90" (seconds), "30m", "4h" or "3:50:00". The same call then resumes."""
+
+    # faaf, dpo, ipo, grpo, ppo, far, grfr, fpp, retas
+    beta: float
+    """How closely the policy is held to the reference. For an online method, the weight of the KL penalty."""
+
+    # faaf
+    terms: Literal["both", "conditioned", "unconditioned"]
+    """The ablations keep one margin: ΔR, with φ, or ΔR′, without."""
+    reduction: Literal["mean", "sum"]
+    """Over a sequence's scored tokens: the mean, as the authors train, or the sum, as the paper prints."""
+    score_state: bool
+    """Score φ with the intervention. Otherwise it is context."""
+
+    # dpo, ipo, grpo, grfr, fpp, retas
+    loss: DPOLoss | GRPOLoss
+    """The variant of DPO's or GRPO's loss."""
+
+    # dpo, ipo, fpp
+    label_smoothing: float
+    """The share of labels taken to be wrong, for robust and exo_pair."""
+    sft_weight: float
+    """Adds this much of SFT's loss on the chosen reply."""
+
+    # reward
+    center_rewards: float
+    """The weight of a penalty that keeps rewards around 0."""
+
+    # grpo, ppo, far, grfr, retas
+    reward: Reward | Sequence[Reward]
+    """Each is a function, a built-in's name, FILE.py:FUNCTION or a reward model; (reward, weight) weighs it."""
+    group_size: int
+    """Completions of each prompt."""
+    max_new_tokens: int
+    """The longest completion."""
+    temperature: float
+    """For sampling and scoring alike."""
+    updates: int
+    """Optimiser steps on each rollout."""
+    epsilon: float
+    """The ratio is clipped at 1 ± ε."""
+    mask_truncated: bool
+    """Do not learn from completions that `max_new_tokens` cut off."""
+    max_idle_rollouts: int
+    """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
+    vllm: str | None
+    """The URL of a vLLM server to sample from. By default, this process samples."""
+
+    # grpo, grfr, retas
+    epsilon_high: float | None
+    """The upper clip, by default `epsilon`. For cispo it is the cap on the ratio itself, such as 5."""
+    ratio: Literal["token", "sequence"]
+    """One importance ratio for each token, or for each sequence."""
+    scale_rewards: Literal["group", "batch", "none"]
+    """Whose standard deviation divides the advantages."""
+
+    # ppo, far
+    gamma: float
+    """The discount."""
+    gae_lambda: float
+    """GAE's λ."""
+    value_weight: float
+    """Of the value loss."""
+    value_clip: float
+    """How far a value may move from the rollout's before its loss stops falling."""
+
+    # far, grfr, retas
+    endpoint: str | None
+    """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
+    concurrency: int
+    """Calls to a server at once."""
+    timeout: float
+    """Seconds for one call to a server, which is then tried again."""
+    thinking_tokens: int
+    """Added to each call's limit, on the `endpoint`, for a model that reasons first."""
+    request: Mapping[str, Any] | str
+    """A JSON object of further fields for each call to the `endpoint`. A null takes one of ours out."""
+
+    # far, grfr
+    scorer: str | None
+    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the `endpoint`."""
+    prompt_file: str | Path | None
+    """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
+    friction_weight: float
+    """FAR's α, and GRFR's λ."""
+    needless_cost: float
+    """What an intervention costs where there is no risk."""
+    disobedience: float
+    """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
+
+    # fpp
+    reference_free: bool
+    """Take the difference of the two log-probabilities themselves, as the paper describes it."""
+
+    # retas
+    format_weight: float
+    """Of the reward for the thesis, antithesis and synthesis."""
+    attribution_weight: float
+    """Of the reward for the right label."""
+    answer_weight: float
+    """Of the reward for a right answer once the action has been carried out."""
+    answerer: str | None
+    """Answers again after Search or Revise, and is not trained. By default `model`, as it was before SFT."""
+    stages: Literal["both", "sft", "grpo"]
+    """The ablations leave one out."""
+    sft_epochs: float
+    """The length of ReTAS's SFT stage in passes over the data."""
+    sft_steps: int | None
+    """It wins over `sft_epochs`."""
+    sft_learning_rate: float | None
+    """By default SFT's own."""
+    sft_batch_size: int | None
+    """By default, `batch_size`."""
