@@ -124,7 +124,7 @@ def test_the_process_is_left_as_it_was_and_the_model_is_freed(llama, monkeypatch
     before = state()
     if stop == "time":
         with pytest.raises(frictive.Stopped, match="time limit"):
-            frictive.train("dpo", model=llama, data=ROWS, time_limit="0.001", **SHORT)
+            frictive.train("sft", model=llama, data=ROWS, time_limit="0.001", **SHORT)
         gc.collect()
     else:
         frictive.train("dpo", model=llama, data=ROWS, callbacks=[lambda line: bool(stop)], **SHORT)

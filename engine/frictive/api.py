@@ -69,7 +69,7 @@ def evaluate(kind: str, **settings: Any) -> dict[str, Any]:
 
 def _run_task(task_class: type, settings: dict[str, Any]) -> Any:
     task_settings, access_settings = split_settings(settings, task_class, Access)
-    task = instantiate(task_class, task_settings)
+    task: Any = instantiate(task_class, task_settings)
     access = Access(**access_settings)
     with process.borrowed():
         return task.run(access)

@@ -10,7 +10,8 @@ from filelock import FileLock
 
 import launch
 import tiny
-from frictive.cli import build, eval, main
+from frictive.cli import main
+from frictive.registry import BUILDS, EVALUATIONS
 from frictive.training import models
 
 OWN_METHOD = '''
@@ -188,9 +189,7 @@ def test_intervene_gives_back_what_the_model_was_taught(llama, capsys):
 def test_help_and_a_mistyped_flag_import_no_torch():
     commands = [["train", name, "--help"] for name in ("faaf", "ppo", "fpo", "retas")] + [["train", "dpo", "--betta=1"]]
     commands += [[name, "--help"] for name in ("plan", "export", "intervene")] + [["inspect", "sft", "--help"]]
-    commands += [
-        [name, kind, "--help"] for name, kinds in (("build", build.KINDS), ("eval", eval.KINDS)) for kind in kinds
-    ]
+    commands += [[name, kind, "--help"] for name, kinds in (("build", BUILDS), ("eval", EVALUATIONS)) for kind in kinds]
     script = (
         f"import contextlib, sys\nfrom frictive.cli import main\nfor words in {commands}:\n"
         "    with contextlib.suppress(SystemExit): main(words)\nassert not {'torch', 'transformers'} & set(sys.modules)"
