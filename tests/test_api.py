@@ -4,6 +4,7 @@ import gc
 import inspect
 import json
 import os
+import pickle
 import random
 import signal
 import time
@@ -27,6 +28,7 @@ from frictive import UserError, keywords
 from frictive.cli.methods import every_method
 from frictive.methods import DPO, SFT
 from frictive.options import field_types
+from frictive.rollout import rewards
 from frictive.training import models
 from frictive.training.settings import Settings
 from served import serving
@@ -203,3 +205,8 @@ def test_building_and_evaluating_are_functions():
         reports = [frictive.evaluate("judge", data=rows, **models) for rows in (ROWS[:2], ROWS[2:5])]
     stored = [json.loads(path.read_text()) for path in Path("runs").glob("*/report.json")]
     assert len(stored) == 2 and all(report in stored for report in reports)
+
+
+def test_a_lambdas_name_can_be_sent_between_ranks():
+    (reward,) = rewards.parse(rewards.as_specifications(lambda completions: []))
+    assert pickle.loads(pickle.dumps(reward.name)) == "lambda"

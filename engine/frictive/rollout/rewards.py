@@ -48,7 +48,7 @@ def parse(specifications: tuple[str, ...]) -> list[Reward]:
         if (weight := finite(written)) is None:
             raise UserError(f"--reward {specification}: what follows {equals} must be a number.")
         name, source, digests = (
-            (what, specification.value, content_digests(specification.value))
+            (str(what), specification.value, content_digests(specification.value))
             if isinstance(specification, InMemory)
             else _find(what, load)
         )
