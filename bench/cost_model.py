@@ -2,7 +2,8 @@
 
 A kernel takes as long as its FLOPs or its bytes need, whichever is longer. The host issues kernels at a fixed cost each
 and runs ahead of the device until it has to wait for a result, so a step of many small kernels is bound by the host.
-Reducing gradients between GPUs is assumed to hide behind the backward pass. Gathering the updated weights cannot hide.
+Reducing gradients between GPUs is assumed to hide behind the backward pass. Gathering the updated weights can run
+beside the rest of the optimiser's work, and must end before the next step begins.
 """
 
 from collections import Counter
@@ -53,6 +54,7 @@ class Cost:
     device_seconds: Counter = field(default_factory=Counter)  # by kernel
     _host_clock: float = 0.0
     _device_clock: float = 0.0
+    _link_clock: float = 0.0
 
     @property
     def seconds(self) -> float:
@@ -69,6 +71,9 @@ class Cost:
         elif event.kind in ("kernel", "triton"):
             self._run(event)
 
+    def end_step(self) -> None:
+        self._host_clock = self._device_clock = max(self.seconds, self._link_clock)
+
     def _communicate(self, event: Event) -> None:
         size = max(map(_size, event.arguments["tensors"]))
         self.launches += 1
@@ -76,7 +81,7 @@ class Cost:
         if "allgather" in event.name:
             seconds = size * (1 - 1 / self.gpus) / LINK_BANDWIDTH
             self.gather_seconds += seconds
-            self._device_clock = self.seconds + seconds
+            self._link_clock = max(self._link_clock, self.seconds) + seconds
 
     def _run(self, event: Event) -> None:
         name, flops, moved, rate = event.name, 0.0, _bytes_moved(event), MATMUL_RATE

@@ -72,6 +72,7 @@ def count(setup: Setup, steps: list[list[Example]], peer_tokens: int | None = No
             micro_batches += size
             with events.listening(cost):
                 step()
+            cost.end_step()
     counted = len(steps) - 1
     totals = {name: getattr(cost, name) for name in TOTALS} | {"micro_batches": micro_batches}
     largest = {name: round(seconds / counted, 5) for name, seconds in cost.device_seconds.most_common(12)}

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import launch
 import plain
 import tiny
+from frictive.training import plan
 
 COMMON = {"max_steps": 4, "batch_size": 6, "learning_rate": 1e-3, "no_shuffle": True, "precision": "fp32"}
 TRAINER_FILE = {
@@ -33,6 +34,7 @@ CASES = {
     "untied gpt2": {"model": "gpt2", "zero": SHARDED},
     "a model that cannot share": {"model": "lfm2", "zero": SHARDED, "max_tokens": 1500},
     "a mixture of experts": {"model": "moe", "zero": SHARDED, "max_tokens": 500},
+    "nothing stays gathered": {"zero": {"stage": 3, "stage3_model_persistence_threshold": 0}},
     "stage 0": {"zero": {"stage": 0}, "max_tokens": 500},
     "stage 1": {"zero": {"stage": 1}, "max_tokens": 500},
     "stage 2": {"zero": {"stage": 2, "reduce_bucket_size": "auto"}, "max_tokens": 500},
@@ -92,7 +94,7 @@ def test_one_rank_matches_the_plain_loop(flags, name):
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_match_the_plain_loop(flags, two_ranks, name):
     record = launch.record(two_ranks / name)
-    assert (record["ranks"], record["weights_whole"]) == (2, CASES[name].get("zero", {}).get("stage") != 3)
+    assert (record["ranks"], record["weights_whole"]) == (2, not CASES[name].get("zero", {}).items() >= SHARDED.items())
     assert_matches_the_plain_loop(two_ranks / name, flags[name])
 
 
@@ -160,3 +162,15 @@ def test_stage_0_in_bf16_takes_the_first_step_of_stage_3(flags, llama):
 
     start = AutoModelForCausalLM.from_pretrained(llama)
     assert (update("stage 0") - update("defaults")).abs().median() < 1e-3
+
+
+def test_a_model_that_cannot_share_is_planned_for_its_padded_rows(flags, monkeypatch):
+    def record(model):
+        changes = {"model": model, "max_steps": 1, "batch_size": 13}
+        return launch.record(launch.train(output_dir=model.rsplit("/")[-1], **flags["defaults"] | changes))
+
+    monkeypatch.setitem(plan.MOST_TOKENS, "cpu", 1)  # so that a micro-batch is planned as the largest row
+    assert (
+        record(flags["a model that cannot share"]["model"])["max_tokens"]
+        > 2 * record(flags["defaults"]["model"])["max_tokens"]
+    )

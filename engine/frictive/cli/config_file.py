@@ -89,7 +89,8 @@ def _items(value: Any, kind: Any) -> list[Any]:
 def _word(key: str, value: Any, kind: Any) -> str:
     if value is None or isinstance(value, list | dict) or str(value).lower() in ("true", "false"):
         advice = " If it is text, put quotes around it." if isinstance(value, list | dict) else ""
-        shown = {list: "a list", dict: "a mapping"}.get(type(value), repr(value))  # either may hold a secret
+        # A list or a mapping may hold a secret.
+        shown = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else repr(value)
         raise UserError(f"{key} cannot be {shown}.{advice}")
     word = str(value)
     if kind in (int, int | None):

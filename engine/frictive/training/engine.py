@@ -93,9 +93,11 @@ class Engine(Frozen):
         """Returns the gradient's norm before clipping, or None if fp16 overflowed and its scale was lowered."""
         self._engine.step()
         for flat in self._trained:
-            flat.update_members()
             if flat.is_proxy:
                 flat.follow(self._whole(flat.parameter, "master"))
+            elif flat.owners:  # ZeRO-3 has gathered it, unless the DeepSpeed file limits what stays gathered
+                with deepspeed.zero.GatheredParameters([flat.parameter], enabled=not flat.parameter.numel()):
+                    flat.update_members()
         if self._engine.was_step_applied():
             return float(self._engine.get_global_grad_norm())
         return None if self._engine.fp16_enabled() else torch.nan

@@ -40,9 +40,9 @@ class FlatParameter:
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
     def update_members(self) -> None:
-        """ZeRO-3 gathers new values into new storage. Between gathers the parameter is empty, and has not changed."""
+        """Call it with the parameter gathered, since ZeRO-3 gathers new values into new storage."""
         first = next(iter(self.members.values()))
-        if not self.is_proxy and self.parameter.numel() and self.parameter.data_ptr() != first.data_ptr():
+        if not self.is_proxy and self.parameter.data_ptr() != first.data_ptr():
             for member, part in zip(self.members.values(), self.split(self.parameter.data), strict=True):
                 member.data = part
 

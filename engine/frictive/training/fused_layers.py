@@ -127,6 +127,11 @@ def _rope_variants(attention: nn.Module, sample: Sampler) -> Iterator[Patch]:
 
 def _rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, halved: bool = False) -> tuple[Tensor, Tensor]:
     """[B, heads, T, D]. `cos` and `sin` hold each angle twice, or once if they are `halved`, as in gpt-oss."""
+    if (batch := len(query)) > 1:  # Liger would compile a kernel for each batch size, so they become one sequence
+        heads = (tensor.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for tensor in (query, key))
+        angles = (tensor.expand(batch, -1, -1).flatten(0, 1)[None] for tensor in (cos, sin))
+        query, key = (tensor[0].unflatten(1, (batch, -1)) for tensor in _rope(*heads, *angles, halved=halved))
+        return query.transpose(0, 1), key.transpose(0, 1)
     return ops.LigerRopeFunction.apply(query, key, cos, sin, None, 1, query.shape[-1] if halved else None)
 
 

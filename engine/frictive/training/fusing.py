@@ -1,5 +1,6 @@
 """Turns a model's fused layers on, and has the probe confirm that they change nothing but rounding."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,15 +13,15 @@ from frictive.tree.scoring import Scorer, language_model
 
 
 @torch.no_grad()
-def fuse_layers(engine: Frozen, scorer: Scorer) -> None:
-    """The log says which parts are fused and which stay plain. It needs CUDA."""
+def fuse_layers(engine: Frozen, scorer: Scorer) -> Collection[str]:
+    """Returns the parts that stay plain, and says in the log which are fused. It needs CUDA."""
     from frictive.training import fused_layers  # importing Liger takes half a second, which a CPU need not spend
 
     device = ranks.device()
     family = language_model(engine.model).config.get_text_config().model_type
     if not fused_layers.supports(family):
         console.print(f"The layers stay plain, because Liger has no kernels for {family}.")
-        return
+        return fused_layers.PARTS
     decoders: list[Any] = [language_model(model).get_decoder() for model in engine.copies]
     patches = [patch for decoder in decoders for patch in fused_layers.patches(decoder, device)]
 
@@ -34,10 +35,11 @@ def fuse_layers(engine: Frozen, scorer: Scorer) -> None:
         for patch in patches:
             patch.undo()
         console.print(f"The layers stay plain, because with Liger's kernels for {family} {why}.")
-        return
+        return fused_layers.PARTS
     fused = [part for part in fused_layers.PARTS if any(patch.part == part for patch in patches)]
     plain = [part for part in fused_layers.PARTS if part not in fused]
     console.print(
         f"Fused with Liger's kernels for {family}: {', '.join(fused) or 'nothing'}."
         + (f" Plain: {', '.join(plain)}." if plain else "")
     )
+    return plain

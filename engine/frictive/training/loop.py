@@ -82,6 +82,8 @@ class Loop:
         sums, losses, counted = [], [], np.zeros(3)
         for batch in step.batches:
             result = self.method.objective(self.policy.score(batch))
+            if (shape := list(result.losses.shape)) != [len(batch.examples)]:
+                raise UserError(f"The objective must return one loss for each row, not a tensor of shape {shape}.")
             if learn and "margin" in result.metrics:
                 result = result.with_metrics({"margin_squared": result.metrics["margin"].square()})
             loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts

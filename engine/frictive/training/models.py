@@ -89,7 +89,6 @@ def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad
         frozen = [name for name in model.state_dict() if name.startswith(towers)]
         model.requires_grad_().carried = carried.for_model(model, source, changed, frozen).pinned()
     freeze_towers(model)
-    checkpoint_layers(model, settings.checkpointed_layers or 0)
     return model.eval()
 
 

@@ -1,5 +1,6 @@
 """Memory on one device, part by part, and the settings that fit. `frictive plan` and the trainer both use this."""
 
+from collections.abc import Collection
 from dataclasses import astuple, dataclass, replace
 
 from frictive.errors import UserError
@@ -51,6 +52,7 @@ class Plan:
     whole: bool = False  # every rank keeps all the weights gathered
     checkpointed_layers: int = 0
     max_tokens: int = 0
+    plain_parts: Collection[str] = ()  # of the layers, where they turned out not to be fused
 
     @property
     def stage(self) -> int:
@@ -106,7 +108,8 @@ class Plan:
         normalised = size.norms * size.hidden + (size.queries + size.keys) * size.qk_norm
         # Liger's norm keeps only its input, and its gate only the two projections. Plain ones keep each step between.
         fused = self.machine.device == "cuda" and _has_fused_layers(size.family)
-        norms = normalised * (b if fused else 4 if size.lora else 4 + b)
+        fused_norms, fused_gate = (fused and part not in self.plain_parts for part in ("RMSNorm", "gated MLP"))
+        norms = normalised * (b if fused_norms else 4 if size.lora else 4 + b)
         flash = self.machine.device == "cuda" and b == 2
         gathered = KEPT_GATHER["flash" if flash else "by_run"] * size.queries  # the most keys and values that are kept
         if self.machine.device == "cpu":  # the usual amount, since a CPU's plan leaves more spare
@@ -114,9 +117,9 @@ class Plan:
         attention = b * (
             size.hidden + (2 if flash else 3) * size.queries + gathered
         )  # dense attention copies its output
-        mlp = b * ((2 if fused else 3) * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
+        mlp = b * ((2 if fused_gate else 3) * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
         layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
-        backward = b * (size.mlp + 2 * size.hidden) if fused else b * 2 * size.mlp + 12 * size.hidden
+        backward = b * size.mlp * (1 if fused_gate else 2) + size.hidden * (2 * b if fused_norms else 12)
         return max(kept, 1) * layer + self.checkpointed_layers * b * size.hidden + backward
 
 
@@ -144,6 +147,17 @@ def choose(blank: Plan, example: int, step: int, max_tokens: int | None, checkpo
         f"This run needs {least.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
         f"and {blank.machine.usable / GIB:.1f} can be used. What would fit: {advice}."
     )
+
+
+def revise(plan: Plan, example: int, step: int, max_tokens: int | None, checkpointed_layers: int | None) -> Plan:
+    """As `choose`, for a model that is loaded already, so that its weights stay replicated or sharded."""
+    revised = _fill(plan, example, step, max_tokens, checkpointed_layers)
+    if revised is None:
+        raise UserError(
+            f"The largest row has {example} tokens as this model computes it, and does not fit in memory. "
+            "Lower --max-length, and leave --max-tokens and --checkpointed-layers unset."
+        )
+    return revised
 
 
 def _layouts(blank: Plan) -> list[bool]:

@@ -12,7 +12,7 @@ from frictive.data.example import Example, Sequence
 from frictive.training import ranks
 from frictive.training.engine import Frozen
 from frictive.tree.batch import Pass, lay_out, on_device, pack
-from frictive.tree.scores import Scores, segment_offsets, sequences_of
+from frictive.tree.scores import Scores, check_same_names, segment_offsets, sequences_of
 from frictive.tree.scoring import Scorer
 
 Reference = Callable[[Sequence], np.ndarray]
@@ -44,6 +44,7 @@ class Policy:
 
     def split(self, examples: list[Example], reference: Reference | None = None) -> list[MicroBatch]:
         """This rank's share of the examples. Every rank gets the same number of micro-batches."""
+        check_same_names(examples)
         groups = [list(example.sequences.values()) for example in examples]
         shares = pack(groups, self.scorer.layout, ranks.count(), self.max_tokens)
         mean_lengths = {

@@ -24,7 +24,7 @@ from frictive.training.loop import Feed, Loop
 from frictive.training.meter import Meter
 from frictive.training.offline import Rows
 from frictive.training.online import Rollouts
-from frictive.training.plan import GIB, Machine, Plan, choose
+from frictive.training.plan import GIB, Machine, Plan, choose, revise
 from frictive.training.policy import MicroBatch, Policy
 from frictive.training.rating import RewardModel
 from frictive.training.reference import Cache, Reference
@@ -61,7 +61,6 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
         gc.collect()
 
     began = time.perf_counter()
-    settings = replace(settings, checkpointed_layers=plan.checkpointed_layers)
     pad = job.encoder.pad if job.method.scalar_head else None
     model = models.load_policy(job.source, settings, on_disk=not plan.whole, reward_pad=pad)
     if settings.lora_r:
@@ -75,7 +74,8 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     loading = {"load_seconds": time.perf_counter() - began, "load_peak_bytes": ranks.gather(ranks.peak_bytes())}
     engine = Engine(root, ds, settings, len(job.steps), deepspeed_config.adam_options(job.ds))
     engine.start_from(models.unrounded_weights(job.source, settings, pad))
-    policy = _policy(job, engine, plan)
+    policy, plan = _policy(job, engine, plan)
+    models.checkpoint_layers(model, plan.checkpointed_layers)
     if reference and reference.missing:
         reference.compute(_used(job), policy, watch)
     feed: Feed = Rows(job, policy, reference)
@@ -113,7 +113,7 @@ def frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
     plan, dtype = _plan(job, size), models.DTYPES[str(job.settings.precision)]
     ds = {key: value for key, value in _deepspeed_config(job, plan).items() if key != "scheduler"}
     model = models.load(source, dtype, on_disk=not plan.whole, reward_pad=reward_pad).requires_grad_(False)
-    return _policy(job, Frozen(Root(model, dtype, ds, whole=plan.whole), ds), plan)
+    return _policy(job, Frozen(Root(model, dtype, ds, whole=plan.whole), ds), plan)[0]
 
 
 def _reward_model(job: Job, name: str) -> RewardModel:
@@ -145,18 +145,32 @@ def _deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
     return deepspeed_config.complete(job.ds, job.settings, whole=plan.whole, device=plan.machine.device, **counts)
 
 
-def _policy(job: Job, engine: Frozen, plan: Plan) -> Policy:
+def _policy(job: Job, engine: Frozen, plan: Plan) -> tuple[Policy, Plan]:
+    """Probes the model and fuses its layers. The plan is then made again for what they turned out to be."""
     with torch.no_grad():
         scorer = engine.run(partial(probe, longest=job.tokens[0], device=ranks.device()))
     engine.release()
     if scorer.why_unshared:
         console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
     if ranks.device().type == "cuda":
-        fuse_layers(engine, scorer)
+        plan = replace(plan, plain_parts=fuse_layers(engine, scorer))
     else:
         cpu.keep_freed_memory()
+    _, largest_row, step = job.tokens
+    if scorer.layout != "tree":
+        largest_row = max(largest_row, *map(_padded_size, _used(job)))
+    revised = revise(plan, largest_row, step, job.settings.max_tokens, job.settings.checkpointed_layers)
+    if (revised.max_tokens, revised.checkpointed_layers) != (plan.max_tokens, plan.checkpointed_layers):
+        console.print(
+            f"So a micro-batch has {revised.max_tokens} tokens, and {revised.checkpointed_layers} layers are "
+            "checkpointed."
+        )
     fused = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))
-    return Policy(engine, scorer, plan.max_tokens if fused else plan.tokens_with_full_logits)
+    return Policy(engine, scorer, revised.max_tokens if fused else revised.tokens_with_full_logits), revised
+
+
+def _padded_size(example: Example) -> int:
+    return len(example.sequences) * max(len(sequence.tokens) - 1 for sequence in example.sequences.values())
 
 
 def _base_fingerprint(job: Job) -> str:

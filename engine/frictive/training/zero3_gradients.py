@@ -1,8 +1,9 @@
 """Spares ZeRO-3's optimiser the copies that it makes of every gradient on a GPU.
 
 DeepSpeed divides each gradient before it is reduced, copies it to fp32, copies it again to fp64 for its norm, and once
-more into one piece for AdamW. With a small batch that is an eighth of a step. It has no setting for any of this, so
-three of its private methods are replaced, for the configurations that they were checked with.
+more into one piece for AdamW. With a small batch that is an eighth of a step. It also gathers the updated weights only
+after AdamW has finished with all of them. It has no setting for any of this, so a few of its private methods are
+replaced, for the configurations that they were checked with.
 """
 
 from collections.abc import Callable
@@ -26,10 +27,13 @@ OTHER_REDUCTIONS = (
 def streamline(optimizer: Any, config: Config) -> None:
     if any(explicit(config, path) not in (None, False, "none") for path in OTHER_REDUCTIONS):
         return
+    gathers: list[Any] = []  # those under way
     replacements: dict[str, Callable] = {
         "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads": _reduce_scatter,
         "_get_norm_groups": _norms,
         "_prepare_fp32_grad_for_sub_group": _hand_gradient_to_adam,
+        "_release_sub_group": partial(_start_gathering, gathers),
+        "_post_step": partial(_finish_gathering, gathers),
     }
     for name, replacement in replacements.items():
         original = getattr(optimizer, name)  # fails if DeepSpeed has renamed it
@@ -37,7 +41,7 @@ def streamline(optimizer: Any, config: Config) -> None:
 
 
 def _reduce_scatter(optimizer: Any, original: Any, parameters: list[Any], dtype: torch.dtype) -> list[Tensor]:
-    """This rank's shard of each mean gradient. It is cast as it is added to the step's fp32 gradient."""
+    """This rank's shard of each mean gradient. DeepSpeed casts it as it writes the step's fp32 gradient."""
     gradients, world_size = [parameter.grad.view(-1) for parameter in parameters], distributed.get_world_size()
     if world_size == 1:
         return gradients
@@ -64,3 +68,15 @@ def _hand_gradient_to_adam(optimizer: Any, original: Any, group: int) -> None:
         return
     master.grad = shards[0].as_strided(master.shape, (1,))
     optimizer.averaged_gradients[group] = None
+
+
+def _start_gathering(gathers: list[Any], optimizer: Any, original: Any, group: int, *timers: Any) -> None:
+    """A group's replicated weights are sent while AdamW updates the next group."""
+    original(group, *timers)
+    gathers += [weight.all_gather_coalesced([weight]) for weight in optimizer.fp16_groups[group] if weight.ds_persist]
+
+
+def _finish_gathering(gathers: list[Any], _: Any, original: Any, *timers: Any) -> None:
+    while gathers:
+        gathers.pop(0).wait()
+    original(*timers)

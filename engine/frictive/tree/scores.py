@@ -90,7 +90,6 @@ def check_same_names(examples: list[Example]) -> None:
 
 def segment_offsets(examples: list[Example], device: torch.device) -> Tensor:
     """A sequence and those that continue it count as one, so every example has the same number of segments."""
-    check_same_names(examples)
     lengths = [0]
     for example in examples:
         for branches in example.branches.values():
