@@ -50,6 +50,10 @@ class Frozen:
             self._engine.empty_partition_cache()
 
     def close(self) -> None:
+        """Lets the model be freed. Its modules hold views of flat parameters, in a cycle that the collector misses."""
+        for module in self.model.modules():
+            for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+                vars(module).pop(name, None)
         if not isinstance(self._engine, Root):
             self._engine.destroy()
 

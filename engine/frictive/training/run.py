@@ -88,23 +88,15 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path |
         try:
             finished = _steps(job, loop, folder, watch, done, report, callbacks)
         except (Stopped, UserError):  # every rank has it
-            _close(loop)
+            loop.engine.close()
             raise
     if finished:
         _finish(job, loop, folder, record)
-    _close(loop)
+    loop.engine.close()
     if callbacks.error:
         raise callbacks.error
     last_saved = None if finished else ranks.on_first(lambda: checkpoints.latest(folder.checkpoints))
     return last_saved.path if last_saved else None
-
-
-def _close(loop: Loop) -> None:
-    """Lets the model be freed. Its modules hold views of flat parameters, in a cycle that the collector cannot see."""
-    loop.engine.close()
-    for module in loop.engine.model.modules():
-        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-            vars(module).pop(name, None)
 
 
 def _finish(job: Job, loop: Loop, folder: Folder, record: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from frictive.console import console
 from frictive.data.example import Example
+from frictive.errors import Stopped
 from frictive.methods import Online
 from frictive.training import carried, cpu, deepspeed_config, lora, models, ranks
 from frictive.training.engine import Engine, Frozen
@@ -77,7 +78,11 @@ def start(job: Job, watch: Watch, served: Path) -> tuple[Loop, dict[str, Any]]:
     policy, plan = _policy(job, engine, plan)
     models.checkpoint_layers(model, plan.checkpointed_layers)
     if reference and reference.missing:
-        reference.compute(_used(job), policy, watch)
+        try:
+            reference.compute(_used(job), policy, watch)
+        except Stopped:
+            engine.close()
+            raise
     feed: Feed = Rows(job, policy, reference)
     if online:
         policy = replace(
