@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import families
 import tiny
 from frictive.rollout.sampler import Sampling, sample
 from frictive.tree.probe import probe
@@ -55,3 +56,13 @@ def test_a_prompt_is_computed_once_and_a_finished_completion_no_more():
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     groups = sample(model, "tree", PROMPTS, [0, 1, 2, 3], Sampling(4, 16, 1.0, ENDS), 1000)
     assert sum(computed[1:]) == 9 + sum(len(one.tokens) - 1 for group in groups for one in group)  # one measures
+
+
+@pytest.mark.parametrize(("spare", "prefills"), [(0, 1), (-1, 2)])
+def test_prompts_go_together_if_every_layers_keys_and_values_fit(spare, prefills):
+    model, calls = families.model("gemma4").to(tiny.DEVICE), []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    per_token = 4 * 2 * 2 * (8 + 16 + 8 + 16)  # fp32, keys and values, two heads, and each layer's head size
+    needed = 2 * ((3 + 1) * per_token + 24 * tiny.VOCABULARY)
+    sample(model, "tree", [PROMPTS[1]] * 2, [0, 1], Sampling(1, 1, 0.0, ENDS), 1000, needed + spare)
+    assert len(calls) == 1 + prefills

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
+import families
 import large
 import launch
 from frictive.cli import main
@@ -43,3 +44,18 @@ def test_the_trainer_refuses_before_it_loads_weights(llama, friction_file, capsy
     monkeypatch.setattr(ranks, "free_bytes", lambda: 2**20)
     monkeypatch.delattr(models, "load")
     assert "This run needs" in launch.refusal(capsys, "train", "faaf", model=llama, data=friction_file)
+
+
+@pytest.mark.parametrize(
+    ("family", "queries", "keys", "mlp"),
+    [
+        ("llama", 4 * 8, 2 * 8, 48),
+        ("phi3", 4 * 8, 2 * 8, 48),  # one projection for queries, keys and values
+        ("gemma4", 4 * 16, 2 * 16, 48 + 8),  # wider heads in some layers, and an input of each layer's own
+        ("qwen3_moe", 4 * 8, 2 * 8, 2 * (16 + 32)),
+    ],
+)
+def test_widths_are_measured_on_the_model(family, queries, keys, mlp):
+    model = families.model(family)
+    size = Size.of(model.config, Settings())
+    assert (size.queries, size.keys, size.mlp, size.weights) == (queries, keys, mlp, model.num_parameters())

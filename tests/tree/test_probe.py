@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import families
 import plain
 import tiny
 from frictive.data.example import Sequence
@@ -29,6 +30,7 @@ ARCHITECTURES = [
     ("gpt2", "tree", {"scale_attn_by_inverse_layer_idx": True}),
     ("gemma2", "tree", MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "attention": "eager"}),
     ("gemma3_text", "tree", MIXED),
+    ("gemma4_text", "tree", families.GEMMA4),
     ("cohere", "tree", {"logit_scale": 0.3}),
     ("granite", "tree", {"logits_scaling": 3.0, "attention_multiplier": 0.7}),
     ("phi", "tree", {}),

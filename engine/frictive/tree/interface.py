@@ -53,7 +53,13 @@ class Causal:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise CannotShare("it computes with its attention mask")
 
-    __getitem__ = __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
+    def __getitem__(self, index: Any) -> "Causal":
+        """Gemma 4 slices its masks even when it keeps all of them."""
+        parts = index if isinstance(index, tuple) else (index,)
+        keeps_all = all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts)
+        return self if keeps_all else self._refuse()
+
+    __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
     __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
 
 
