@@ -15,10 +15,10 @@ from pathlib import Path
 import tyro
 
 import machine
+from frictive.config import DEMO_MODEL
 from frictive.data import samples
-from frictive.friction.fpo import DEMO_SCORER
-from frictive.training.settings import DEMO_MODEL
-from frictive.training.source import Source
+from frictive.models.source import Source
+from frictive.papers.fpo.methods import DEMO_SCORER
 
 
 @dataclass(frozen=True)

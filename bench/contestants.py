@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 import frictive_kernels as fused
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.tree.attention import Attention, attend
-from frictive.tree.batch import lay_out
+from frictive.tree.batch import collate
 from frictive_kernels import objectives
 from frictive_kernels.objectives import Pair
 from machine import DEVICE
@@ -53,9 +53,9 @@ def loss(name: str, shape: Shape, dtype: torch.dtype) -> Problem:
     """The heads score every token. The losses score a tenth (FAAF) or a half, about as real batches do."""
     torch.manual_seed(0)
     hidden = torch.randn(8, shape.length, shape.hidden, device=DEVICE).to(dtype).requires_grad_()
-    weight = (torch.randn(shape.vocabulary, shape.hidden, device=DEVICE) / shape.hidden**0.5).to(dtype)
+    weight = (torch.randn(shape.vocab_size, shape.hidden, device=DEVICE) / shape.hidden**0.5).to(dtype)
     weight.requires_grad_(name != "frozen head")
-    targets = torch.randint(shape.vocabulary, (8, shape.length), device=DEVICE)
+    targets = torch.randint(shape.vocab_size, (8, shape.length), device=DEVICE)
     targets[:, : int(shape.length * (0 if "head" in name else 0.9 if name == "faaf" else 0.5))] = -100
     lengths, advantages = (targets >= 0).sum(1), torch.linspace(-1, 2, 8, device=DEVICE)
     with torch.no_grad():
@@ -90,7 +90,7 @@ def loss(name: str, shape: Shape, dtype: torch.dtype) -> Problem:
         "trl": partial(theirs, partial(_on_scored_rows, _trl)),
         "liger": partial(theirs, partial(_on_scored_rows, _liger)),
     }
-    fits = 4 * int(lengths.sum()) * shape.vocabulary <= fused.head.MAX_MEMORY
+    fits = 4 * int(lengths.sum()) * shape.vocab_size <= fused.head.MAX_MEMORY
     for label, same_as_default in (("frictive, logits kept", fits), ("frictive, recomputed", not fits)):
         if same_as_default or name == "frozen head":
             del contestants[label]
@@ -106,11 +106,11 @@ def attention(shape: Shape, dtype: torch.dtype) -> Problem:
     length = 4 * shape.length
     paths = np.repeat(np.arange(8, dtype=np.int32)[:, None], length + 1, 1)
     paths[:, : int(0.9 * length)] //= 4
-    [one] = lay_out([Sequence(path, np.arange(length + 1) > 0) for path in paths], "tree", DEVICE)
-    assert one.runs
+    [one] = collate([TokenSequence(path, np.arange(length + 1) > 0) for path in paths], "tree", DEVICE)
+    assert one.metadata
     sizes = [(one.input_ids.numel(), n, shape.head_size) for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
     leaves = [torch.randn(size, device=DEVICE).to(dtype).requires_grad_() for size in sizes]
-    nodes = one.runs.paths.view(8, length)
+    nodes = one.metadata.paths.view(8, length)
     copies = torch.bincount(nodes.flatten())[nodes][:, None, :, None]
 
     def padded(*tensors: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ def attention(shape: Shape, dtype: torch.dtype) -> Problem:
 
     options = Attention(shape.head_size**-0.5)
     contestants = {
-        "frictive": lambda: attend(*leaves, one.runs, options).float().square().sum(),
+        "frictive": lambda: attend(*leaves, one.metadata, options).float().square().sum(),
         "pytorch": partial(padded, *leaves),
         "torch.compile": partial(torch.compile(padded, dynamic=False), *leaves),
     }

@@ -26,11 +26,11 @@ import machine
 import race
 from estimate_sides import Frictive, Peer, Setup, in_new_process, join_fake_group
 from frictive.cli.methods import method_named
+from frictive.config import DEMO_MODEL, Settings
 from frictive.data import samples
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
-from frictive.training.settings import DEMO_MODEL, Settings
-from frictive.training.source import Source
+from frictive.models.source import Source
 from shapes import llama_config
 from simulated_gpu import dry_run, events
 from simulated_gpu.placement import memory

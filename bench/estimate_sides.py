@@ -19,18 +19,20 @@ from transformers import AutoModelForCausalLM
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
 import peer_attention
+from frictive.config import Settings
 from frictive.data.example import Example
 from frictive.methods import Method
-from frictive.training import deepspeed_config, fused_layers, lora, models, plan
-from frictive.training.engine import Engine
-from frictive.training.loop import Loop, Step
-from frictive.training.policy import Policy
-from frictive.training.settings import Settings
-from frictive.training.sharding import Root, deepspeed
-from frictive.training.size import Size
+from frictive.models import loading, lora
+from frictive.models.layers import liger
+from frictive.models.size import Size
+from frictive.parallel import deepspeed_config, plan
+from frictive.parallel.engine import Engine
+from frictive.parallel.sharding import Root, deepspeed
+from frictive.trainer.loop import Loop, Step
+from frictive.trainer.policy import Policy
 from frictive.tree.batch import on_device, tree_size
 from frictive.tree.scores import sequences_of
-from frictive.tree.scoring import Head, Scorer, language_model
+from frictive.tree.scoring import Head, ModelScorer, language_model
 from simulated_gpu import dry_run
 from simulated_gpu.placement import CUDA, memory
 
@@ -73,15 +75,15 @@ class Frictive:
         blank = plan.Plan(size, plan.Machine(setup.gpus, memory.capacity), ds, itemsize=2)
         self.plan = plan.choose(blank, largest_row, largest_row * len(steps[0]), None, None)
         shape = {"ranks": setup.gpus, "hidden": size.hidden, "device": "cuda"}
-        ds = deepspeed_config.complete(ds, setup.settings, whole=self.plan.whole, steps=len(steps), **shape)
+        ds = deepspeed_config.complete(ds, setup.settings, replicated=self.plan.replicated, steps=len(steps), **shape)
         with dry_run.without_values():
             model = _model(setup).eval()
-            models.checkpoint_layers(model, self.plan.checkpointed_layers)
-            root = Root(model, torch.bfloat16, ds, whole=self.plan.whole)
+            loading.checkpoint_layers(model, self.plan.checkpointed_layers)
+            root = Root(model, torch.bfloat16, ds, replicated=self.plan.replicated)
             engine = Engine(root, ds, setup.settings, len(steps), deepspeed_config.adam_options(ds))
-        for patch in fused_layers.patches(language_model(model).get_decoder(), CUDA):
+        for patch in liger.patches(language_model(model).get_decoder(), CUDA):
             patch.apply()
-        policy = Policy(engine, Scorer("tree", Head(1.0, None)), self.plan.max_tokens)
+        policy = Policy(engine, ModelScorer("tree", Head(1.0, None)), self.plan.max_tokens)
         self._loop = Loop(setup.method, engine, policy, feed=None, meter=None)
 
     def prepare(self, examples: list[Example]) -> tuple[Callable[[], Any], int]:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import tyro
 
 import machine
-from frictive.training.settings import DEMO_MODEL
+from frictive.config import DEMO_MODEL
 
 TOPICS = ("the sea", "a forest", "a city", "winter", "a garden", "music", "a journey", "the night")
 PROMPTS = 2

@@ -21,13 +21,13 @@ import tyro
 
 import machine
 import random_model
+from frictive import distributed
+from frictive.config import Settings
 from frictive.data import samples
 from frictive.methods import FAAF
-from frictive.training import ranks
-from frictive.training.job import prepare
-from frictive.training.plan import GIB, Machine, Plan
-from frictive.training.settings import Settings
-from frictive.training.size import Size
+from frictive.models.size import Size
+from frictive.parallel.plan import GIB, Machine, Plan
+from frictive.trainer.job import prepare
 
 RUNS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0, "HuggingFaceTB/SmolLM2-360M-Instruct": 16}  # with LoRA's rank
 
@@ -47,7 +47,7 @@ def bytes_in_use() -> int:
 
 
 def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
-    from frictive.training.run import train
+    from frictive.trainer.run import train
 
     settings = Settings(model, samples.TRAIN, output_dir=Path(folder), max_steps=3, batch_size=6, lora_r=lora_r)
     job, readings = prepare(FAAF(), settings, []), [bytes_in_use()]
@@ -62,13 +62,13 @@ def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
     tokens = max(json.loads(line)["tokens_computed"] for line in Path(folder, "metrics.jsonl").read_text().splitlines())
     itemsize = 4 if job.settings.precision == "fp32" else 2
     plan = Plan(Size.of(job.source.config, settings), Machine(1, 0, machine.DEVICE.type), job.ds, itemsize)
-    planned = replace(plan, whole=True, max_tokens=tokens).parts.total
-    figures = {"planned": planned, "taken": max(readings) - readings[0], "resident": ranks.peak_bytes()}
+    planned = replace(plan, replicated=True, max_tokens=tokens).parts.total
+    figures = {"planned": planned, "taken": max(readings) - readings[0], "resident": distributed.peak_bytes()}
     return {"lora_r": lora_r, "tokens": tokens} | {f"{name}_gib": round(n / GIB, 2) for name, n in figures.items()}
 
 
 def loading(folder: str) -> dict[str, Any]:
-    whole = random_model.save(Path(folder, "model"), layers=4)
+    replicated = random_model.save(Path(folder, "model"), layers=4)
     launcher = machine.python(2)
     flags = f"--model model --data {samples.TRAIN} --lora-r 8 --precision bf16 --max-steps 2 --batch-size 2"
     recipe = [Path(__file__).resolve().parents[1] / "recipes/faaf.py", "--output-dir=run", "--cache-dir=cache"]
@@ -76,7 +76,7 @@ def loading(folder: str) -> dict[str, Any]:
     record = json.loads(Path(folder, "run/run.json").read_text())
     lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
     return {
-        "model_gib": round(whole / GIB, 2),
+        "model_gib": round(replicated / GIB, 2),
         "weights_whole": record["weights_whole"],
         "peak_while_loading_gib": [round(peak / GIB, 2) for peak in record["load_peak_bytes"]],
         "losses": [line["loss"] for line in lines],

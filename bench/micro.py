@@ -22,7 +22,7 @@ from torch import Tensor
 import contestants
 import machine
 from contestants import Problem
-from frictive.training import cpu
+from frictive import allocator
 from machine import DEVICE
 from shapes import SHAPES
 
@@ -116,7 +116,7 @@ def main(options: Options) -> None:
     if unknown := set(options.shapes) - set(SHAPES):
         raise SystemExit(f"No shape is called {unknown.pop()}. There are: {', '.join(SHAPES)}.")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would announce every start
-    cpu.keep_freed_memory()
+    allocator.keep_freed_memory()
     results, dtype = {}, getattr(torch, options.dtype)
     for shape, name in product(options.shapes, options.operations):
         build = contestants.attention if name == "attention" else lambda *a, name=name: contestants.loss(name, *a)

@@ -9,7 +9,7 @@ GROUP = 8
 
 def options(method: str, max_new_tokens: int) -> dict[str, Any]:
     """ReTAS's first stage is SFT, which has a race of its own."""
-    from frictive.friction.fpo import DEMO_SCORER
+    from frictive.papers.fpo.methods import DEMO_SCORER
 
     own = {"grfr": {"scorer": DEMO_SCORER}, "far": {"scorer": DEMO_SCORER}, "retas": {"stages": "grpo"}}
     return {"group_size": GROUP, "max_new_tokens": max_new_tokens} | own.get(method, {})
@@ -25,8 +25,8 @@ def for_trl(name: str, model: str, data: str, max_length: int, max_new_tokens: i
     from datasets import Dataset
 
     from frictive.cli.methods import method_named
-    from frictive.data.sources import read_rows
-    from frictive.training.source import Source
+    from frictive.data.reading.sources import read_rows
+    from frictive.models.source import Source
 
     method: Any = method_named("race", [name])[0](**options(name, max_new_tokens))
     encoder = Source.find(model).encoder(max_length)

@@ -26,9 +26,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import machine
 import online
 import peer_attention
+from frictive import allocator, distributed
+from frictive.inference.requests import NO_THINKING
 from frictive.integrations.trl import TreeDPOTrainer
-from frictive.teacher.requests import NO_THINKING
-from frictive.training import cpu, linear, ranks
+from frictive.models.layers import linear
 from frictive.tree.attention import FLASH_ATTN
 
 ON_GPU = machine.DEVICE.type == "cuda"
@@ -70,7 +71,7 @@ def fastest_arguments(folder: Path) -> dict[str, Any]:
         "num_train_epochs": 1,
         "gradient_checkpointing": False,
         "use_liger_kernel": ON_GPU,
-        "bf16": ranks.usual_precision() == "bf16",
+        "bf16": distributed.usual_precision() == "bf16",
         "optim": "adamw_torch_fused",
         "use_cpu": machine.DEVICE.type == "cpu",
         "ddp_find_unused_parameters": False,
@@ -82,21 +83,21 @@ def fastest_arguments(folder: Path) -> dict[str, Any]:
 
 
 def main(run: Run) -> None:
-    half = run.lora_r and ranks.usual_precision() == "bf16"  # what trains needs fp32 masters
+    half = run.lora_r and distributed.usual_precision() == "bf16"  # what trains needs fp32 masters
     loader = AutoModelForSequenceClassification if run.method == "reward" else AutoModelForCausalLM
     model = loader.from_pretrained(
-        run.model, dtype=torch.bfloat16 if half else torch.float32, device_map=ranks.device()
+        run.model, dtype=torch.bfloat16 if half else torch.float32, device_map=distributed.device()
     )
     if ON_GPU and FLASH_ATTN:
         model.set_attn_implementation("flash_attention_2")
     elif ON_GPU and not run.max_new_tokens:  # sampling pads on the left, and stays on SDPA
         model.set_attn_implementation(peer_attention.NAME)
-    cpu.keep_freed_memory()
+    allocator.keep_freed_memory()
     if run.change == "oneDNN":
         linear.fuse(model, share_inputs=False)
     arguments = fastest_arguments(run.output_dir) | {
         "per_device_train_batch_size": run.micro_batch,
-        "gradient_accumulation_steps": run.batch_size // run.micro_batch // ranks.count(),
+        "gradient_accumulation_steps": run.batch_size // run.micro_batch // distributed.world_size(),
         "train_sampling_strategy": "sequential",
         "learning_rate": run.learning_rate,
         "gradient_checkpointing": run.checkpointing,
@@ -129,7 +130,7 @@ def main(run: Run) -> None:
     if os.environ.get("RANK", "0") == "0":
         logs = [log for log in trainer.state.log_history if "loss" in log]
         lines = [
-            {"seconds": seconds, "loss": log["loss"], "peak_memory_bytes": ranks.peak_bytes()}
+            {"seconds": seconds, "loss": log["loss"], "peak_memory_bytes": distributed.peak_bytes()}
             | {"completion_length": log.get("completions/mean_length")}
             for seconds, log in zip(stopwatch.seconds, logs, strict=True)
         ]

@@ -27,17 +27,17 @@ import tyro
 
 import machine
 import online
+from frictive import distributed
 from frictive.cli.methods import FPO, method_named
+from frictive.config import DEMO_MODEL
 from frictive.data import forms, friction, samples
 from frictive.data.chunks import chunks
+from frictive.data.reading.sources import read_rows
 from frictive.data.row import Row
-from frictive.data.sources import read_rows
 from frictive.errors import UnusableRow
-from frictive.friction.contexts import as_pair
 from frictive.methods import Method, Online
-from frictive.training import ranks
-from frictive.training.settings import DEMO_MODEL
-from frictive.training.source import Source
+from frictive.models.source import Source
+from frictive.papers.fpo.contexts import as_pair
 
 ROOT = Path(__file__).resolve().parents[1]
 LEARNING_RATE = 1e-6
@@ -189,7 +189,7 @@ def main(race: Race) -> None:
         results = contest(
             replace(race, model=_with_scalar_head(race.model, folder)) if race.method == "reward" else race
         )
-    ours, precision = results["frictive"], ranks.usual_precision()
+    ours, precision = results["frictive"], distributed.usual_precision()
     # FAAF and its stand-in, or two adapters drawn at random, give one loss only until the first update.
     compared = 1 if race.method == "faaf" or race.lora_r else None
     tolerance = 1e-4 if precision == "fp32" else 0.05

@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 @dataclass(frozen=True)
 class Shape:
     hidden: int
-    vocabulary: int
+    vocab_size: int
     heads: int
     kv_heads: int
     head_size: int
@@ -29,7 +29,7 @@ SHAPES = {
 def llama_config(shape: str, layers: int) -> LlamaConfig:
     sizes = SHAPES[shape]
     return LlamaConfig(
-        vocab_size=sizes.vocabulary,
+        vocab_size=sizes.vocab_size,
         hidden_size=sizes.hidden,
         intermediate_size=sizes.hidden * 7 // 2,
         num_hidden_layers=layers,

@@ -26,9 +26,9 @@ std::vector<Tile> tiles_of(const Attention& a) {
   std::vector<Tile> tiles;
   const int64_t group = a.heads / a.kv_heads;
   for (int64_t r = 0; r < a.runs; ++r) {
-    const int64_t end = (a.path_offsets[r + 1] - a.path_offsets[r]) * group;
-    for (int64_t first = end - (a.run_offsets[r + 1] - a.run_offsets[r]) * group; first < end; first += LANES)
-      tiles.push_back({a.paths + a.path_offsets[r], first, std::min<int64_t>(LANES, end - first)});
+    const int64_t end = (a.cu_seqlens_k[r + 1] - a.cu_seqlens_k[r]) * group;
+    for (int64_t first = end - (a.cu_seqlens_q[r + 1] - a.cu_seqlens_q[r]) * group; first < end; first += LANES)
+      tiles.push_back({a.paths + a.cu_seqlens_k[r], first, std::min<int64_t>(LANES, end - first)});
   }
   return tiles;
 }

@@ -24,7 +24,7 @@ struct Attention {
   Heads query, key, value, out;
   Heads normaliser;  // of size 1: the log of each softmax's sum
   int64_t heads, kv_heads, size;
-  const int64_t *paths, *path_offsets, *run_offsets;  // as in `Tree`
+  const int64_t *paths, *cu_seqlens_k, *cu_seqlens_q;  // as in `Tree`
   int64_t runs, window;                               // a query sees `window` keys, its own included
   float scale;
   int threads;

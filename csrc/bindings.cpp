@@ -53,9 +53,9 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("tokens", array_of<&Tree::tokens>)
       .def_property_readonly("depths", array_of<&Tree::depths>)
       .def_property_readonly("nodes", array_of<&Tree::nodes>)
-      .def_property_readonly("run_offsets", array_of<&Tree::run_offsets>)
+      .def_property_readonly("cu_seqlens_q", array_of<&Tree::cu_seqlens_q>)
       .def_property_readonly("paths", array_of<&Tree::paths>)
-      .def_property_readonly("path_offsets", array_of<&Tree::path_offsets>);
+      .def_property_readonly("cu_seqlens_k", array_of<&Tree::cu_seqlens_k>);
 
   module.def("build_tree", [](const Array<int32_t>& tokens, const Array<int64_t>& offsets) {
     const Sequences sequences = view(tokens, offsets);

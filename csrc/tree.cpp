@@ -37,9 +37,9 @@ Tree build_tree(const Sequences& sequences) {
     }
     std::copy(path.begin(), path.end(), tree.nodes.begin() + sequences.offsets[s]);
     if (shared < sequences.length(s)) {
-      tree.run_offsets.push_back(tree.tokens.size());
+      tree.cu_seqlens_q.push_back(tree.tokens.size());
       tree.paths.insert(tree.paths.end(), path.begin(), path.end());
-      tree.path_offsets.push_back(tree.paths.size());
+      tree.cu_seqlens_k.push_back(tree.paths.size());
     }
     previous = s;
   }

@@ -28,8 +28,8 @@ struct Sequences {
 struct Tree {
   Indices tokens, depths;  // per node
   Indices nodes;           // per input token: the node that stands for it
-  Indices run_offsets{0};  // run r is nodes run_offsets[r] up to run_offsets[r + 1]
-  Indices paths, path_offsets{0};
+  Indices cu_seqlens_q{0};  // run r is nodes cu_seqlens_q[r] up to cu_seqlens_q[r + 1]
+  Indices paths, cu_seqlens_k{0};
 };
 
 Tree build_tree(const Sequences& sequences);

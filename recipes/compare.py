@@ -18,8 +18,8 @@ from frictive import cli
 from frictive.cli.flags import parse
 from frictive.evaluation.intervals import Estimate
 from frictive.evaluation.report import Results, plot, table
-from frictive.friction.eval_judge import EvalJudge
-from frictive.teacher.access import Access
+from frictive.inference.access import Access
+from frictive.papers.faaf.eval_judge import EvalJudge
 
 # FAAF comes first, since its four sequences fill the reference cache for the other four.
 OFFLINE = {

@@ -19,7 +19,7 @@ def pytest_runtest_setup(item):
 def own_folders(tmp_path, monkeypatch):
     """Runs and the reference cache go to the test's folder. Hub downloads stay where they are."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("frictive.training.cpu.keep_freed_memory", lambda: None)  # it would outlast the test
+    monkeypatch.setattr("frictive.allocator.keep_freed_memory", lambda: None)  # it would outlast the test
     monkeypatch.setenv("HF_HOME", tiny.HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 

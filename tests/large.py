@@ -5,9 +5,9 @@ from transformers import LlamaConfig, Qwen3Config
 COMMON = {"num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False, "max_position_embeddings": 8192}
 
 
-def _config(kind, vocabulary, hidden, mlp, layers, heads):
+def _config(kind, vocab_size, hidden, mlp, layers, heads):
     sizes = {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers, "num_attention_heads": heads}
-    return kind(vocab_size=vocabulary, **sizes, **COMMON)
+    return kind(vocab_size=vocab_size, **sizes, **COMMON)
 
 
 CONFIGS = {

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from frictive.errors import Stopped, UserError
 
 if TYPE_CHECKING:
-    from frictive.api import build, evaluate, train
-    from frictive.training.folder import Run
+    from frictive.api.functions import build, evaluate, train
+    from frictive.trainer.storage.folder import Run
     from frictive.tree.padded import tree_logprobs
 
 __all__ = ["Run", "Stopped", "UserError", "build", "evaluate", "train", "tree_logprobs"]
 
 _MODULES = {
-    "train": "frictive.api",
-    "build": "frictive.api",
-    "evaluate": "frictive.api",
-    "Run": "frictive.training.folder",
+    "train": "frictive.api.functions",
+    "build": "frictive.api.functions",
+    "evaluate": "frictive.api.functions",
+    "Run": "frictive.trainer.storage.folder",
     "tree_logprobs": "frictive.tree.padded",
 }
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
 
-from frictive.data.tables import column_name
+from frictive.data.reading.tables import column_name
 from frictive.errors import UserError
 
 Sources = str | tuple[str, ...]  # one source stays a plain string, which is how runs and reports record it

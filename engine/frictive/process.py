@@ -10,6 +10,8 @@ from contextvars import ContextVar
 
 import psutil
 
+from frictive import allocator
+
 _started_at: ContextVar[float | None] = ContextVar("started_at", default=None)
 _is_owned = ContextVar("is_owned", default=False)
 
@@ -60,8 +62,6 @@ def _keeping_torch() -> Iterator[None]:
     python_state = random.getstate()
     import torch
 
-    from frictive.training import cpu
-
     threads = torch.get_num_threads()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
@@ -71,7 +71,7 @@ def _keeping_torch() -> Iterator[None]:
         torch.set_num_threads(threads)
         gc.collect()  # a model and its engine refer to each other
         torch.cuda.empty_cache()
-        cpu.release_freed_memory()
+        allocator.release_freed_memory()
 
 
 @contextmanager

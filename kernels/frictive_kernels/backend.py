@@ -35,7 +35,7 @@ def uses_triton(tensor: Tensor) -> bool:
     return tensor.is_cuda or triton.knobs.runtime.interpret
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in fp32, with no rounding to the operands' type. [M, K], [K, N] -> [M, N]"""
     if a.is_cuda and a.dtype != torch.float32:
         return torch.mm(a, b, out_dtype=torch.float32)
@@ -48,18 +48,18 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, where total is fp32."""
     if a.is_cuda and a.dtype != torch.float32:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
-        total += product(a, b)
+        total += matmul_fp32(a, b)
 
 
 def matmul(a: Tensor, b: Tensor, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
     """scale · a @ b + bias, in the operands' type and in one kernel. [M, K], [K, N], [N] -> [M, N]"""
     if _suits_onednn(a):
-        result = product(a, b) if scale == 1 else product(a, b * scale)
+        result = matmul_fp32(a, b) if scale == 1 else matmul_fp32(a, b * scale)
         return result if bias is None else result.add_(bias)
     if bias is not None:
         return torch.addmm(bias, a, b, alpha=scale)
@@ -70,7 +70,7 @@ def accumulate_matmul(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """total + a @ b, in the operands' type and in place of `total`, which None leaves out."""
     if total is None:
         return matmul(a, b)
-    return total.add_(product(a, b)) if _suits_onednn(a) else total.addmm_(a, b)
+    return total.add_(matmul_fp32(a, b)) if _suits_onednn(a) else total.addmm_(a, b)
 
 
 def _suits_onednn(matrix: Tensor) -> bool:

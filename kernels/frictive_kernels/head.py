@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from frictive_kernels import tiles, tiles_triton
-from frictive_kernels.backend import add_product, operator, product, uses_triton
+from frictive_kernels.backend import add_matmul_fp32, matmul_fp32, operator, uses_triton
 from frictive_kernels.gather import sum_rows
 from frictive_kernels.segments import segment_sums
 from frictive_kernels.tiles import Softmax, Targets, Transform, Upstream
@@ -27,8 +27,8 @@ TILE_BYTES = {"cpu": 8 * 2**20, "cuda": 128 * 2**20}  # fits the last cache; fil
 def head_logprobs(
     hidden: Tensor,
     weight: Tensor,
-    words: Tensor,
-    rows: Tensor,
+    target_ids: Tensor,
+    hidden_index: Tensor,
     *,
     bias: Tensor | None = None,
     scale: float = 1.0,
@@ -39,7 +39,7 @@ def head_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """log p(words[m] | hidden[rows[m]]) [M], and each row's entropy [R] (zeros unless asked for), in fp32.
 
-    logits = cap(scale · (hidden @ weight.T + bias)) / temperature. `rows` ascends and may repeat.
+    logits = cap(scale · (hidden @ weight.T + bias)) / temperature. `hidden_index` ascends and may repeat.
     The products take hidden's type. The arguments are trusted, and the host never waits for the device.
     """
     if torch.is_autocast_enabled(hidden.device.type):  # the weight is cast tile by tile, never as a whole
@@ -51,7 +51,9 @@ def head_logprobs(
         save = "logits"
     else:
         save = "direction" if hidden.requires_grad else "nothing"
-    logprobs, entropies, *_ = _forward(hidden, weight, bias, words, rows, outer, inner, entropy, save, max_memory)
+    logprobs, entropies, *_ = _forward(
+        hidden, weight, bias, target_ids, hidden_index, outer, inner, entropy, save, max_memory
+    )
     return logprobs, entropies
 
 
@@ -59,46 +61,52 @@ class _Sweep:
     """One walk over the vocabulary."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, rows: Tensor, transform: Transform
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target_ids: Tensor,
+        hidden_index: Tensor,
+        transform: Transform,
     ) -> None:
         self.kernels = tiles_triton if uses_triton(hidden) else tiles
         # A CPU has no product from 16 bits into 32, so it works in fp32 throughout.
         self.hidden = hidden.contiguous() if uses_triton(hidden) else hidden.float().contiguous()
         self.dtype, self.weight, self.transform = hidden.dtype, weight, transform
         self.bias = None if bias is None else bias.float().contiguous()
-        offsets = torch.searchsorted(rows, torch.arange(len(hidden) + 1, device=rows.device))
-        self.targets = Targets(words.contiguous(), rows, offsets)
+        offsets = torch.searchsorted(hidden_index, torch.arange(len(hidden) + 1, device=hidden_index.device))
+        self.targets = Targets(target_ids.contiguous(), hidden_index, offsets)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
         """Each tile's words, and their weights."""
-        rows, size = self.hidden.shape
+        hidden_index, size = self.hidden.shape
         budget = TILE_BYTES["cuda" if self.hidden.is_cuda else "cpu"] // 4
-        width = max(1024, budget // max(rows, size) // 256 * 256)
-        for start in range(0, len(self.weight) if rows else 0, width):
+        width = max(1024, budget // max(hidden_index, size) // 256 * 256)
+        for start in range(0, len(self.weight) if hidden_index else 0, width):
             span = slice(start, min(start + width, len(self.weight)))
             yield span, self.weight[span].to(self.dtype).to(self.hidden.dtype)
 
     def stored(self, saved: Tensor, span: slice) -> Tensor:
         """A tile's place among the saved logits."""
-        rows = len(self.hidden)
-        return saved[rows * span.start : rows * span.stop].view(rows, -1)
+        hidden_index = len(self.hidden)
+        return saved[hidden_index * span.start : hidden_index * span.stop].view(hidden_index, -1)
 
     def absorb(self, tile: Tensor, span: slice, state: Softmax) -> None:
         self.kernels.absorb(tile, span.start, self._bias(span), self.transform, self.targets, state)
 
-    def gradient(self, tile: Tensor, span: slice, peak: Tensor, upstream: Upstream, *, in_place: bool) -> Tensor:
+    def gradient(self, tile: Tensor, span: slice, row_max: Tensor, upstream: Upstream, *, in_place: bool) -> Tensor:
         """The tile's gradient, in the type that the next product takes."""
         out = tile if in_place and tile.dtype == self.hidden.dtype else torch.empty_like(tile, dtype=self.hidden.dtype)
         self.kernels.differentiate(
-            tile, span.start, self._bias(span), self.transform, self.targets, peak, upstream, out
+            tile, span.start, self._bias(span), self.transform, self.targets, row_max, upstream, out
         )
         return out
 
     def without_targets(self, tile: Tensor, span: slice) -> Tensor:
         """Their terms nearly cancel in the gradient where the model is sure, so they are added later, in fp32."""
-        words, width = self.targets.words, tile.shape[1]
-        places = self.targets.rows * width + (words - span.start).clamp(0, width - 1)
-        outside = (words < span.start) | (words >= span.stop)
+        target_ids, width = self.targets.target_ids, tile.shape[1]
+        places = self.targets.hidden_index * width + (target_ids - span.start).clamp(0, width - 1)
+        outside = (target_ids < span.start) | (target_ids >= span.stop)
         return tile.view(-1).scatter_reduce_(0, places, outside.to(tile.dtype), "prod").view_as(tile)
 
     def _bias(self, span: slice) -> Tensor | None:
@@ -110,8 +118,8 @@ def _forward(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    words: Tensor,
-    rows: Tensor,
+    target_ids: Tensor,
+    hidden_index: Tensor,
     outer: float,
     inner: float | None,
     entropy: bool,
@@ -119,36 +127,36 @@ def _forward(
     max_memory: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Log-probabilities, entropies, the softmax's peak and total, and what is saved (flat)."""
-    sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
+    sweep = _Sweep(hidden, weight, bias, target_ids, hidden_index, Transform(outer, inner))
     zeros = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
-    state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(words)))
+    state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(target_ids)))
     if save == "direction":
-        saved = zeros.new_zeros(hidden.numel() + 2 * len(words))
+        saved = zeros.new_zeros(hidden.numel() + 2 * len(target_ids))
         expected, slopes, shares = _direction(saved, hidden)
     else:
         saved = zeros.new_empty(_logits_kept(len(hidden) * len(weight), save, max_memory))
 
     for span, weights in sweep:
-        tile = product(sweep.hidden, weights.T)
-        before = state.peak.clone()
+        tile = matmul_fp32(sweep.hidden, weights.T)
+        before = state.row_max.clone()
         sweep.absorb(tile, span, state)
         if save == "direction":
-            expected *= (before - state.peak).exp_()[:, None]
-            terms = sweep.gradient(tile, span, state.peak, Upstream(zeros + 1), in_place=True)
-            add_product(expected, sweep.without_targets(terms, span), weights)
+            expected *= (before - state.row_max).exp_()[:, None]
+            terms = sweep.gradient(tile, span, state.row_max, Upstream(zeros + 1), in_place=True)
+            add_matmul_fp32(expected, sweep.without_targets(terms, span), weights)
         elif len(saved):
             sweep.stored(saved, span).copy_(tile)
 
     if save == "direction":
-        pairs = rows * len(weight) + words
+        pairs = hidden_index * len(weight) + target_ids
         ascending = pairs.sort().values
         copies = torch.searchsorted(ascending, pairs, right=True) - torch.searchsorted(ascending, pairs)
-        expected /= state.total[:, None]
+        expected /= state.sum_exp[:, None]
         slopes += sweep.transform.slope(state.picked)
-        shares += (state.picked - state.peak[rows]).exp() / state.total[rows] / copies
-    logprobs = (state.picked - state.peak[rows]) - state.total.log()[rows]
-    entropies = zeros if state.moment is None else state.total.log() - state.moment / state.total
-    return logprobs, entropies, state.peak, state.total, saved
+        shares += (state.picked - state.row_max[hidden_index]).exp() / state.sum_exp[hidden_index] / copies
+    logprobs = (state.picked - state.row_max[hidden_index]) - state.sum_exp.log()[hidden_index]
+    entropies = zeros if state.moment is None else state.sum_exp.log() - state.moment / state.sum_exp
+    return logprobs, entropies, state.row_max, state.sum_exp, saved
 
 
 def _direction(saved: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -169,55 +177,58 @@ def _backward(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    words: Tensor,
-    rows: Tensor,
+    target_ids: Tensor,
+    hidden_index: Tensor,
     outer: float,
     inner: float | None,
     entropies: Tensor,
-    peak: Tensor,
-    total: Tensor,
+    row_max: Tensor,
+    sum_exp: Tensor,
     logits: Tensor | None,
     grad_logprobs: Tensor,
     grad_entropies: Tensor | None,
     needs: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gradients of hidden, weight and bias; empty where `needs` says no."""
-    sweep = _Sweep(hidden, weight, bias, words, rows, Transform(outer, inner))
+    sweep = _Sweep(hidden, weight, bias, target_ids, hidden_index, Transform(outer, inner))
     grad_logprobs = grad_logprobs.contiguous()
-    base, tilt = -segment_sums(grad_logprobs, sweep.targets.offsets) / total, None
+    base, tilt = -segment_sums(grad_logprobs, sweep.targets.offsets) / sum_exp, None
     if grad_entropies is not None:  # d entropy / d logit = -p · (log p + entropy)
-        tilt = -grad_entropies / total
-        base += tilt * (entropies - total.log())
+        tilt = -grad_entropies / sum_exp
+        base += tilt * (entropies - sum_exp.log())
     upstream = Upstream(base, tilt, grad_logprobs)
 
-    grad_hidden = peak.new_zeros(hidden.shape if needs[0] else 0)
+    grad_hidden = row_max.new_zeros(hidden.shape if needs[0] else 0)
     # Every tile of it is written below, unless there is no row.
     grad_weight = (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape if needs[1] else 0)
-    grad_bias = peak.new_zeros(len(weight) if needs[2] else 0)
+    grad_bias = row_max.new_zeros(len(weight) if needs[2] else 0)
     for span, weights in sweep:
         if logits is not None and len(logits):  # left intact, for a second backward pass
-            gradient = sweep.gradient(sweep.stored(logits, span), span, peak, upstream, in_place=False)
+            gradient = sweep.gradient(sweep.stored(logits, span), span, row_max, upstream, in_place=False)
         else:
-            gradient = sweep.gradient(product(sweep.hidden, weights.T), span, peak, upstream, in_place=True)
+            gradient = sweep.gradient(matmul_fp32(sweep.hidden, weights.T), span, row_max, upstream, in_place=True)
         if needs[0]:
-            add_product(grad_hidden, gradient, weights)
+            add_matmul_fp32(grad_hidden, gradient, weights)
         if needs[1]:
-            grad_weight[span] = product(gradient.T, sweep.hidden)
+            grad_weight[span] = matmul_fp32(gradient.T, sweep.hidden)
         if needs[2]:
             grad_bias[span] = gradient.sum(0, dtype=torch.float32)
     return grad_hidden.to(hidden.dtype), grad_weight, grad_bias
 
 
 @_forward.register_fake
-def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows, (*_, save, max_memory) = hidden.shape[0], rest
+def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, target_ids: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    hidden_index, (*_, save, max_memory) = hidden.shape[0], rest
     if save == "direction":
-        saved = rows * hidden.shape[1] + 2 * words.shape[0]
-    elif isinstance(logits := rows * weight.shape[0], int):
+        saved = hidden_index * hidden.shape[1] + 2 * target_ids.shape[0]
+    elif isinstance(logits := hidden_index * weight.shape[0], int):
         saved = _logits_kept(logits, save, max_memory)
     else:
         saved = torch.library.get_ctx().new_dynamic_size()
-    return tuple(hidden.new_empty(size, dtype=torch.float32) for size in (words.shape[0], rows, rows, rows, saved))
+    return tuple(
+        hidden.new_empty(size, dtype=torch.float32)
+        for size in (target_ids.shape[0], hidden_index, hidden_index, hidden_index, saved)
+    )
 
 
 @_backward.register_fake
@@ -238,27 +249,27 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | None, *_: None) -> tuple:
-    hidden, weight, bias, words, rows, entropies, peak, total, saved = ctx.saved_tensors
+    hidden, weight, bias, target_ids, hidden_index, entropies, row_max, sum_exp, saved = ctx.saved_tensors
     grad_entropies = grad_entropies if ctx.entropy else None
     if grad_logprobs is None:
-        grad_logprobs = peak.new_zeros(words.shape)
+        grad_logprobs = row_max.new_zeros(target_ids.shape)
     if ctx.save == "direction" and grad_entropies is None:
-        return _scale_directions(hidden, weight, words, rows, saved, grad_logprobs), *[None] * 9
+        return _scale_directions(hidden, weight, target_ids, hidden_index, saved, grad_logprobs), *[None] * 9
     needs = list(ctx.needs_input_grad[:3])
-    problem = (hidden, weight, bias, words, rows, ctx.outer, ctx.inner)
+    problem = (hidden, weight, bias, target_ids, hidden_index, ctx.outer, ctx.inner)
     logits = saved if ctx.save == "logits" else None
-    grads = _backward(*problem, entropies, peak, total, logits, grad_logprobs, grad_entropies, needs)
+    grads = _backward(*problem, entropies, row_max, sum_exp, logits, grad_logprobs, grad_entropies, needs)
     return *(grad if needed else None for grad, needed in zip(grads, needs, strict=True)), *[None] * 7
 
 
 @operator("head_scale_directions")
 def _scale_directions(
-    hidden: Tensor, weight: Tensor, words: Tensor, rows: Tensor, saved: Tensor, grad: Tensor
+    hidden: Tensor, weight: Tensor, target_ids: Tensor, hidden_index: Tensor, saved: Tensor, grad: Tensor
 ) -> Tensor:
     expected, slopes, shares = _direction(saved, hidden)
-    by_row = sum_rows(grad[:, None], rows, len(hidden))
-    factors = (grad - by_row[rows, 0] * shares) * slopes
-    own = sum_rows(weight[words].to(hidden.dtype).float().mul_(factors[:, None]), rows, len(hidden))
+    by_row = sum_rows(grad[:, None], hidden_index, len(hidden))
+    factors = (grad - by_row[hidden_index, 0] * shares) * slopes
+    own = sum_rows(weight[target_ids].to(hidden.dtype).float().mul_(factors[:, None]), hidden_index, len(hidden))
     return own.addcmul_(expected, by_row, value=-1).to(hidden.dtype)
 
 

@@ -122,11 +122,11 @@ def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None)
 
 
 @operator("scored_places")
-def _scored_places(targets: Tensor, vocabulary: int) -> Tensor:
+def _scored_places(targets: Tensor, vocab_size: int) -> Tensor:
     """The only step that waits for the device."""
-    wrong = (targets != UNSCORED) & ((targets < 0) | (targets >= vocabulary))
+    wrong = (targets != UNSCORED) & ((targets < 0) | (targets >= vocab_size))
     if wrong.any():
-        raise IndexError(f"targets must be {UNSCORED} or from 0 to {vocabulary - 1}, but one is {targets[wrong][0]}")
+        raise IndexError(f"targets must be {UNSCORED} or from 0 to {vocab_size - 1}, but one is {targets[wrong][0]}")
     return (targets != UNSCORED).nonzero().flatten()
 
 

@@ -29,8 +29,8 @@ class Transform:
 class Targets:
     """The M words to score, ordered by row. A row at a fork of the tree has several."""
 
-    words: Tensor  # [M]
-    rows: Tensor  # [M]
+    target_ids: Tensor  # [M]
+    hidden_index: Tensor  # [M]
     offsets: Tensor  # [R + 1]
 
 
@@ -38,8 +38,8 @@ class Targets:
 class Softmax:
     """An online softmax over the words seen so far. With s = logit - peak:"""
 
-    peak: Tensor  # [R]
-    total: Tensor  # [R], Σ exp(s)
+    row_max: Tensor  # [R]
+    sum_exp: Tensor  # [R], Σ exp(s)
     moment: Tensor | None  # [R], Σ s·exp(s), for the entropy
     picked: Tensor  # [M], the targets' logits
 
@@ -60,16 +60,16 @@ def absorb(
     logits = _logits(tile, bias, transform)
     inside, places = _places(targets, start, tile.shape[1])
     state.picked[inside] = logits.view(-1)[places]
-    peak = torch.maximum(state.peak, logits.amax(1))
-    drop = state.peak - peak
-    shifted = logits - peak[:, None]
+    row_max = torch.maximum(state.row_max, logits.amax(1))
+    drop = state.row_max - row_max
+    shifted = logits - row_max[:, None]
     if state.moment is None:
         weights = shifted.exp_()
     else:
         weights = shifted.exp()
-        state.moment.addcmul_(drop, state.total).mul_(drop.exp()).add_(shifted.clamp_(min=FLOOR).mul_(weights).sum(1))
-    state.total.mul_(drop.exp()).add_(weights.sum(1))
-    state.peak.copy_(peak)
+        state.moment.addcmul_(drop, state.sum_exp).mul_(drop.exp()).add_(shifted.clamp_(min=FLOOR).mul_(weights).sum(1))
+    state.sum_exp.mul_(drop.exp()).add_(weights.sum(1))
+    state.row_max.copy_(row_max)
 
 
 def differentiate(
@@ -78,14 +78,14 @@ def differentiate(
     bias: Tensor | None,
     transform: Transform,
     targets: Targets,
-    peak: Tensor,
+    row_max: Tensor,
     upstream: Upstream,
     out: Tensor,
 ) -> None:
     """Writes the tile's gradient to `out`, which may be the tile."""
     logits = _logits(tile, bias, transform)
     slope = transform.slope(logits)
-    shifted = torch.sub(logits, peak[:, None], out=out)
+    shifted = torch.sub(logits, row_max[:, None], out=out)
     factor = upstream.base[:, None]
     if upstream.tilt is not None:
         factor = shifted.clamp(min=FLOOR).mul_(upstream.tilt[:, None]).add_(factor)
@@ -107,5 +107,5 @@ def _logits(tile: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
 
 def _places(targets: Targets, start: int, width: int) -> tuple[Tensor, Tensor]:
     """Which targets lie in the tile, and where in the flattened tile."""
-    inside = ((targets.words >= start) & (targets.words < start + width)).nonzero()[:, 0]
-    return inside, targets.rows[inside] * width + targets.words[inside] - start
+    inside = ((targets.target_ids >= start) & (targets.target_ids < start + width)).nonzero()[:, 0]
+    return inside, targets.hidden_index[inside] * width + targets.target_ids[inside] - start

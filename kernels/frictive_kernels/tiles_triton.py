@@ -37,10 +37,10 @@ def _logits(
 def absorb_kernel(
     tile: tl.tensor,
     bias: tl.tensor,
-    words: tl.tensor,
+    target_ids: tl.tensor,
     offsets: tl.tensor,
-    peaks: tl.tensor,
-    totals: tl.tensor,
+    row_maxes: tl.tensor,
+    sum_exps: tl.tensor,
     moments: tl.tensor,
     picked: tl.tensor,
     start: int,
@@ -52,25 +52,25 @@ def absorb_kernel(
     """One program a row."""
     r = tl.program_id(0).to(tl.int64)
     row = tile + r * width
-    peak, total = tl.load(peaks + r), tl.load(totals + r)
+    row_max, sum_exp = tl.load(row_maxes + r), tl.load(sum_exps + r)
     if moments is not None:
         moment = tl.load(moments + r)
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         logits = tl.where(columns < width, _logits(row, bias, columns, columns < width, outer, inner), float("-inf"))
-        higher = tl.maximum(peak, tl.max(logits))
-        drop = peak - higher
+        higher = tl.maximum(row_max, tl.max(logits))
+        drop = row_max - higher
         weights = tl.exp(logits - higher)
         if moments is not None:
-            moment = (moment + drop * total) * tl.exp(drop) + tl.sum(weights * tl.maximum(logits - higher, FLOOR))
-        total = total * tl.exp(drop) + tl.sum(weights)
-        peak = higher
-    tl.store(peaks + r, peak)
-    tl.store(totals + r, total)
+            moment = (moment + drop * sum_exp) * tl.exp(drop) + tl.sum(weights * tl.maximum(logits - higher, FLOOR))
+        sum_exp = sum_exp * tl.exp(drop) + tl.sum(weights)
+        row_max = higher
+    tl.store(row_maxes + r, row_max)
+    tl.store(sum_exps + r, sum_exp)
     if moments is not None:
         tl.store(moments + r, moment)
     for target in range(tl.load(offsets + r), tl.load(offsets + r + 1)):
-        column = tl.load(words + target) - start
+        column = tl.load(target_ids + target) - start
         inside = (column >= 0) & (column < width)
         tl.store(picked + target, _logits(row, bias, column, inside, outer, inner), mask=inside)
 
@@ -79,9 +79,9 @@ def absorb_kernel(
 def differentiate_kernel(
     tile: tl.tensor,
     bias: tl.tensor,
-    words: tl.tensor,
+    target_ids: tl.tensor,
     offsets: tl.tensor,
-    peaks: tl.tensor,
+    row_maxes: tl.tensor,
     bases: tl.tensor,
     tilts: tl.tensor,
     picked: tl.tensor,
@@ -96,14 +96,14 @@ def differentiate_kernel(
     r = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     logits = _logits(tile + r * width, bias, columns, columns < width, outer, inner)
-    shifted = tl.where(columns < width, logits - tl.load(peaks + r), FLOOR)
+    shifted = tl.where(columns < width, logits - tl.load(row_maxes + r), FLOOR)
     factor = tl.load(bases + r)
     if tilts is not None:
         factor += tl.load(tilts + r) * tl.maximum(shifted, FLOOR)
     gradient = tl.exp(shifted) * factor
     if picked is not None:
         for target in range(tl.load(offsets + r), tl.load(offsets + r + 1)):
-            gradient += tl.where(columns == tl.load(words + target) - start, tl.load(picked + target), 0.0)
+            gradient += tl.where(columns == tl.load(target_ids + target) - start, tl.load(picked + target), 0.0)
     if inner is not None:
         squashed = logits / outer
         gradient *= (1 - squashed * squashed) * inner
@@ -113,9 +113,18 @@ def differentiate_kernel(
 def absorb(
     tile: Tensor, start: int, bias: Tensor | None, transform: Transform, targets: Targets, state: Softmax
 ) -> None:
-    rows, width = tile.shape
-    pointers = (tile, bias, targets.words, targets.offsets, state.peak, state.total, state.moment, state.picked)
-    absorb_kernel[(rows,)](*pointers, start, width, transform.outer, transform.inner, BLOCK)
+    hidden_index, width = tile.shape
+    pointers = (
+        tile,
+        bias,
+        targets.target_ids,
+        targets.offsets,
+        state.row_max,
+        state.sum_exp,
+        state.moment,
+        state.picked,
+    )
+    absorb_kernel[(hidden_index,)](*pointers, start, width, transform.outer, transform.inner, BLOCK)
 
 
 def differentiate(
@@ -124,12 +133,22 @@ def differentiate(
     bias: Tensor | None,
     transform: Transform,
     targets: Targets,
-    peak: Tensor,
+    row_max: Tensor,
     upstream: Upstream,
     out: Tensor,
 ) -> None:
-    rows, width = tile.shape
-    pointers = (tile, bias, targets.words, targets.offsets, peak, upstream.base, upstream.tilt, upstream.picked, out)
-    differentiate_kernel[(rows, triton.cdiv(width, BLOCK))](
+    hidden_index, width = tile.shape
+    pointers = (
+        tile,
+        bias,
+        targets.target_ids,
+        targets.offsets,
+        row_max,
+        upstream.base,
+        upstream.tilt,
+        upstream.picked,
+        out,
+    )
+    differentiate_kernel[(hidden_index, triton.cdiv(width, BLOCK))](
         *pointers, start, width, transform.outer, transform.inner, BLOCK
     )

@@ -10,9 +10,9 @@ from filelock import FileLock
 
 import launch
 import tiny
+from frictive.api.registry import BUILDS, EVALUATIONS
 from frictive.cli import main
-from frictive.registry import BUILDS, EVALUATIONS
-from frictive.training import models
+from frictive.models import loading
 
 OWN_METHOD = '''
 from dataclasses import dataclass
@@ -93,7 +93,7 @@ def test_without_data_a_recipe_demonstrates(llama, capsys, method):
     ],
 )
 def test_a_mistake_is_named_before_the_weights_load(llama, friction_file, capsys, monkeypatch, flags, message):
-    monkeypatch.delattr(models, "load")
+    monkeypatch.delattr(loading, "load")
     Path("broken.jsonl").write_text(json.dumps(tiny.friction_rows(1)[0]) + '\n{"prompt": \n')
     tiny.write("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     Path("typo.yaml").write_text("epoch: 2")

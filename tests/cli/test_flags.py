@@ -4,9 +4,9 @@ import pytest
 
 import launch
 from frictive.cli.flags import parse
+from frictive.config import Settings
 from frictive.errors import UserError
 from frictive.methods import DPO
-from frictive.training.settings import Settings
 
 
 def settings(flags="", yaml=None):

@@ -12,7 +12,7 @@ import numpy as np
 
 import launch
 from frictive.rollout.sampler import Completion
-from frictive.training import generation
+from frictive.trainer.feeds import generation
 
 SCORER = f"{__file__}:scorer"
 REWARD = f"{__file__}:reward"
@@ -61,7 +61,7 @@ def on_two_gpus(commands):
 
 def note_prefetching():
     """Writes, after each backward pass, whether ZeRO-3 has the record of a pass by which it prefetches."""
-    from frictive.training.engine import Engine
+    from frictive.parallel.engine import Engine
 
     backward = Engine.backward
 

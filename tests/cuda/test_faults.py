@@ -16,11 +16,12 @@ from transformers.integrations import hub_kernels
 
 import launch
 import tiny
+from frictive import distributed
+from frictive.config import Settings
 from frictive.errors import UserError
-from frictive.training import models, ranks
-from frictive.training.settings import Settings
-from frictive.training.size import Size
-from frictive.training.source import Source
+from frictive.models import loading
+from frictive.models.size import Size
+from frictive.models.source import Source
 from frictive.tree import attention, batch, scores
 from frictive_kernels import gather
 
@@ -42,8 +43,13 @@ def with_arguments(function, change):
 PLANTED = {
     "token ids left on the host": (batch, "on_device", then(batch.on_device, torch.Tensor.cpu), "device|cpu tensor"),
     "a host pointer for Triton": (scores, "on_device", then(batch.on_device, torch.Tensor.cpu), "cpu tensor"),
-    "a host tensor for NCCL": (ranks, "total", with_arguments(ranks.total, lambda x: [x.cpu()]), "No backend type"),
-    "NumPy on the device": (ranks, "total", then(ranks.total, torch.Tensor.numpy), "to numpy"),
+    "a host tensor for NCCL": (
+        distributed,
+        "all_reduce",
+        with_arguments(distributed.all_reduce, lambda x: [x.cpu()]),
+        "No backend type",
+    ),
+    "NumPy on the device": (distributed, "all_reduce", then(distributed.all_reduce, torch.Tensor.numpy), "to numpy"),
     "64-bit offsets for flash attention": (
         attention,
         "torch_varlen",
@@ -111,7 +117,7 @@ def test_no_load_asks_the_hub_for_a_kernel(downloads, kind, changes):
     change_config(folder, **changes)
     source = Source.find(folder)
     Size.of(source.config, Settings())
-    model = models.load(source, torch.bfloat16)
+    model = loading.load(source, torch.bfloat16)
     model(input_ids=torch.ones(1, 4, dtype=torch.long, device=tiny.DEVICE), use_cache=False).logits.sum().backward()
     assert downloads == []
 
@@ -119,7 +125,7 @@ def test_no_load_asks_the_hub_for_a_kernel(downloads, kind, changes):
 def test_a_format_that_needs_downloaded_kernels_is_refused():
     change_config(folder := tiny.save("model", tiny.model()), quantization_config={"quant_method": "eetq"})
     with pytest.raises(UserError, match="quantised with eetq"):
-        models.load(Source.find(folder), torch.bfloat16)
+        loading.load(Source.find(folder), torch.bfloat16)
 
 
 @pytest.mark.parametrize(

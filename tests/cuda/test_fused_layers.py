@@ -11,13 +11,13 @@ import launch
 import plain
 import tiny
 from frictive import tree_logprobs
-from frictive.data.example import Sequence
-from frictive.training import fused_layers, linear
-from frictive.tree.batch import lay_out
+from frictive.data.example import TokenSequence
+from frictive.models.layers import liger, linear
+from frictive.tree.batch import collate
 from frictive.tree.probe import probe
 from simulated_gpu import events
 
-ALL, NO_ROPE, NO_MLP = {*fused_layers.PARTS}, {"RMSNorm", "gated MLP"}, {"RMSNorm", "RoPE"}
+ALL, NO_ROPE, NO_MLP = {*liger.PARTS}, {"RMSNorm", "gated MLP"}, {"RMSNorm", "RoPE"}
 EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LATENT = {"num_key_value_heads": 4, "head_dim": "unset", "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 16}
 LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "first_k_dense_replace": 1, "n_routed_experts": 4}
@@ -48,7 +48,9 @@ FAMILIES = {
     "deepseek_v3": (ALL, LATENT),
     "falcon_h1": (ALL, MAMBA | {"mlp_multipliers": [0.5, 1.5]}),
 }
-SEQUENCES = [Sequence(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in ([5, 6, 7, 8], [5, 6, 9, 10, 11])]
+SEQUENCES = [
+    TokenSequence(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in ([5, 6, 7, 8], [5, 6, 9, 10, 11])
+]
 ROWS = [{"prompt": "a b", "chosen": "c", "rejected": "d"}]
 
 
@@ -64,14 +66,14 @@ def test_values_and_gradients_are_the_plain_layers(family):
     parts, changes = FAMILIES[family]
     original = with_varied_norms(tiny.model(family, **changes))
     model = copy.deepcopy(original)
-    patches = fused_layers.patches(model.get_decoder(), tiny.DEVICE)
-    assert fused_layers.supports(family) and {patch.part for patch in patches} == parts
+    patches = liger.patches(model.get_decoder(), tiny.DEVICE)
+    assert liger.supports(family) and {patch.part for patch in patches} == parts
     linear.fuse(model, share_inputs=True)
     for patch in patches:
         patch.apply()
 
     scorer = probe(original, 8, tiny.DEVICE)
-    [ours] = scorer(model, lay_out(SEQUENCES, scorer.layout, tiny.DEVICE))
+    [ours] = scorer(model, collate(SEQUENCES, scorer.layout, tiny.DEVICE))
     theirs = torch.cat([plain.logprobs(original, sequence.tokens) for sequence in SEQUENCES])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)
@@ -99,9 +101,9 @@ def test_the_log_says_what_is_fused(family, said, capsys):
 
 def test_the_probe_takes_back_kernels_that_change_the_answer(monkeypatch, capsys):
     def wrong(decoder, _):
-        return [fused_layers.Patch("RMSNorm", decoder.norm, lambda _, hidden: -hidden)]
+        return [liger.Patch("RMSNorm", decoder.norm, lambda _, hidden: -hidden)]
 
-    monkeypatch.setattr(fused_layers, "patches", wrong)
+    monkeypatch.setattr(liger, "patches", wrong)
     assert "with Liger's kernels for llama a probe's log-probabilities moved" in train(tiny.model(), capsys)
     assert launch.curve("run") == pytest.approx([np.log(2)], abs=0.01)
 

@@ -31,7 +31,7 @@ def test_the_peak_is_a_little_under_the_plan():
 
 def faaf_rows(count):
     """Each is a dialogue of 600 tokens, a state of 100, and four replies of 80."""
-    from frictive.data.example import Example, Sequence
+    from frictive.data.example import Example, TokenSequence
 
     rng = np.random.default_rng(0)
     for row in range(count):
@@ -39,15 +39,15 @@ def faaf_rows(count):
         for name in ("chosen_conditioned", "rejected_conditioned", "chosen", "rejected"):
             lead = [state] if "conditioned" in name else []
             tokens = np.concatenate([dialogue, *lead, rng.integers(9000, size=80)]).astype(np.int32)
-            sequences[name] = Sequence(tokens, np.arange(len(tokens)) >= 600)
+            sequences[name] = TokenSequence(tokens, np.arange(len(tokens)) >= 600)
         yield Example(row, "", sequences, {"weight": 1.0})
 
 
 def planned_and_peak(model, lora_r, gpus):
     """The plan is for the micro-batch that is run: as many rows as fit the one that it chose."""
     from estimate_sides import Frictive, Setup, join_fake_group
+    from frictive.config import Settings
     from frictive.methods import FAAF
-    from frictive.training.settings import Settings
     from frictive.tree.batch import tree_size
     from frictive.tree.scores import sequences_of
     from simulated_gpu import dry_run
@@ -63,7 +63,11 @@ def planned_and_peak(model, lora_r, gpus):
         memory.peak = memory.used
         side.prepare(rows)[0]()
     plan = replace(side.plan, max_tokens=tree_size(sequences_of(rows)))
-    choices = {"tokens": plan.max_tokens, "replicated": plan.whole, "checkpointed_layers": plan.checkpointed_layers}
+    choices = {
+        "tokens": plan.max_tokens,
+        "replicated": plan.replicated,
+        "checkpointed_layers": plan.checkpointed_layers,
+    }
     return choices | {"planned_gib": round(plan.parts.total / 2**30, 1), "peak_gib": round(memory.peak / 2**30, 1)}
 
 

@@ -6,11 +6,12 @@ import torch
 
 import cost_model
 import tiny
-from frictive.data.example import Sequence
-from frictive.training import fused_layers, linear, lora
-from frictive.training.settings import Settings
-from frictive.tree.batch import lay_out
-from frictive.tree.scoring import Head, Scorer, language_model
+from frictive.config import Settings
+from frictive.data.example import TokenSequence
+from frictive.models import lora
+from frictive.models.layers import liger, linear
+from frictive.tree.batch import collate
+from frictive.tree.scoring import Head, ModelScorer, language_model
 from simulated_gpu import dry_run, events
 
 SCALE = 8  # Llama-3-8B is this many times as wide
@@ -22,13 +23,13 @@ def bytes_moved(family, layers, lora_r, lengths):
     model = tiny.model(family, num_hidden_layers=layers, head_dim=128, **SIZES)
     model = (lora.add(model, Settings(lora_r=lora_r), False) if lora_r else model).to(tiny.DEVICE, torch.bfloat16)
     linear.fuse(model, share_inputs=True)
-    for patch in fused_layers.patches(language_model(model).get_decoder(), tiny.DEVICE):
+    for patch in liger.patches(language_model(model).get_decoder(), tiny.DEVICE):
         patch.apply()
     for length in lengths:
         model.zero_grad()
-        passes = lay_out([Sequence(np.ones(length, np.int32), np.arange(length) > 0)], "tree", tiny.DEVICE)
+        passes = collate([TokenSequence(np.ones(length, np.int32), np.arange(length) > 0)], "tree", tiny.DEVICE)
         with dry_run.without_values(), events.listening(cost := cost_model.Cost(gpus=1)):
-            Scorer("tree", Head(1.0, None))(model, passes)[0].sum().backward()
+            ModelScorer("tree", Head(1.0, None))(model, passes)[0].sum().backward()
         yield cost.bytes
 
 

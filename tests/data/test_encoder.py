@@ -9,9 +9,9 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 import tiny
+from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
 from frictive.data.forms import TextReplies, said
-from frictive.data.messages import Chat
 from frictive.errors import UnusableRow
 from templates import scored_text
 

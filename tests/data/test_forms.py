@@ -1,11 +1,11 @@
 import pytest
 
 from frictive.data import forms, friction
+from frictive.data.chat.messages import Chat
 from frictive.data.forms import ChatReplies, TextReplies, said
-from frictive.data.messages import Chat
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
-from frictive.teacher.requests import transcript
+from frictive.inference.requests import transcript
 
 ASKED = [{"role": "user", "content": "Why?"}]
 YES, NO = said("Yes."), said("No.")

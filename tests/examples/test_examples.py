@@ -44,7 +44,7 @@ if __name__ == "__main__":
     import sys
     import warnings
 
-    import frictive.training.sharding  # noqa: F401, which spares DeepSpeed a compilation
+    import frictive.parallel.sharding  # noqa: F401, which spares DeepSpeed a compilation
     import sharded
 
     warnings.filterwarnings("error", "tree_logprobs")

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from frictive_kernels import gather, segments, tiles_triton
 
 pytestmark = pytest.mark.compiles
-INDICES = {"words", "offsets", "index", "order"}
+INDICES = {"target_ids", "offsets", "index", "order"}
 SCALARS = {"start": "i32", "width": "i32", "outer": "fp32", "inner": "fp32"}
 OPTIONAL = {"bias", "inner", "moments", "tilts", "reference"}
 KERNELS = [  # each with its block, and the arguments that take the model's type

@@ -8,13 +8,13 @@ import launch
 import plain
 import templates
 import tiny
+from frictive import distributed
 from frictive.data.encoder import Encoder
 from frictive.data.forms import said
 from frictive.data.row import Row
 from frictive.methods import SFT
-from frictive.training import ranks
-from frictive.training.policy import Policy
-from frictive.tree.scoring import Scorer
+from frictive.trainer.policy import Policy
+from frictive.tree.scoring import ModelScorer
 
 QWEN3 = (templates.FOLDER / "qwen3.jinja").read_text()  # it drops the reasoning of earlier turns
 
@@ -75,12 +75,12 @@ def test_the_ranks_shares_add_up_and_call_the_model_equally_often(monkeypatch, l
     expected = -torch.cat([turn_logprobs(model, tokenizer, messages) for messages in conversations]).mean()
     encoder = Encoder(tokenizer, 2048)
     examples = [SFT().encode(Row("", {"messages": messages}), encoder) for messages in conversations]
-    policy, total = Policy(Engine(), Scorer(layout, None), 64), 0
+    policy, total = Policy(Engine(), ModelScorer(layout, None), 64), 0
     model.register_forward_pre_hook(lambda *_: calls[-1].append(len(calls[-1])))
-    monkeypatch.setattr(ranks, "count", lambda: 2)
-    monkeypatch.setattr(ranks, "device", lambda: tiny.DEVICE)
+    monkeypatch.setattr(distributed, "count", lambda: 2)
+    monkeypatch.setattr(distributed, "device", lambda: tiny.DEVICE)
     for rank in range(2):
-        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
         for batch in policy.split(examples):
             calls.append([])
             total += SFT().objective(policy.score(batch)).losses.sum() * batch.counts

@@ -153,7 +153,7 @@ def test_under_lora_the_reference_is_the_starting_adapter_without_a_second_model
     merged = AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()
     flags |= {"model": adapter, "lora_r": 2, "beta": 0.5}
     second = launch.train("grpo", "second", **flags, reference=tiny.save("merged", merged))
-    monkeypatch.delattr("frictive.training.startup.frozen")
+    monkeypatch.delattr("frictive.trainer.startup.frozen")
     kl = launch.curve(launch.train("grpo", **flags), "kl")
     assert kl[0] == 0 < kl[-1]
     assert kl == pytest.approx(launch.curve(second, "kl"), abs=1e-5)

@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from frictive.data import forms
-from frictive.methods import Encoder, Method, Row, Scores, Sequence, UnusableRow, UserError, read
+from frictive.methods import Encoder, Method, Row, Scores, TokenSequence, UnusableRow, UserError, read
 from frictive.tree.scores import segment_offsets
 
 ASKED = [{"role": "user", "content": "Ready?"}]
@@ -18,7 +18,7 @@ def row(**fields):
 
 
 def sequence(scored, continues=False):
-    return Sequence(np.ones(scored + 1, np.int32), np.arange(scored + 1) > 0, continues=continues)
+    return TokenSequence(np.ones(scored + 1, np.int32), np.arange(scored + 1) > 0, continues=continues)
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from frictive.teacher.access import Access
+from frictive.teacher.requests import Choose, Write, asking
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 import launch
 import tiny
-from frictive.teacher.access import Access
-from frictive.teacher.requests import Choose, Write, asking
 from served import serving
 
 VOCABULARY = 280

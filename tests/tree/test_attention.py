@@ -6,10 +6,10 @@ import torch
 
 import simulated_gpu
 import tiny
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.tree import attention, attention_cpu
 from frictive.tree.attention import Attention, attend
-from frictive.tree.batch import lay_out
+from frictive.tree.batch import collate
 from simulated_gpu import cuda_only
 
 
@@ -18,10 +18,10 @@ def forest(branches, prefix, device=tiny.DEVICE):
     rng = np.random.default_rng(0)
     trunk = rng.integers(50, size=prefix)
     paths = [np.concatenate([trunk[: prefix - i % 3], rng.integers(50, size=4 + i)]) for i in range(branches)]
-    [one] = lay_out([Sequence(p.astype(np.int32), np.arange(len(p)) > 0) for p in paths], "tree", device)
+    [one] = collate([TokenSequence(p.astype(np.int32), np.arange(len(p)) > 0) for p in paths], "tree", device)
     nodes = one.input_ids.shape[1]
     sees = torch.zeros(nodes, nodes, dtype=torch.bool, device=device)
-    for path in one.runs.paths.split(one.runs.path_lengths):
+    for path in one.metadata.paths.split(one.metadata.key_lengths):
         sees[path[:, None], path] |= torch.ones(len(path), len(path), dtype=torch.bool, device=device).tril()
     return one, sees
 
@@ -57,7 +57,7 @@ def test_it_equals_dense_attention_under_the_trees_mask(branches, prefix, option
     torch.manual_seed(0)
     *inputs, upstream = (torch.randn(len(sees), heads, 16, device=tiny.DEVICE).to(dtype) for heads in (4, 2, 2, 4))
     exact = [x.double().requires_grad_() for x in inputs]
-    ours = attend(*(x.requires_grad_() for x in inputs), one.runs, options)
+    ours = attend(*(x.requires_grad_() for x in inputs), one.metadata, options)
     theirs = dense(*exact, sees, one.depths[0], options)
     ours, theirs = ([y, *torch.autograd.grad(y, x, upstream.to(y.dtype))] for y, x in ((ours, inputs), (theirs, exact)))
     for a, b in zip(ours, theirs, strict=True):
@@ -72,7 +72,7 @@ def test_the_peak_for_each_node_does_not_grow_with_the_branches(monkeypatch):
         one, sees = forest(branches, 2000)
         query, key, value = (torch.randn(len(sees), 2, 16, device=tiny.DEVICE, requires_grad=True) for _ in range(3))
         with tiny.Peak([query, key, value]) as tracked:
-            attend(query, key, value, one.runs, Attention(0.3)).sum().backward()
+            attend(query, key, value, one.metadata, Attention(0.3)).sum().backward()
         return tracked.most / len(sees)
 
     assert peak(48) < 1.2 * peak(12)

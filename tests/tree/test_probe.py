@@ -9,10 +9,10 @@ import torch
 import families
 import plain
 import tiny
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.tree import attention
-from frictive.tree.batch import lay_out
+from frictive.tree.batch import collate
 from frictive.tree.probe import probe
 from frictive_kernels import head
 
@@ -50,7 +50,7 @@ ARCHITECTURES = [
 def forking_sequences():
     trunk, left, right, other = np.random.default_rng(1).integers(3, tiny.VOCABULARY, size=(4, 30), dtype=np.int32)
     paths = [(trunk, left), (trunk, right[:5]), (trunk, left[:20], other), (other[:9],), (trunk, left)]
-    return [Sequence(tokens, np.arange(len(tokens)) >= 4) for tokens in map(np.concatenate, paths)]
+    return [TokenSequence(tokens, np.arange(len(tokens)) >= 4) for tokens in map(np.concatenate, paths)]
 
 
 @pytest.mark.parametrize(("kind", "layout", "changes"), ARCHITECTURES, ids=[case[0] for case in ARCHITECTURES])
@@ -59,7 +59,7 @@ def test_scoring_gives_the_models_own_answer(kind, layout, changes):
     scorer = probe(model, 80, tiny.DEVICE)
     assert (scorer.layout, bool(scorer.why_unshared)) == (layout, layout != "tree")
     assert scorer.head is not None
-    [ours] = scorer(model, lay_out(sequences, scorer.layout, tiny.DEVICE))
+    [ours] = scorer(model, collate(sequences, scorer.layout, tiny.DEVICE))
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
     weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)
@@ -90,7 +90,7 @@ def test_a_head_that_cannot_be_fused_is_left_to_the_model():
     scorer = probe(model, 80, torch.device("cpu"))
     assert (scorer.layout, scorer.head) == ("tree", None)
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
-    torch.testing.assert_close(scorer(model, lay_out(sequences, "tree", torch.device("cpu")))[0], theirs)
+    torch.testing.assert_close(scorer(model, collate(sequences, "tree", torch.device("cpu")))[0], theirs)
 
 
 @pytest.mark.parametrize("failure", [TypeError, ValueError, AttributeError, IndexError])
@@ -112,8 +112,8 @@ def test_a_wrong_answer_from_our_attention_is_raised(monkeypatch):
 
 
 def test_a_wrong_answer_from_our_head_is_raised(monkeypatch):
-    product = head.product
-    monkeypatch.setattr(head, "product", lambda a, b: 2 * product(a, b))
+    matmul_fp32 = head.matmul_fp32
+    monkeypatch.setattr(head, "matmul_fp32", lambda a, b: 2 * matmul_fp32(a, b))
     with pytest.raises(RuntimeError, match="fused head is off by"):
         probe(tiny.model(), 80, torch.device("cpu"))
 

@@ -1,8 +1,8 @@
 """`frictive build KIND`"""
 
-from frictive.api import build
+from frictive.api.functions import build
+from frictive.api.registry import BUILDS
 from frictive.cli.tasks import run_one
-from frictive.registry import BUILDS
 
 
 def main(arguments: list[str]) -> None:

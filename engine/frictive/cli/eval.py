@@ -1,8 +1,8 @@
 """`frictive eval KIND`"""
 
-from frictive.api import evaluate
+from frictive.api.functions import evaluate
+from frictive.api.registry import EVALUATIONS
 from frictive.cli.tasks import run_one
-from frictive.registry import EVALUATIONS
 
 
 def main(arguments: list[str]) -> None:

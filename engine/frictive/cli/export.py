@@ -25,6 +25,6 @@ class Options:
 def main(arguments: list[str]) -> None:
     (options,), _ = parse("frictive export", arguments, Options)
 
-    from frictive.training.export import export
+    from frictive.trainer.storage.export import export
 
     export(options.run, options.output.resolve(), options.precision)

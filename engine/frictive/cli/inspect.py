@@ -11,11 +11,11 @@ from rich.text import Text
 
 from frictive.cli.flags import parse
 from frictive.cli.methods import method_named
+from frictive.config import Inputs, Settings
 from frictive.console import console
 from frictive.data.chunks import chunks
-from frictive.data.example import Example, Sequence
+from frictive.data.example import Example, TokenSequence
 from frictive.options import PositiveInt
-from frictive.training.settings import Inputs, Settings
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ def main(arguments: list[str]) -> None:
     kind, flags = method_named("frictive inspect", arguments)
     (method, options), _ = parse(f"frictive inspect {arguments[0]}", flags, kind, Options)
 
-    from frictive.training.job import read_dataset
-    from frictive.training.source import Source
+    from frictive.models.source import Source
+    from frictive.trainer.job import read_dataset
     from frictive.tree.batch import tree_size
     from frictive.tree.scores import sequences_of
 
@@ -84,7 +84,7 @@ def _show(example: Example, tokenizer: Any) -> None:
         console.print(_highlighted(sequence, tokenizer), end="\n\n")
 
 
-def _highlighted(sequence: Sequence, tokenizer: Any) -> Text:
+def _highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
     """Scored tokens stand in ⟦brackets⟧, which survive a pipe where colour does not."""
     text = Text()
     for scored, span in groupby(zip(sequence.tokens.tolist(), sequence.scored, strict=True), key=lambda pair: pair[1]):

@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 
 from frictive.cli.flags import parse
+from frictive.config import Inputs
 from frictive.console import console
 from frictive.data import friction, samples
 from frictive.data.account import interpreted
+from frictive.data.chat.messages import Chat
 from frictive.data.chunks import chunks
-from frictive.data.messages import Chat
+from frictive.data.reading.sources import read_rows
 from frictive.data.row import Row
-from frictive.data.sources import read_rows
-from frictive.friction.intervene import intervene
+from frictive.inference.requests import Answer, Write
 from frictive.options import PositiveInt, sources_label
-from frictive.teacher.requests import Answer, Write
-from frictive.training.settings import Inputs
+from frictive.papers.faaf.intervene import intervene
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
 
 
 def show(options: Options) -> None:
-    from frictive.teacher.local import Local
+    from frictive.inference.local import Local
 
     agent = Local(options.model, max_length=options.max_length, shortens=True, may_think=True)
 

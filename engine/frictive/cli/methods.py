@@ -3,9 +3,9 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from frictive.api.registry import FPO, METHODS, method_class
 from frictive.cli.flags import pick
 from frictive.errors import UserError
-from frictive.registry import FPO, METHODS, method_class
 
 if TYPE_CHECKING:
     from frictive.methods import Method

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 
 from frictive.cli.flags import parse
 from frictive.cli.methods import every_method
+from frictive.config import DEFAULT_MAX_LENGTH, Settings
 from frictive.console import console
 from frictive.errors import UserError
-from frictive.training import deepspeed_config
-from frictive.training.settings import DEFAULT_MAX_LENGTH, Settings
+from frictive.parallel import deepspeed_config
 
 MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
 LINKS = {"NVLink or 8 × 400 Gbit/s a machine": 300e9, "1 × 400 Gbit/s": 50e9}  # assumed bytes/s into one GPU
@@ -38,9 +38,9 @@ def main(arguments: list[str]) -> None:
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, options.gpus)
 
-    from frictive.training.plan import GIB, Machine, Plan, choose
-    from frictive.training.size import Size
-    from frictive.training.source import Source
+    from frictive.models.size import Size
+    from frictive.models.source import Source
+    from frictive.parallel.plan import GIB, Machine, Plan, choose
 
     size = Size.of(Source.find(settings.model).config, settings)
     row = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
@@ -63,7 +63,7 @@ def main(arguments: list[str]) -> None:
         console.print(f"  {name:<12}{amount / GIB:7.1f} GiB")
     console.print(
         f"\nIt fits with --max-tokens {plan.max_tokens} --checkpointed-layers {plan.checkpointed_layers}, and the "
-        f"weights {'whole on every GPU' if plan.whole else 'sharded'}. The trainer chooses these by itself."
+        f"weights {'replicated on every GPU' if plan.replicated else 'sharded'}. The trainer chooses these by itself."
         f"\nA step of {settings.batch_size} rows of {row} tokens computes for about {compute:.2f} s on H100s."
     )
     if sent:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 
-from frictive.arguments import changed_fields
+from frictive.api.arguments import changed_fields
 from frictive.cli.flags import parse, pick
 from frictive.errors import Stopped
+from frictive.inference.access import Access
+from frictive.inference.prompts import Prompted, Prompts
 from frictive.signals import handling
-from frictive.teacher.access import Access
-from frictive.teacher.prompts import Prompted, Prompts
 
 
 def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]], call: Callable) -> None:

@@ -4,14 +4,14 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
-from frictive.api import train
+from frictive.api.functions import train
 from frictive.cli.flags import parse
 from frictive.cli.methods import method_named
+from frictive.config import Settings
 from frictive.console import console
 from frictive.data import samples
 from frictive.methods import FAAF, Method
 from frictive.options import each_source, field_types
-from frictive.training.settings import Settings
 
 DEMO_STEPS = 10
 DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
@@ -30,9 +30,9 @@ def main(arguments: list[str]) -> None:
     model = train(kind, **keywords).model_dir
     if not isinstance(method, FAAF):
         return
-    from frictive.training import ranks
+    from frictive import distributed
 
-    if demonstration and "model" not in given and ranks.rank() == 0:
+    if demonstration and "model" not in given and distributed.rank() == 0:
         from frictive.cli import intervene
 
         console.print("\nThe trained model on a dialogue that it has not seen:\n")
@@ -46,7 +46,8 @@ def main(arguments: list[str]) -> None:
 
 def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[str, Any]:
     """The settings of a short run. They give way to the user's flags, and to the DeepSpeed file."""
-    from frictive.training import deepspeed_config, ranks
+    from frictive import distributed
+    from frictive.parallel import deepspeed_config
 
     defaults = {
         "model": settings.model,
@@ -59,5 +60,5 @@ def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[
     own = {name: value for name, value in defaults.items() if hasattr(method, name)}
     shared = {name: value for name, value in defaults.items() if hasattr(settings, name)}
     ds = deepspeed_config.read(settings.ds)
-    settings = deepspeed_config.reconcile(replace(settings, **shared), given, ds, ranks.count())
+    settings = deepspeed_config.reconcile(replace(settings, **shared), given, ds, distributed.world_size())
     return own | {name: getattr(settings, name) for name in shared}

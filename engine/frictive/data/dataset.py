@@ -20,11 +20,11 @@ import xxhash
 
 from frictive.console import counting
 from frictive.data.account import Account
+from frictive.data.chat.tokens import common_prefix
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
+from frictive.data.reading.sources import row_content
 from frictive.data.row import Row
-from frictive.data.sources import row_content
-from frictive.data.tokens import common_prefix
 from frictive.errors import UnusableRow
 
 Encode = Callable[[Row], Example]

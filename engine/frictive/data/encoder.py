@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from frictive.data.dated import DatedTemplate
-from frictive.data.dialects import Message, as_object, is_blank, is_scored, with_arguments
-from frictive.data.example import Sequence
+from frictive.data.chat.dated import DatedTemplate
+from frictive.data.chat.dialects import Message, as_object, is_blank, is_scored, with_arguments
+from frictive.data.chat.messages import Chat
+from frictive.data.chat.stops import Stops
+from frictive.data.chat.tokens import CURSOR, Tokens, common_prefix
+from frictive.data.chat.turns import Branch, Turns
+from frictive.data.example import TokenSequence
 from frictive.data.forms import ChatReplies, TextReplies, said
-from frictive.data.messages import Chat
-from frictive.data.stops import Stops
-from frictive.data.tokens import CURSOR, Tokens, common_prefix
-from frictive.data.turns import Branch, Turns
 from frictive.errors import UnusableRow
 
-Sequences = dict[str, Sequence]
+Sequences = dict[str, TokenSequence]
 
 
 class Encoder:
@@ -29,9 +29,9 @@ class Encoder:
     and the replies stay whole.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int, vocabulary: int = 2**31, stops: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, vocab_size: int = 2**31, stops: Iterable[int] = ()) -> None:
         """`stops` holds the generation config's stop tokens."""
-        self.tokenizer, self.max_length, self.vocabulary = tokenizer, max_length, vocabulary
+        self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, vocab_size
         self.template = DatedTemplate(tokenizer)
         self.stops = Stops(self.template, tokenizer, stops)
         self.tokens = Tokens(tokenizer, self.stops.frame)
@@ -55,7 +55,7 @@ class Encoder:
         def finished(prompt: Chat) -> Sequences:
             texts = {name: self.template.render(_joined(prompt, reply)) for name, reply in replies.items()}
             wholes = {name: self.tokens.rendered(text) for name, text in texts.items()}
-            return {name: Sequence(one, np.zeros(len(one), bool), templated=True) for name, one in wholes.items()}
+            return {name: TokenSequence(one, np.zeros(len(one), bool), templated=True) for name, one in wholes.items()}
 
         if isinstance(row, ChatReplies):
             prompt, replies = self._prepared_replies(row.prompt, row.replies)
@@ -64,11 +64,11 @@ class Encoder:
             sequences = self.replies(row)
         return {name: sequence.rated(self.pad) for name, sequence in sequences.items()}
 
-    def document(self, text: str) -> Sequence:
+    def document(self, text: str) -> TokenSequence:
         """All of it is scored, and its end goes if it is too long."""
         tokens = self._ended(text)
         kept = tokens[: self.max_length]
-        return Sequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
+        return TokenSequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
 
     def conversation(self, chat: Chat, name: str = "chosen") -> Sequences:
         """Each of the assistant's turns is scored, unless it is marked as context."""
@@ -107,20 +107,20 @@ class Encoder:
 
         return self._fitted(prompt, encode)
 
-    def prompt(self, prompt: Chat | str, room: int) -> Sequence:
+    def prompt(self, prompt: Chat | str, room: int) -> TokenSequence:
         """To sample from, with `room` left for a completion."""
         if isinstance(prompt, Chat):
             return self._opening(prompt, "", room)
         whole = self.tokens.plain(prompt)
         start = int(whole[0] == self.tokenizer.bos_token_id)
         tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
-        return Sequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
+        return TokenSequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
 
     def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
         """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
         return self._opening(prompt, start, room).tokens
 
-    def _opening(self, prompt: Chat, start: str, room: int) -> Sequence:
+    def _opening(self, prompt: Chat, start: str, room: int) -> TokenSequence:
         prompt = self._prepared(prompt)
         self.template.check(prompt)
 
@@ -131,7 +131,7 @@ class Encoder:
             else:
                 text = self.template.render(part, open_turn=True)
             tokens = self.tokens.rendered(text)
-            return {"": Sequence(tokens, np.zeros(len(tokens), bool), templated=True)}
+            return {"": TokenSequence(tokens, np.zeros(len(tokens), bool), templated=True)}
 
         return self._fitted(prompt, encode, room)[""]
 
@@ -178,7 +178,7 @@ class Encoder:
             for index, branch in enumerate(branches)
         }
 
-    def _with_lead(self, sequence: Sequence, branch: Branch, lead: str) -> Sequence:
+    def _with_lead(self, sequence: TokenSequence, branch: Branch, lead: str) -> TokenSequence:
         if (start := branch.text.rfind(lead, branch.replies[0][0])) < 0:
             raise UnusableRow("the chat template rewrites the start of the reply")
         _, [end] = self.tokens.located(branch.text, [start + len(lead)])
@@ -226,14 +226,14 @@ class Encoder:
         }
 
 
-def _scored(tokens: np.ndarray, edges: list[int]) -> Sequence:
+def _scored(tokens: np.ndarray, edges: list[int]) -> TokenSequence:
     """`edges` holds the start and the end of each reply in turn."""
     scored = np.zeros(len(tokens), bool)
     for start, end in zip(edges[::2], edges[1::2], strict=True):
         scored[max(start, 1) : end] = True
     if not scored.any():
         raise UnusableRow("a reply has no token to score")
-    return Sequence(tokens, scored)
+    return TokenSequence(tokens, scored)
 
 
 def _joined(prompt: Chat, reply: list[Message]) -> Chat:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Sequence:
+class TokenSequence:
     tokens: np.ndarray  # int32 [L]
     scored: np.ndarray  # bool [L]; never the first token, which nothing predicts
     lead: int = 0  # how many of the scored tokens, from the first, are a preamble such as FAAF's φ
@@ -19,7 +19,7 @@ class Sequence:
     def scored_count(self) -> int:
         return int(np.count_nonzero(self.scored))
 
-    def rated(self, pad: int) -> "Sequence":
+    def rated(self, pad: int) -> "TokenSequence":
         """For a reward model, which `transformers` reads at the last token that is not padding."""
         end = len(np.trim_zeros(self.tokens != pad, "b")) or 1
         return replace(self, tokens=np.append(self.tokens[:end], np.int32(pad)), scored=np.arange(end + 1) == end)
@@ -31,17 +31,17 @@ class Example:
 
     row: int  # counted from 0 over the rows read, skipped ones included
     where: str
-    sequences: dict[str, Sequence]
+    sequences: dict[str, TokenSequence]
     numbers: dict[str, Any] = field(default_factory=dict)  # its weight, and other numbers or lists for the objective
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
     sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
 
     @property
-    def branches(self) -> dict[str, list[Sequence]]:
+    def branches(self) -> dict[str, list[TokenSequence]]:
         """Each sequence that an objective reads by name, with those that continue it. A name that it lacks has none."""
-        branches: dict[str, list[Sequence]] = {name: [] for name in self.sequence_names}
-        current: list[Sequence] = []
+        branches: dict[str, list[TokenSequence]] = {name: [] for name in self.sequence_names}
+        current: list[TokenSequence] = []
         for name, sequence in self.sequences.items():
             if not (sequence.continues and current):
                 current = branches[name] = []

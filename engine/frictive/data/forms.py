@@ -6,8 +6,8 @@ from itertools import takewhile
 from os.path import commonprefix
 
 from frictive.data import friction
-from frictive.data.dialects import Message, is_blank, is_false
-from frictive.data.messages import Chat, chat, column, is_chat, messages, text
+from frictive.data.chat.dialects import Message, is_blank, is_false
+from frictive.data.chat.messages import Chat, chat, column, is_chat, messages, text
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 

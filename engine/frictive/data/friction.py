@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from frictive.data.dialects import REASONING, Message, is_blank
-from frictive.data.messages import Chat, chat, column, messages, text
-from frictive.data.reasoning import THINK, with_reasoning
+from frictive.data.chat.dialects import REASONING, Message, is_blank
+from frictive.data.chat.messages import Chat, chat, column, messages, text
+from frictive.data.chat.reasoning import THINK, with_reasoning
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 

@@ -3,7 +3,7 @@
 import re
 
 from frictive.data import forms, friction
-from frictive.data.messages import Chat, chat, is_chat, messages, optional
+from frictive.data.chat.messages import Chat, chat, is_chat, messages, optional
 from frictive.data.row import Row
 from frictive.errors import UnusableRow
 

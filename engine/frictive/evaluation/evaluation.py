@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import xxhash
 
-from frictive.addresses import concealed
 from frictive.data.account import interpreted
-from frictive.data.messages import Chat
+from frictive.data.chat.messages import Chat
+from frictive.data.reading.sources import read_rows
 from frictive.data.row import Row
-from frictive.data.sources import read_rows
 from frictive.errors import UserError
 from frictive.evaluation import dialogues
 from frictive.evaluation.overlap import Overlap, TrainingRows
 from frictive.evaluation.report import Report, claim
+from frictive.inference.access import Access
+from frictive.inference.prompts import Prompted
+from frictive.inference.requests import Write
+from frictive.inference.teacher import Teacher
 from frictive.options import (
     Checked,
     InMemory,
@@ -30,10 +33,7 @@ from frictive.options import (
     each_source,
     sources_label,
 )
-from frictive.teacher.access import Access
-from frictive.teacher.prompts import Prompted
-from frictive.teacher.requests import Write
-from frictive.teacher.teacher import Teacher
+from frictive.servers.addresses import concealed
 
 T = TypeVar("T")
 ANY_ROWS = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import xxhash
 
-from frictive.data.messages import Chat
+from frictive.data.chat.messages import Chat
+from frictive.data.reading.sources import read_stored_rows, restored, row_content
 from frictive.data.row import Row
-from frictive.data.sources import read_stored_rows, restored, row_content
 from frictive.errors import UnusableRow, UserError
 from frictive.evaluation.runs import runs_behind
 from frictive.options import sources_label

@@ -12,7 +12,7 @@ from frictive.console import console
 from frictive.errors import UserError
 from frictive.evaluation.intervals import Estimate
 from frictive.evaluation.overlap import Overlap
-from frictive.teacher.requests import CUT_OFF
+from frictive.inference.requests import CUT_OFF
 
 FORMAT = 1
 FILES = ("report.json", "rows.jsonl", "table.md", "plot.png")

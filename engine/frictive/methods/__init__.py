@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 from frictive.methods import read
@@ -32,7 +32,7 @@ __all__ = [
     "Reward",
     "Row",
     "Scores",
-    "Sequence",
+    "TokenSequence",
     "UnusableRow",
     "UserError",
     "read",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method
@@ -47,7 +47,7 @@ class DPO(Method):
     def aimed_margin(self) -> float:
         return 1.0  # `margin` includes β
 
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         return encoder.replies(forms.pair(row))
 
     def objective(self, scores: Scores) -> Loss:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import frictive_kernels as kernels
 from frictive.data import friction
-from frictive.data.dialects import Message
+from frictive.data.chat.dialects import Message
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow
 from frictive.methods.method import Method
@@ -43,7 +43,7 @@ class FAAF(Method):
     def aimed_margin(self) -> float:
         return 1 / self.beta
 
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         prompt = friction.dialogue(row)
         sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
         replies: dict[str, list[Message]] = {}
@@ -72,5 +72,5 @@ class FAAF(Method):
         return kernels.Loss(losses, metrics)
 
 
-def _without_lead(sequence: Sequence) -> Sequence:
+def _without_lead(sequence: TokenSequence) -> TokenSequence:
     return replace(sequence, scored=sequence.scored & (sequence.scored.cumsum() > sequence.lead), lead=0)

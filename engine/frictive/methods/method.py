@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from frictive.data import samples
+from frictive.data.chat.messages import number
 from frictive.data.encoder import Encoder
-from frictive.data.example import Example, Sequence
-from frictive.data.messages import number
+from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
@@ -42,11 +42,11 @@ class Method(ABC):
         return None
 
     @property
-    def warm_up(self) -> tuple[Method, dict[str, Any]] | None:
+    def first_stage(self) -> tuple[Method, dict[str, Any]] | None:
         """A run to come first, on the same rows: its method, and where its settings differ."""
         return None
 
-    def after_warm_up(self, start: str) -> Method | None:
+    def second_stage(self, start: str) -> Method | None:
         """The method that goes on from there, if any. `start` is the model that the warm-up began with."""
         return self
 
@@ -55,7 +55,7 @@ class Method(ABC):
         return self.columns | {*self.numbers, "weight", "system", "tools", "chat_template_kwargs"}
 
     @abstractmethod
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         """The same names in the same order for every row, or any of `sequence_names`. `UnusableRow` skips a row."""
 
     @abstractmethod
@@ -72,8 +72,8 @@ class Method(ABC):
             raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
         if not (sequences := self.sequences(row, encoder)):
             raise UnusableRow("there is no reply")
-        if (token := max(sequence.tokens.max() for sequence in sequences.values())) >= encoder.vocabulary:
-            raise UserError(f"{row.where}: the tokenizer gives token {token}, but the model has {encoder.vocabulary}.")
+        if (token := max(sequence.tokens.max() for sequence in sequences.values())) >= encoder.vocab_size:
+            raise UserError(f"{row.where}: the tokenizer gives token {token}, but the model has {encoder.vocab_size}.")
         example = Example(0, row.where, sequences, numbers)
         if self.sequence_names:
             example = _in_order(example, tuple(self.sequence_names))

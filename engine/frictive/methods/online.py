@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 import frictive_kernels as kernels
-from frictive.addresses import Address
 from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
-from frictive.data.example import Example, Sequence
+from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
 from frictive.methods.method import Method
 from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt, check_bounds
+from frictive.servers.addresses import Address
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +30,7 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
-class Reward:
+class WeightedReward:
     name: str
     weight: float
     source: Callable | str  # a function, or a reward model
@@ -79,7 +79,7 @@ class Online(Method):
         if self.vllm:
             Address.parse(self.vllm, VLLM_KEY_VARIABLE)
 
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         return {"prompt": encoder.prompt(forms.prompt(row), self.max_new_tokens)}
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
@@ -87,7 +87,7 @@ class Online(Method):
         fields = row.fields | {"prompt": prompt if isinstance(prompt, str) else prompt.messages}
         return replace(super().encode(row, encoder), fields=fields)
 
-    def own_rewards(self, model: str, cache_dir: Path) -> list[Reward]:
+    def own_rewards(self, model: str, cache_dir: Path) -> list[WeightedReward]:
         """Those that the method adds to `--reward`, for a run that starts from `model`."""
         return []
 

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from frictive.data import forms, messages
-from frictive.data.dialects import read_json
+from frictive.data import forms
+from frictive.data.chat import messages
+from frictive.data.chat.dialects import read_json
+from frictive.data.chat.messages import Chat, text
 from frictive.data.forms import COLUMNS, ChatReplies, TextReplies, pair
-from frictive.data.messages import Chat, text
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 

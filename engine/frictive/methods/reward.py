@@ -11,7 +11,7 @@ import numpy as np
 import frictive_kernels as kernels
 from frictive.data import forms
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow
 from frictive.methods.method import Method
@@ -38,7 +38,7 @@ class Reward(Method):
     def __post_init__(self) -> None:
         check_bounds(self)
 
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         sequences = encoder.rated(forms.pair(row))
         if np.array_equal(sequences["chosen"].tokens, sequences["rejected"].tokens):
             raise UnusableRow("the two replies are identical once the chat template has written them")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import frictive_kernels as kernels
 from frictive.data import forms
+from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
-from frictive.data.example import Sequence
-from frictive.data.messages import Chat
+from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.methods.method import Method
 
@@ -25,7 +25,7 @@ class SFT(Method):
     columns = forms.COLUMNS | {"label"}
     uses_reference = False
 
-    def sequences(self, row: Row, encoder: Encoder) -> dict[str, Sequence]:
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         match forms.demonstration(row):
             case Chat() as conversation:
                 return encoder.conversation(conversation)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from frictive.tree.attention import Attention, Runs, attend
+from frictive.tree.attention import Attention, TreeAttentionMetadata, attend
 
 
 @dataclass
@@ -16,10 +16,10 @@ class _Layer:
     values: Tensor
 
 
-class Cache:
-    def __init__(self, runs: Runs, nodes: Tensor, count: int, length: int) -> None:
+class KeyValueCache:
+    def __init__(self, metadata: TreeAttentionMetadata, nodes: Tensor, count: int, length: int) -> None:
         """`nodes` [prompts, L] are the prompts' places in the tree, or -1. Each gets `count` completions."""
-        self._runs, self._nodes, self._count, self._length = runs, nodes, count, length
+        self._metadata, self._nodes, self._count, self._length = metadata, nodes, count, length
         self._layers: list[_Layer] = []
         self._calls = 0
         live = torch.arange(len(nodes) * count, device=nodes.device)
@@ -29,7 +29,7 @@ class Cache:
         prompts = (x[self._nodes].transpose(1, 2).contiguous() for x in (key, value))
         own = (x.new_empty(len(self._prompt), x.shape[1], self._length, x.shape[2]) for x in (key, value))
         self._layers.append(_Layer(*prompts, *own))
-        return attend(query, key, value, self._runs, attention)
+        return attend(query, key, value, self._metadata, attention)
 
     def decode(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         """One new token for each live completion. [live, heads, D]"""

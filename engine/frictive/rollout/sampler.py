@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from frictive.data.chat.stops import stop_tokens
 from frictive.data.chunks import chunks
-from frictive.data.example import Sequence
-from frictive.data.stops import stop_tokens
+from frictive.data.example import TokenSequence
 from frictive.errors import UserError
-from frictive.rollout.decoding import Cache
-from frictive.tree.batch import Layout, lay_out
+from frictive.rollout.decoding import KeyValueCache
+from frictive.tree.batch import Layout, collate
 from frictive.tree.interface import tree_attention
 from frictive.tree.scoring import head_of, language_model
 
@@ -61,9 +61,9 @@ def sample(
     groups: list[list[Completion]] = []
     device = head_of(language_model(model)).weight.device
     for start in range(0, len(prompts), size):
-        draft = _Draft(seeds[start : start + size], sampling, device)
-        (_on_tree if layout == "tree" else _unshared)(model, prompts[start : start + size], draft)
-        groups += chunks(map(Completion, draft.tokens), sampling.count)
+        state = DecodeState(seeds[start : start + size], sampling, device)
+        (_on_tree if layout == "tree" else _unshared)(model, prompts[start : start + size], state)
+        groups += chunks(map(Completion, state.tokens), sampling.count)
     return groups
 
 
@@ -82,7 +82,7 @@ def _bytes_for_a_prompt(model: nn.Module, length: int, sampling: Sampling) -> in
     return cached + 24 * sampling.count * output.logits.shape[-1]
 
 
-class _Draft:
+class DecodeState:
     """The completions so far, and which of them go on."""
 
     def __init__(self, seeds: Iterable[int], sampling: Sampling, device: torch.device) -> None:
@@ -117,13 +117,15 @@ class _Draft:
         return picked, rows
 
 
-def _on_tree(model: nn.Module, prompts: list[np.ndarray], draft: _Draft) -> None:
-    inner, count, lengths = language_model(model), draft.sampling.count, [len(prompt) for prompt in prompts]
-    sequences = [Sequence(np.append(prompt, np.int32(0)), np.arange(len(prompt) + 1) > 0) for prompt in prompts]
-    [tree] = lay_out(sequences, "tree", draft.device)
-    assert tree.runs and tree.depths is not None
-    nodes = pad_sequence(list(tree.places[tree.rows[tree.order]].split(lengths)), True, -1, "left")
-    cache = Cache(tree.runs, nodes, count, draft.sampling.max_new_tokens)
+def _on_tree(model: nn.Module, prompts: list[np.ndarray], state: DecodeState) -> None:
+    inner, count, lengths = language_model(model), state.sampling.count, [len(prompt) for prompt in prompts]
+    sequences = [TokenSequence(np.append(prompt, np.int32(0)), np.arange(len(prompt) + 1) > 0) for prompt in prompts]
+    [tree] = collate(sequences, "tree", state.device)
+    assert tree.metadata and tree.depths is not None
+    nodes = pad_sequence(
+        list(tree.logits_to_keep[tree.hidden_index[tree.sequence_order]].split(lengths)), True, -1, "left"
+    )
+    cache = KeyValueCache(tree.metadata, nodes, count, state.sampling.max_new_tokens)
 
     def logits_of(tokens: Tensor, positions: Tensor, attend: Callable) -> Tensor:
         mask = torch.ones_like(tokens)
@@ -134,35 +136,35 @@ def _on_tree(model: nn.Module, prompts: list[np.ndarray], draft: _Draft) -> None
     with tree_attention(inner):
         with head_of(inner).register_forward_pre_hook(lambda _, hidden: hidden[0][:, nodes[:, -1]]):
             logits = logits_of(tree.input_ids, tree.depths, cache.prefill).repeat_interleave(count, 0)
-        starts = torch.tensor(lengths, device=draft.device).repeat_interleave(count)
+        starts = torch.tensor(lengths, device=state.device).repeat_interleave(count)
         while True:
-            tokens, rows = draft.extend(logits)
+            tokens, rows = state.extend(logits)
             if not rows:
                 return
             if len(rows) < len(tokens):
-                kept = torch.tensor(rows, device=draft.device)
+                kept = torch.tensor(rows, device=state.device)
                 tokens, starts = tokens[kept], starts[kept]
                 cache.keep(kept)
-            logits = logits_of(tokens[None], starts[None] + draft.step - 1, cache.decode)
+            logits = logits_of(tokens[None], starts[None] + state.step - 1, cache.decode)
 
 
-def _unshared(model: Any, prompts: list[np.ndarray], draft: _Draft) -> None:
+def _unshared(model: Any, prompts: list[np.ndarray], state: DecodeState) -> None:
     """`generate` keeps the model's own kind of cache, and we choose each token for it."""
-    end = min(draft.sampling.ends)
+    end = min(state.sampling.ends)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
-        tokens = torch.full((len(logits),), end, device=draft.device)
-        if draft.live:
-            picked, rows = draft.extend(logits[draft.live])
-            tokens[draft.live] = picked[rows]
+        tokens = torch.full((len(logits),), end, device=state.device)
+        if state.live:
+            picked, rows = state.extend(logits[state.live])
+            tokens[state.live] = picked[rows]
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
-    input_ids = torch.from_numpy(prompts[0]).long().to(draft.device).repeat(draft.sampling.count, 1)
+    input_ids = torch.from_numpy(prompts[0]).long().to(state.device).repeat(state.sampling.count, 1)
     model.generate(
         input_ids=input_ids,
         attention_mask=torch.ones_like(input_ids),
         logits_processor=[choose],
-        max_new_tokens=draft.sampling.max_new_tokens,
+        max_new_tokens=state.sampling.max_new_tokens,
         do_sample=False,
         repetition_penalty=1.0,
         eos_token_id=end,

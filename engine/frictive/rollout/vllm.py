@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
-from frictive.addresses import Address
 from frictive.errors import RolloutError
 from frictive.methods.online import VLLM_KEY_VARIABLE
 from frictive.rollout.sampler import Completion, Sampling
-from frictive.server import Server, ServerError
+from frictive.servers.addresses import Address
+from frictive.servers.client import Server, ServerError
 
 TIMEOUT = 3600.0
 REQUESTS_AT_ONCE = 256

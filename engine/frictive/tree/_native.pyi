@@ -6,9 +6,9 @@ class Tree:
     tokens: np.ndarray
     depths: np.ndarray
     nodes: np.ndarray
-    run_offsets: np.ndarray
+    cu_seqlens_q: np.ndarray
     paths: np.ndarray
-    path_offsets: np.ndarray
+    cu_seqlens_k: np.ndarray
 
 def build_tree(tokens: np.ndarray, offsets: np.ndarray) -> Tree: ...
 def pack(

@@ -25,37 +25,39 @@ KEPT_GATHER = {"flash": 3, "by_run": 6}  # flash attention costs little to repea
 
 
 @dataclass(frozen=True)
-class Runs:
+class TreeAttentionMetadata:
     """The tree as attention sees it. A run's nodes are the end of its path."""
 
     paths: Tensor  # the nodes of every path, end to end
-    run_offsets: Tensor  # int32 [runs + 1]
-    path_offsets: Tensor  # int32 [runs + 1]
-    run_lengths: list[int]
-    path_lengths: list[int]
+    cu_seqlens_q: Tensor  # int32 [runs + 1]
+    cu_seqlens_k: Tensor  # int32 [runs + 1]
+    query_lengths: list[int]
+    key_lengths: list[int]
     nodes: int  # in the whole tree
     # These are made by one layer and used by all.
     masks: dict[tuple, Tensor] = field(default_factory=dict)
-    _parts: dict[int, list["Runs"]] = field(default_factory=dict)
+    _parts: dict[int, list["TreeAttentionMetadata"]] = field(default_factory=dict)
 
     @cached_property
     def along_paths(self) -> RowGather:
         return RowGather(self.paths, self.nodes)
 
-    def parts(self, keys: int) -> list["Runs"]:
+    def parts(self, keys: int) -> list["TreeAttentionMetadata"]:
         """Consecutive runs, with paths of up to this many nodes in all."""
         if keys not in self._parts:
             self._parts[keys] = list(self._split(keys))
         return self._parts[keys]
 
-    def _split(self, keys: int) -> Iterator["Runs"]:
-        ends, first = [0, *accumulate(self.path_lengths)], 0
-        while first < len(self.run_lengths):
+    def _split(self, keys: int) -> Iterator["TreeAttentionMetadata"]:
+        ends, first = [0, *accumulate(self.key_lengths)], 0
+        while first < len(self.query_lengths):
             last = max(first + 1, bisect_right(ends, ends[first] + keys) - 1)
-            run_offsets, path_offsets = (x[first : last + 1] - x[first] for x in (self.run_offsets, self.path_offsets))
-            lengths = self.run_lengths[first:last], self.path_lengths[first:last]
-            yield Runs(
-                self.paths[ends[first] : ends[last]], run_offsets, path_offsets, *lengths, self.nodes, self.masks
+            cu_seqlens_q, cu_seqlens_k = (
+                x[first : last + 1] - x[first] for x in (self.cu_seqlens_q, self.cu_seqlens_k)
+            )
+            lengths = self.query_lengths[first:last], self.key_lengths[first:last]
+            yield TreeAttentionMetadata(
+                self.paths[ends[first] : ends[last]], cu_seqlens_q, cu_seqlens_k, *lengths, self.nodes, self.masks
             )
             first = last
 
@@ -70,31 +72,39 @@ class Attention:
     dropout: float = 0.0
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> Tensor:
     """[nodes, heads, D], [nodes, kv heads, D], [nodes, kv heads, Dv] -> [nodes, heads, Dv]"""
     if torch.is_autocast_enabled(query.device.type):  # norms and RoPE leave queries and keys in fp32
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if suits(query, key, value, runs.nodes) and not (attention.softcap or attention.dropout):
-        tree = (runs.paths, runs.path_offsets, runs.run_offsets)
+    if suits(query, key, value, metadata.nodes) and not (attention.softcap or attention.dropout):
+        tree = (metadata.paths, metadata.cu_seqlens_k, metadata.cu_seqlens_q)
         return cpu_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
     backend = flash if _suits_flash(query, value, attention) else by_run
 
-    def along_paths(runs: Runs, query: Tensor, *pair: Tensor) -> Tensor:
-        key, value = (runs.along_paths(x.flatten(1)).unflatten(1, x.shape[1:]) for x in pair)
-        return backend(query, key, value, runs, attention)
+    def along_paths(metadata: TreeAttentionMetadata, query: Tensor, *pair: Tensor) -> Tensor:
+        key, value = (metadata.along_paths(x.flatten(1)).unflatten(1, x.shape[1:]) for x in pair)
+        return backend(query, key, value, metadata, attention)
 
     allowed = KEPT_GATHER[backend.__name__] * query.numel() // ((key.numel() + value.numel()) // len(key))
-    if len(runs.paths) <= allowed:
-        return along_paths(runs, query, key, value)
-    parts = runs.parts(allowed)
-    pieces = zip(parts, query.split([sum(part.run_lengths) for part in parts]), strict=True)
+    if len(metadata.paths) <= allowed:
+        return along_paths(metadata, query, key, value)
+    parts = metadata.parts(allowed)
+    pieces = zip(parts, query.split([sum(part.query_lengths) for part in parts]), strict=True)
     again = partial(checkpoint, along_paths, use_reentrant=False, preserve_rng_state=attention.dropout > 0)
     return torch.cat([again(part, queries, key, value) for part, queries in pieces])
 
 
-def flash(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+def flash(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> Tensor:
     """One variable-length call. Flash attention aligns its causal mask to the bottom right, as runs need."""
-    problem = (query, key, value, runs.run_offsets, runs.path_offsets, max(runs.run_lengths), max(runs.path_lengths))
+    problem = (
+        query,
+        key,
+        value,
+        metadata.cu_seqlens_q,
+        metadata.cu_seqlens_k,
+        max(metadata.query_lengths),
+        max(metadata.key_lengths),
+    )
     window = (-1 if attention.window is None else attention.window - 1, 0)
     if FLASH_ATTN:
         from flash_attn import flash_attn_varlen_func
@@ -128,10 +138,13 @@ def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
     )
 
 
-def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+def by_run(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> Tensor:
     """Dense attention, one run at a time: for whatever neither kernel takes."""
     pieces = zip(
-        query.split(runs.run_lengths), key.split(runs.path_lengths), value.split(runs.path_lengths), strict=True
+        query.split(metadata.query_lengths),
+        key.split(metadata.key_lengths),
+        value.split(metadata.key_lengths),
+        strict=True,
     )
     outputs = []
     for queries, keys, values in pieces:
@@ -140,21 +153,21 @@ def by_run(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Att
         for block in queries.split(QUERY_BLOCK, dim=2):
             end += block.shape[2]
             seen_keys, seen_values = (x if end == x.shape[2] else x[:, :, :end] for x in (keys, values))
-            outputs.append(_dense(block, seen_keys, seen_values, runs, attention)[0].transpose(0, 1))
+            outputs.append(_dense(block, seen_keys, seen_values, metadata, attention)[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
-def _dense(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
+def _dense(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> Tensor:
     """The queries stand at the last of the keys."""
     queries, (_, kv_heads, keys, _) = query.shape[2], key.shape
     kind = (attention.window, query.dtype)
-    if kind not in runs.masks or runs.masks[kind].shape[1] < keys:  # every block's mask is a corner of this one
+    if kind not in metadata.masks or metadata.masks[kind].shape[1] < keys:  # every block's mask is a corner of this one
         width = 2 ** keys.bit_length()
         places = torch.arange(width, device=key.device)
         distance = torch.arange(width - QUERY_BLOCK, width, device=key.device)[:, None] - places
         hidden = (distance < 0) | (distance >= (attention.window or width))
-        runs.masks[kind] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    mask = runs.masks[kind][-queries:, -keys:]
+        metadata.masks[kind] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    mask = metadata.masks[kind][-queries:, -keys:]
     mask = mask.clone() if mask.is_cuda else mask  # CUDA's kernels need it aligned
     # A group's heads become the batch, since CUDA's memory-efficient kernel takes a mask or grouped heads, not both.
     query = query[0].unflatten(0, (kv_heads, -1)).transpose(0, 1)

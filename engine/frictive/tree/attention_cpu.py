@@ -16,12 +16,12 @@ MOST_SHARES = 8  # copies of the keys' and values' gradients, which let more thr
 
 @operator("cpu_attention")
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, paths: Tensor, path_offsets: Tensor, run_offsets: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, paths: Tensor, cu_seqlens_k: Tensor, cu_seqlens_q: Tensor,
     window: int, scale: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """[nodes, heads, D], twice [nodes, kv heads, D] -> [nodes, heads, D] and the log-sum-exp [nodes, heads, 1]"""
     outputs = _outputs(query)
-    heads, tree = _arrays(query, key, value, *outputs), _arrays(paths, path_offsets, run_offsets)
+    heads, tree = _arrays(query, key, value, *outputs), _arrays(paths, cu_seqlens_k, cu_seqlens_q)
     _native.attend(heads, tree, window, scale, torch.get_num_threads())
     return outputs
 

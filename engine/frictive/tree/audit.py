@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frictive.tree.attention import Attention, Runs, attend
+from frictive.tree.attention import Attention, TreeAttentionMetadata, attend
 from frictive_kernels.head import head_logprobs
 
 
-def audited_attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attention: Attention) -> Tensor:
-    output = attend(query, key, value, runs, attention)
+def audited_attend(
+    query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention
+) -> Tensor:
+    output = attend(query, key, value, metadata, attention)
     visible = torch.zeros(len(key), len(key), dtype=torch.bool, device=key.device)
-    for path in runs.paths.split(runs.path_lengths):
+    for path in metadata.paths.split(metadata.key_lengths):
         depths = torch.arange(len(path), device=key.device)
         behind = depths[:, None] - depths
         visible[path[:, None], path] = (behind >= 0) & (behind < (attention.window or len(path)))
@@ -27,10 +29,10 @@ def audited_attend(query: Tensor, key: Tensor, value: Tensor, runs: Runs, attent
     return output
 
 
-def audited_head_logprobs(hidden: Tensor, weight: Tensor, words: Tensor, rows: Tensor, **head: Any) -> Any:
-    logprobs, entropy = head_logprobs(hidden, weight, words, rows, **head)
+def audited_head_logprobs(hidden: Tensor, weight: Tensor, target_ids: Tensor, hidden_index: Tensor, **head: Any) -> Any:
+    logprobs, entropy = head_logprobs(hidden, weight, target_ids, hidden_index, **head)
     logits = torch.nn.functional.linear(hidden, weight, head["bias"]).float() * head["scale"]
-    expected = (_capped(logits, head["softcap"]) / head["temperature"]).log_softmax(-1)[rows, words]
+    expected = (_capped(logits, head["softcap"]) / head["temperature"]).log_softmax(-1)[hidden_index, target_ids]
     _compare("fused head", logprobs, expected)
     return logprobs, entropy
 

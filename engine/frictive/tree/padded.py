@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from frictive.data.example import Sequence
-from frictive.tree.batch import lay_out, on_device
+from frictive.data.example import TokenSequence
+from frictive.tree.batch import collate, on_device
 from frictive.tree.interface import CHANGING_A_MODEL
 from frictive.tree.probe import depends_on_length, has_foreign_head, probe
-from frictive.tree.scoring import Scorer, head_of, is_reward_model, language_model
+from frictive.tree.scoring import ModelScorer, head_of, is_reward_model, language_model
 from frictive_kernels.logprobs import UNSCORED
 
-_probed: WeakKeyDictionary[nn.Module, dict[tuple, Scorer]] = WeakKeyDictionary()
+_probed: WeakKeyDictionary[nn.Module, dict[tuple, ModelScorer]] = WeakKeyDictionary()
 
 
 def tree_logprobs(
@@ -45,7 +45,7 @@ def tree_logprobs(
         real = real & (scored[:, ::-1].cumsum(1)[:, ::-1] > 0)
     sequences = [_sequence(row[kept], mask[kept]) for row, mask, kept in zip(tokens, scored, real, strict=True)]
     scorer = replace(scorer, temperature=temperature, entropy=entropy)
-    passes = lay_out(sequences, scorer.layout, input_ids.device)
+    passes = collate(sequences, scorer.layout, input_ids.device)
     with CHANGING_A_MODEL:
         results = scorer(model, passes)
     places = on_device(np.flatnonzero(scored), input_ids.device)
@@ -68,18 +68,18 @@ def _checked(
     scored = real & (wanted != UNSCORED) & (real.cumsum(1) > 1)
     if (wanted != tokens)[scored].any():
         raise ValueError(f"each label must be {UNSCORED} or the input id at the same place; do not shift them")
-    vocabulary = model.config.get_text_config().vocab_size
-    if len(wrong := tokens[real & ((tokens < 0) | (tokens >= vocabulary))]):
-        raise IndexError(f"input_ids must be from 0 to {vocabulary - 1}, but one is {wrong[0]}")
+    vocab_size = model.config.get_text_config().vocab_size
+    if len(wrong := tokens[real & ((tokens < 0) | (tokens >= vocab_size))]):
+        raise IndexError(f"input_ids must be from 0 to {vocab_size - 1}, but one is {wrong[0]}")
     return tokens.astype(np.int32), real, scored
 
 
-def _sequence(tokens: np.ndarray, scored: np.ndarray) -> Sequence:
+def _sequence(tokens: np.ndarray, scored: np.ndarray) -> TokenSequence:
     """A row with nothing to score still gives the model a token, since sharded ranks wait for each other's calls."""
-    return Sequence(tokens, scored) if scored.any() else Sequence(np.zeros(2, np.int32), np.zeros(2, bool))
+    return TokenSequence(tokens, scored) if scored.any() else TokenSequence(np.zeros(2, np.int32), np.zeros(2, bool))
 
 
-def _scorer(model: nn.Module, longest: int, device: torch.device) -> Scorer:
+def _scorer(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     inner = language_model(model)
     known = _probed.setdefault(inner, {})
     case = (_what_the_probe_saw(model), depends_on_length(inner.config.get_text_config(), longest))

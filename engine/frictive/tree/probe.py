@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from frictive.data.example import Sequence
+from frictive.data.example import TokenSequence
 from frictive.errors import UserError
-from frictive.tree.batch import Layout, lay_out
+from frictive.tree.batch import Layout, collate
 from frictive.tree.interface import CannotShare, replaced
-from frictive.tree.scoring import Head, Scorer, head_of, is_reward_model, language_model
+from frictive.tree.scoring import Head, ModelScorer, head_of, is_reward_model, language_model
 
 # The mean difference in log-probability that rounding can explain.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
@@ -25,7 +25,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
 LEAVE_LOGITS_ALONE = ("deepspeed.", "torch.distributed.", "accelerate.", "frictive.")
 
 
-def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
+def probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     """The scorer for sequences of up to `longest` tokens. `model` may be wrapped."""
     with torch.no_grad(), ExitStack() as stack:
         for module in model.modules():  # no dropout
@@ -34,16 +34,16 @@ def probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
 
 
 @torch.no_grad()
-def objection_to_change(model: nn.Module, scorer: Scorer, device: torch.device, change: Callable[[], None]) -> str:
+def objection_to_change(model: nn.Module, scorer: ModelScorer, device: torch.device, change: Callable[[], None]) -> str:
     """Calls `change`, which alters the model, and says how if that moved its answer by more than rounding."""
     inner = language_model(model)
-    passes = lay_out(_forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device)
+    passes = collate(_forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device)
     before, tolerance = _with_tolerance(inner, lambda: scorer(model, passes)[0])
     change()
     return _moved(scorer(model, passes)[0], before, tolerance)
 
 
-def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
+def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     inner = language_model(model)
     config, head = inner.config.get_text_config(), _read_head(model, device)
     sequences = _forking_sequences(config, is_reward_model(inner))
@@ -52,25 +52,25 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> Scorer:
     )
 
     def objection(layout: Layout) -> str:
-        passes = lay_out(sequences, layout, device)
+        passes = collate(sequences, layout, device)
         try:
-            why = _moved(Scorer(layout, head)(model, passes)[0], plain, tolerance)
+            why = _moved(ModelScorer(layout, head)(model, passes)[0], plain, tolerance)
         except CannotShare as reason:
             return str(reason)
         if why:
-            Scorer(layout, head, audited=True)(model, passes)  # raises if the fault is ours
+            ModelScorer(layout, head, audited=True)(model, passes)  # raises if the fault is ours
         return why
 
     if why := depends_on_length(config, longest):
-        return Scorer("alone", head, why)
+        return ModelScorer("alone", head, why)
     why = _mixes_outside_attention(inner) or objection("tree") or _counts_otherwise(model, sequences[0].tokens, device)
     if not why:
-        return Scorer("tree", head)
+        return ModelScorer("tree", head)
     if not objection("padded"):
-        return Scorer("padded", head, why)
+        return ModelScorer("padded", head, why)
     if is_reward_model(inner) or (_plain(model, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
         raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
-    return Scorer("alone", None if objection("alone") else head, why)
+    return ModelScorer("alone", None if objection("alone") else head, why)
 
 
 def _with_tolerance(inner: Any, score: Callable[[], Tensor]) -> tuple[Tensor, float]:
@@ -145,12 +145,12 @@ def _rope_switches(config: Any, longest: int) -> bool:
     return False
 
 
-def _forking_sequences(config: Any, last_only: bool) -> list[Sequence]:
+def _forking_sequences(config: Any, last_only: bool) -> list[TokenSequence]:
     """Unequal lengths, two roots and a fork within a fork."""
     words = [word for word in range(min(config.vocab_size // 2, 5000)) if word != getattr(config, "pad_token_id", None)]
     trunk, left, right, twig, other = np.random.default_rng(0).choice(words, size=(5, 6)).astype(np.int32)
     paths = map(np.concatenate, [(trunk, left), (trunk, right, other), (trunk, right[:3], twig), (other,)])
-    return [Sequence(path, np.arange(len(path)) >= (len(path) - 1 if last_only else 1)) for path in paths]
+    return [TokenSequence(path, np.arange(len(path)) >= (len(path) - 1 if last_only else 1)) for path in paths]
 
 
 def has_foreign_head(model: nn.Module) -> bool:

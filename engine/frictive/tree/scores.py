@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from frictive.data.example import Example, Sequence
+from frictive.data.example import Example, TokenSequence
 from frictive.errors import UserError
 from frictive.tree.batch import on_device
 from frictive_kernels.objectives import Pair
@@ -73,7 +73,7 @@ class Scores:
         return segments.view(-1, len(self.names), 2)[:, self.names.index(name)]
 
 
-def sequences_of(examples: list[Example]) -> list[Sequence]:
+def sequences_of(examples: list[Example]) -> list[TokenSequence]:
     return [sequence for example in examples for sequence in example.sequences.values()]
 
 

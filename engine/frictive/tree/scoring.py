@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
-from frictive.tree.batch import Layout, Pass
+from frictive.tree.batch import Layout, PackedBatch
 from frictive.tree.interface import CHECKPOINTERS, replaced, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
@@ -28,7 +28,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class ModelScorer:
     """How one model is scored. `frictive.tree.probe` finds that out."""
 
     layout: Layout
@@ -39,65 +39,71 @@ class Scorer:
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
 
-    def __call__(self, model: nn.Module, passes: list[Pass]) -> Columns:
+    def __call__(self, model: nn.Module, passes: list[PackedBatch]) -> Columns:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
         """
-        parts = ([column[one.order] for column in self._score(model, one)] for one in passes)
+        parts = ([column[one.sequence_order] for column in self._score(model, one)] for one in passes)
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
-    def _score(self, model: nn.Module, one: Pass) -> Columns:
+    def _score(self, model: nn.Module, one: PackedBatch) -> Columns:
         if not self.values:
             return self._logprobs(model, one)
         inner, values = language_model(model), []
 
         def estimate(_: nn.Module, hidden: tuple[Tensor]) -> None:
-            values.append(_take(inner.value_head(hidden[0].flatten(0, 1)[one.places]).flatten(), one.rows))
+            values.append(
+                _take(inner.value_head(hidden[0].flatten(0, 1)[one.logits_to_keep]).flatten(), one.hidden_index)
+            )
 
         with head_of(inner).register_forward_pre_hook(estimate):
             return *self._logprobs(model, one), *values
 
-    def _logprobs(self, model: nn.Module, one: Pass) -> Columns:
+    def _logprobs(self, model: nn.Module, one: PackedBatch) -> Columns:
         inner = language_model(model)
         linear, head = head_of(inner), self.head
         inputs: dict[str, Any] = {"input_ids": one.input_ids, "attention_mask": one.attention_mask, "use_cache": False}
-        if one.runs is not None:
+        if one.metadata is not None:
             inputs |= {
                 "position_ids": one.depths,
-                "attend": partial(audited_attend if self.audited else attend, runs=one.runs),
+                "attend": partial(audited_attend if self.audited else attend, metadata=one.metadata),
             }
 
         def fused(hidden: Tensor) -> Columns:
             assert head
             logprobs, entropy = (audited_head_logprobs if self.audited else head_logprobs)(
-                hidden.flatten(0, 1).index_select(0, one.places),
+                hidden.flatten(0, 1).index_select(0, one.logits_to_keep),
                 linear.weight,
-                one.words,
-                one.rows,
+                one.target_ids,
+                one.hidden_index,
                 bias=linear.bias,
                 scale=head.scale,
                 softcap=head.softcap,
                 temperature=self.temperature,
                 entropy=self.entropy,
             )
-            return (logprobs, _take(entropy, one.rows)) if self.entropy else (logprobs,)
+            return (logprobs, _take(entropy, one.hidden_index)) if self.entropy else (logprobs,)
 
         with ExitStack() as stack:
-            if one.runs is not None:
+            if one.metadata is not None:
                 stack.enter_context(tree_attention(inner))
                 if mlp := _last_mlp(inner):
-                    stack.enter_context(replaced(mlp, "forward", partial(_on_places, mlp.forward, one.places)))
+                    stack.enter_context(replaced(mlp, "forward", partial(_on_places, mlp.forward, one.logits_to_keep)))
             if is_reward_model(inner):
                 reward = linear.forward
-                return _through_head(model, inputs, lambda x: (_take(reward(x).flatten()[one.places], one.rows),))
+                return _through_head(
+                    model, inputs, lambda x: (_take(reward(x).flatten()[one.logits_to_keep], one.hidden_index),)
+                )
             if head:
                 return _through_head(model, inputs, fused)
-            logits = model(**inputs).logits.flatten(0, 1)[one.places].float() / self.temperature
-        logprobs = logits.log_softmax(-1)[one.rows, one.words]
+            logits = model(**inputs).logits.flatten(0, 1)[one.logits_to_keep].float() / self.temperature
+        logprobs = logits.log_softmax(-1)[one.hidden_index, one.target_ids]
         return (
-            (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.rows)) if self.entropy else (logprobs,)
+            (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.hidden_index))
+            if self.entropy
+            else (logprobs,)
         )
 
 
@@ -130,14 +136,14 @@ def _last_mlp(inner: Any) -> Any:
     return mlp if hasattr(mlp := getattr(layers[-1], "mlp", None), "down_proj") else None
 
 
-def _on_places(forward: Callable[[Tensor], Tensor], places: Tensor, hidden: Tensor) -> Tensor:
+def _on_places(forward: Callable[[Tensor], Tensor], logits_to_keep: Tensor, hidden: Tensor) -> Tensor:
     """[1, nodes, H] -> [1, nodes, H], with zeros elsewhere."""
-    outputs = forward(hidden.index_select(1, places))
-    return outputs.new_zeros(hidden.shape).index_copy(1, places, outputs)
+    outputs = forward(hidden.index_select(1, logits_to_keep))
+    return outputs.new_zeros(hidden.shape).index_copy(1, logits_to_keep, outputs)
 
 
-def _take(values: Tensor, rows: Tensor) -> Tensor:
-    return gather_rows(values.float()[:, None], rows)[:, 0]
+def _take(values: Tensor, hidden_index: Tensor) -> Tensor:
+    return gather_rows(values.float()[:, None], hidden_index)[:, 0]
 
 
 def _through_head(model: nn.Module, inputs: dict[str, Any], forward: Callable[[Tensor], Columns]) -> Columns:

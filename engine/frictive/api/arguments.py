@@ -1,0 +1,73 @@
+"""From a Python caller's keywords to the values that the same flags would give."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from frictive.data.reading.sources import as_sources
+from frictive.errors import UserError
+from frictive.methods import Online
+from frictive.options import Sources, field_types, nearest, takes_several
+from frictive.rollout.rewards.parsing import as_specifications
+
+T = TypeVar("T")
+
+
+def split_settings(settings: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
+    """For each dataclass, the settings that are its fields, converted to their types."""
+    known = [name for owner in classes for name in field_types(owner)]
+    if unknown := [name for name in settings if name not in known]:
+        raise UserError(f"{classes[0].__name__} has no setting {unknown[0]!r}.{nearest(unknown[0], known)}")
+    return [
+        {name: _convert(owner, name, value) for name, value in settings.items() if name in field_types(owner)}
+        for owner in classes
+    ]
+
+
+def instantiate(owner: type[T], settings: Mapping[str, Any]) -> T:
+    for field in fields(owner):  # type: ignore[arg-type]
+        if field.init and field.default is MISSING and field.default_factory is MISSING and field.name not in settings:
+            raise UserError(f"{owner.__name__} needs the setting {field.name!r}.")
+    return owner(**settings)
+
+
+def changed_fields(instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass that were not left at their defaults."""
+    values = {field: getattr(instance, field.name) for field in fields(instance) if field.init}
+    return {field.name: value for field, value in values.items() if value is not field.default}
+
+
+def _convert(owner: type, name: str, value: Any) -> Any:
+    hint = field_types(owner)[name]
+    if hint == Sources or (hint == Sources | None and value is not None):
+        return as_sources(name, value)
+    if name == "reward" and issubclass(owner, Online):
+        return as_specifications(value)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if takes_several(hint) and isinstance(value, str):
+        value = (value,)
+    elif name == "columns" and isinstance(value, Mapping):
+        value = tuple(f"{ours}={theirs}" for ours, theirs in value.items())
+    elif name == "request" and isinstance(value, Mapping):
+        return json.dumps(dict(value), default=str)
+    return _validate(name, value, hint)
+
+
+def _validate(name: str, value: Any, hint: Any) -> Any:
+    """A list becomes a tuple, 1 becomes 1.0 and text becomes a path. Neither text nor True becomes a number."""
+    shown = type(value).__name__ if name in ("request", "endpoint", "vllm") else f"{value!r:.60}"  # may be secret
+    try:
+        adapter = TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))
+        (converted,) = adapter.validate_python((value,))
+    except ValidationError as error:
+        raise UserError(f"{name} cannot be {shown}. {error.errors()[0]['msg']}.") from None
+    if isinstance(value, str | bool) and isinstance(converted, int | float) and type(converted) is not type(value):
+        raise UserError(f"{name} takes a value of type {type(converted).__name__}, not {shown}.")
+    if isinstance(value, set | frozenset) and isinstance(converted, tuple):
+        raise UserError(f"{name} takes a list. A set's order changes from one process to the next.")
+    return converted

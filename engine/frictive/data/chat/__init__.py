@@ -1,0 +1,1 @@
+"""Messages and chat templates, turned into tokens."""

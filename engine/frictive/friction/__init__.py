@@ -1,1 +1,0 @@
-"""Friction agents: their data, the FPO methods, and their evaluations."""

@@ -1,0 +1,96 @@
+"""The flags that say how models are reached."""
+
+import json
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from frictive.data.reading.files import unique_keys
+from frictive.errors import UserError
+from frictive.inference.cache import AnswerCache
+from frictive.inference.teacher import Teacher
+from frictive.options import Checked, NonNegativeInt, PositiveFloat, PositiveInt, default_cache
+from frictive.servers.addresses import Address
+
+KEY_VARIABLE = "FRICTIVE_API_KEY"
+REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is reached, and leave its answers alone
+
+
+@dataclass(frozen=True)
+class Serving(Checked):
+    endpoint: str | None = None
+    """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
+    concurrency: PositiveInt = 8
+    """Calls to a server at once."""
+    timeout: PositiveFloat = 120.0
+    """Seconds for one call to a server, which is then tried again."""
+    thinking_tokens: NonNegativeInt = 0
+    """Added to each call's limit, on the --endpoint, for a model that reasons first."""
+    request: str = "{}"
+    """A JSON object of further fields for each call to the --endpoint. A null takes one of ours out."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.extra  # noqa: B018, to refuse it early
+        if self.endpoint:
+            Address.parse(self.endpoint, KEY_VARIABLE)
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        try:
+            return {**json.loads(self.request, object_pairs_hook=unique_keys)}
+        except (ValueError, TypeError):
+            raise UserError("""--request takes a JSON object with each key once, such as '{"top_p": 0.9}'.""") from None
+
+    def access(self, cache_dir: Path) -> "Access":
+        return Access(cache_dir=cache_dir, **{field.name: getattr(self, field.name) for field in fields(Serving)})
+
+
+@dataclass(frozen=True)
+class Access(Serving):
+    cache_dir: Path | None = None
+    """Where every answer is kept, so that none is asked for twice. By default, ~/.cache/frictive."""
+    precision: Literal["bf16", "fp16", "fp32"] | None = None
+    """Of local models. By default, bf16 on a GPU and fp32 on a CPU."""
+
+    def teacher(self, name: str | None, flag: str = "--model", *, is_under_test: bool = False) -> Teacher:
+        """The model that `--endpoint` applies to."""
+        if not name and not self.endpoint:
+            raise UserError(f"Name a local model with {flag}, or a server with --endpoint.")
+        return self._served(name, self.endpoint, KEY_VARIABLE, is_under_test) if self.endpoint else self._local(name)
+
+    def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL", *, may_think: bool = False) -> Teacher:
+        """A model under test. Its server may be another party's, so it has a key of its own and none of our extras."""
+        if not endpoint:
+            return self._local(name, may_think)
+        plain = replace(self, thinking_tokens=0, request="{}")
+        return plain._served(name, endpoint, f"FRICTIVE_{role}_API_KEY", is_under_test=True)
+
+    def rater(self, name: str) -> Teacher:
+        from frictive.models.source import Source
+
+        Source.find(name).require_reward_model()
+        return self._local(name)
+
+    def digests(self, name: str | None) -> dict[str, str]:
+        """Of the files that `teacher(name)` answers by, and that its fingerprint may leave out."""
+        from frictive.models.source import Source
+        from frictive.trainer.storage.digests import tokenizer_digests
+
+        return {} if self.endpoint else tokenizer_digests(Source.find(str(name)))
+
+    def _local(self, name: str | None, may_think: bool = False) -> Teacher:
+        from frictive.inference.local import Local
+
+        cache = AnswerCache(self.cache_dir or default_cache())
+        local = Local(str(name), self.precision, may_think=may_think)
+        return Teacher(str(name), local.fingerprint, local, cache, is_local=True)
+
+    def _served(self, name: str | None, url: str, key_variable: str, is_under_test: bool) -> Teacher:
+        """A model under test often gets new weights under its old name, so no later command reuses its answers."""
+        from frictive.inference.endpoint import Endpoint
+
+        cache = AnswerCache(None if is_under_test else self.cache_dir or default_cache())
+        limits: dict[str, Any] = {name: getattr(self, name) for name in ("concurrency", "timeout", "thinking_tokens")}
+        server = Endpoint(url, name, key_variable, extra=self.extra, **limits)
+        return Teacher(server.model, server.model, server, cache)

@@ -1,0 +1,135 @@
+"""A model behind an OpenAI-compatible server."""
+
+import json
+import re
+from typing import Any
+
+from frictive.data.chat.messages import Chat
+from frictive.errors import UserError
+from frictive.inference.choices import chosen, weighed
+from frictive.inference.replies import AT_LIMIT, ENDED, ChatCompletion, Choice
+from frictive.inference.requests import (
+    CUT_OFF,
+    EMPTY,
+    NO_OPTION,
+    REFUSED,
+    THINKING,
+    TOO_LONG,
+    Answer,
+    Choose,
+    Keep,
+    Request,
+    Write,
+    written,
+)
+from frictive.rollout.rewards.reasoning import CLOSE, reopened
+from frictive.servers.addresses import Address
+from frictive.servers.client import Server, ServerError
+
+ABORTED, GARBLED, HOLDS_KEY = "aborted by the server", "not valid text", "repeats the key"
+SURROGATE = re.compile("[\ud800-\udfff]")  # half a pair, which no file can hold
+CHOICE_TOKENS = 24
+OVER_CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|prompt is too long", re.I)
+FILTERED = re.compile(r"content_(filter|policy)|invalid_prompt")
+
+
+class Endpoint:
+    def __init__(
+        self,
+        url: str,
+        model: str | None,
+        key_variable: str,
+        *,
+        concurrency: int,
+        timeout: float,
+        thinking_tokens: int,
+        extra: dict[str, Any],
+    ) -> None:
+        """`extra` is added to each request, and a null in it takes one of our fields out."""
+        address = Address.parse(url, key_variable)
+        self._server = Server(address, key_variable, timeout, private=extra)
+        self._concurrency, self._thinking_tokens, self._extra = concurrency, thinking_tokens, extra
+        # OpenAI's reasoning models refuse the older name, and Ollama and others ignore the newer.
+        self._limit = "max_completion_tokens" if address.is_openai else "max_tokens"
+        self.model = model or self._only_model()
+        self._identity = json.dumps([address.url, self.model, thinking_tokens, extra], sort_keys=True)
+
+    def identity(self, request: Request) -> str:
+        return self._identity
+
+    def is_lasting(self, answer: Answer) -> bool:
+        """An answer with no text may be the server's accident. A refusal, or text that is cut off, is the model's."""
+        is_sound = not (SURROGATE.search(answer.text) or self._server.quotes_credentials(answer.text))
+        return answer.fault == REFUSED or (bool(answer.text) and is_sound and CLOSE not in answer.text)
+
+    def load(self) -> None:
+        pass
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        """After a failure or an interrupt, calls under way are still finished and kept."""
+        self._server.each(lambda index: keep({index: self._answer(requests[index])}), len(requests), self._concurrency)
+
+    def _answer(self, request: Request) -> Answer:
+        """A model that talks where it should choose is asked once more."""
+        answer = self._call(request)
+        if not (isinstance(request, Choose) and answer.fault in (CUT_OFF, NO_OPTION) and answer.text):
+            return answer
+        again = f"Which one of {', '.join(request.options)} do you pick? Reply in the form `Answer: X`."
+        turns = [
+            *request.chat.messages,
+            {"role": "assistant", "content": answer.text},
+            {"role": "user", "content": again},
+        ]
+        return self._call(Choose(Chat(turns), request.options))
+
+    def _call(self, request: Request) -> Answer:
+        body: dict[str, Any] = {self._limit: CHOICE_TOKENS, "temperature": 0}
+        body |= {} if self._thinking_tokens else {"logprobs": True, "top_logprobs": 10}  # reasoning models refuse it
+        if isinstance(request, Write):
+            body = {self._limit: request.max_tokens, "temperature": request.temperature}
+            body |= {"seed": request.seed % 2**31} if request.temperature else {}
+        body[self._limit] += self._thinking_tokens
+        body = {name: value for name, value in (body | self._extra).items() if value is not None}
+        try:
+            asked = {"model": self.model, "messages": request.chat.messages}
+            reply = self._server.ask("/chat/completions", asked | body, ChatCompletion)
+        except ServerError as error:
+            if OVER_CONTEXT.search(error.rejection):
+                return Answer(fault=TOO_LONG)
+            if FILTERED.search(error.rejection):
+                return Answer(fault=REFUSED)
+            raise self._failure(error) from None
+        return self._read(reply.choices[0], request)
+
+    def _read(self, choice: Choice, request: Request) -> Answer:
+        text, reason = reopened(choice.message.text), (choice.finish_reason or "").lower()
+        if choice.message.is_refusal or reason == "content_filter":
+            return Answer(fault=REFUSED)
+        if reason not in (*ENDED, *AT_LIMIT):
+            return Answer(fault=ABORTED)
+        if SURROGATE.search(text):
+            return Answer(fault=GARBLED)
+        if self._server.quotes_credentials(text):
+            return Answer(fault=HOLDS_KEY)
+        ended = reason in ENDED
+        if not isinstance(request, Choose):
+            return written(text, ended=ended)
+        answer = chosen(THINKING.sub("", text), request.options, ended=ended)
+        if ended and not answer.text:
+            return Answer(fault=EMPTY)
+        if answer.fault or self._thinking_tokens or THINKING.match(text) or not choice.logprobs:
+            return answer
+        return weighed(answer, request.options, choice.logprobs.content)
+
+    def _only_model(self) -> str:
+        try:
+            names = self._server.models()
+        except ServerError as error:
+            raise self._failure(error) from None
+        if len(names) != 1:
+            listed = ", ".join(names)
+            raise UserError(f"Name one of the {len(names)} models that {self._server.url} serves: {listed:.300}")
+        return names[0]
+
+    def _failure(self, error: ServerError) -> UserError:
+        return UserError(f"{self._server.url} failed: {error} Run the same command again to go on.")

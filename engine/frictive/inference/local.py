@@ -1,0 +1,201 @@
+"""A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
+
+import gc
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from transformers import GenerationConfig
+
+from frictive import distributed
+from frictive.data.chat.messages import Chat
+from frictive.data.chat.stops import configured_stops
+from frictive.data.chat.tokens import common_prefix
+from frictive.data.chunks import chunks
+from frictive.data.example import TokenSequence
+from frictive.data.forms import ChatReplies, said
+from frictive.errors import UnusableRow, UserError
+from frictive.inference.requests import NO_THINKING, TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
+from frictive.models import loading
+from frictive.models.layers import cpu
+from frictive.models.source import Source
+from frictive.rollout.rewards import reasoning
+from frictive.rollout.sampler import Sampling, end_tokens, sample
+from frictive.tree.batch import collate, pack
+from frictive.tree.probe import probe
+from frictive.tree.scoring import ModelScorer
+
+MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
+WRITTEN_AT_ONCE = {"cpu": 32, "cuda": 128}
+LONGEST = 32_768  # tokens in a prompt and its answer
+# Fields of a generation config that leave the answers alone.
+INERT = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
+AT_LEAST = 4  # tokens before a `stop`, since a model that has not learnt the form may stop at once
+
+
+class Local:
+    """A prompt that the model has no room for is a fault. If it `shortens`, the oldest dialogue goes instead.
+
+    Thinking is switched off where the chat template allows. One that `may_think` gets the template's default prompt,
+    which is the one that training gives it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        precision: str | None = None,
+        *,
+        max_length: int | None = None,
+        shortens: bool = False,
+        may_think: bool = False,
+    ) -> None:
+        self.source, self._precision = Source.find(name), precision or distributed.usual_precision()
+        self.encoder = self.source.encoder(max_length if shortens else min(self.source.positions, LONGEST))
+        self._options_for_template = {} if may_think else NO_THINKING
+        self._limit = self.encoder.max_length
+        if not shortens:
+            self.encoder.max_length = 2**31
+
+    @cached_property
+    def fingerprint(self) -> str:
+        text = f"{self.encoder.tokenizer.chat_template}{self.encoder.tokenizer.backend_tokenizer.to_str()}"
+        return f"{self.source.fingerprint()} {xxhash.xxh3_64_hexdigest(text.encode())} {self._precision} {self._limit}"
+
+    def identity(self, request: Request) -> str:
+        return self.fingerprint + self._prompting + (self._generation if isinstance(request, Write) else "")
+
+    def is_lasting(self, answer: Answer) -> bool:
+        """The same request gives the same answer, silence included. Reasoning is no part of one."""
+        return answer.fault != TOO_LONG and reasoning.CLOSE not in answer.text
+
+    # These two hold only what the weights' config and the template do not imply, and are empty for most models.
+    # So the keys of release 0.3.0, which had neither, stay valid exactly where they said enough.
+
+    @cached_property
+    def _prompting(self) -> str:
+        tokenizer, config = self.encoder.tokenizer, self.source.config.get_text_config()
+        template, unusual = str(tokenizer.chat_template), {}
+        if not self._options_for_template and any(switch in template for switch in NO_THINKING):
+            unusual["thinking"] = "default"
+        for name, token in tokenizer.special_tokens_map.items():
+            is_implied = tokenizer.convert_tokens_to_ids(token) == getattr(config, f"{name}_id", None)
+            if name in template and not is_implied:
+                unusual[name] = token
+        return json.dumps(unusual, sort_keys=True) if unusual else ""
+
+    @cached_property
+    def _generation(self) -> str:
+        implied = GenerationConfig.from_model_config(self.source.config)
+        ours, theirs = (self.source.generation_config() or implied).to_dict(), implied.to_dict()
+        ours["eos_token_id"], theirs["eos_token_id"] = sorted(self.encoder.stops.ids), sorted(configured_stops(implied))
+        unusual = {name: value for name, value in ours.items() if value != theirs.get(name) and name not in INERT}
+        return json.dumps(unusual, sort_keys=True, default=str) if unusual else ""
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, ModelScorer]:
+        """Only once the cache has missed."""
+        gc.collect()  # an earlier model may be held by cycles alone
+        pad = self.encoder.pad if self.source.is_reward_model else None
+        model = loading.load(self.source, loading.DTYPES[self._precision], reward_pad=pad).requires_grad_(False)
+        cpu.tune(model)
+        return model, probe(model, self._limit, distributed.device())
+
+    def load(self) -> None:
+        self._loaded  # noqa: B018
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        if self.source.is_reward_model and not isinstance(requests[0], Rate):
+            raise UserError(f"{self.source.adapter or self.source.base} is a classifier, and cannot write or choose.")
+        writes: dict[Write, dict[int, np.ndarray]] = defaultdict(dict)  # by all that one batch must have in common
+        choices: dict[int, list[TokenSequence]] = {}
+        faults = {}
+        for index, request in enumerate(requests):
+            try:
+                if isinstance(request, Write):
+                    manner = replace(request, chat=None, seed=0, start="")  # type: ignore[arg-type]
+                    writes[manner][index] = self._opening(request.chat, request.start, request.max_tokens)
+                else:
+                    choices[index] = self._options(request) if isinstance(request, Choose) else self._rated(request)
+            except UnusableRow as reason:
+                faults[index] = Answer(fault=str(reason))
+        keep(faults)
+        for manner, prompts in writes.items():
+            order, size = (
+                sorted(prompts, key=lambda index: len(prompts[index])),
+                WRITTEN_AT_ONCE[distributed.device().type],
+            )
+            for batch in chunks(order, size):
+                seeds = [xxhash.xxh3_64_intdigest(prompts[i].tobytes(), requests[i].seed % 2**64) for i in batch]  # type: ignore[union-attr]
+                keep(dict(zip(batch, self._write([prompts[i] for i in batch], seeds, manner), strict=True)))
+        indices = list(choices)
+        for scored in self._score(list(choices.values())):
+            keep({indices[i]: _scored(requests[indices[i]], choices[indices[i]], sums) for i, sums in scored.items()})
+
+    def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
+        """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
+        if not groups:
+            return
+        (model, scorer), device = self._loaded, distributed.device()
+        for members in filter(None, pack(groups, scorer.layout, 1, MAX_TOKENS[device.type])):
+            sequences = [sequence for index in members for sequence in groups[index]]
+            with torch.no_grad():
+                values = scorer(model, collate(sequences, scorer.layout, device))[0].double().cpu().numpy()
+            if not np.isfinite(values).all():
+                raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
+            sums = np.add.reduceat(values, np.cumsum([0, *(one.scored_count for one in sequences[:-1])]))
+            yield dict(
+                zip(members, np.split(sums, np.cumsum([len(groups[i]) for i in members[:-1]], dtype=int)), strict=True)
+            )
+
+    def _opening(self, chat: Chat, start: str, room: int) -> np.ndarray:
+        tokens = self.encoder.opening(Chat(chat.messages, self._options_for_template | chat.options), start, room)
+        if len(tokens) + room > self._limit:
+            raise UnusableRow(TOO_LONG)
+        return tokens
+
+    def _options(self, request: Choose) -> list[TokenSequence]:
+        wholes = [self._opening(request.chat, request.start + option, 0) for option in request.options]
+        start = min(min(common_prefix(wholes[0], tokens), len(tokens) - 1) for tokens in wholes)
+        return [TokenSequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
+
+    def _rated(self, request: Rate) -> list[TokenSequence]:
+        sequence = self.encoder.rated(ChatReplies(request.chat, {"": said(request.reply)}))[""]
+        if len(sequence.tokens) > self._limit:
+            raise UnusableRow(TOO_LONG)
+        return [sequence]
+
+    def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
+        (model, scorer), tokenizer = self._loaded, self.encoder.tokenizer
+
+        def has_stopped(tokens: list[int]) -> bool:
+            near = manner.stop and re.search(manner.stop, tokenizer.decode(tokens[-len(manner.stop) - 1 :]))
+            return bool(near and re.search(manner.stop, tokenizer.decode(tokens).lstrip()))
+
+        ends, least = end_tokens(model, tokenizer), AT_LEAST if manner.stop else 0
+        sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)
+        budget = 8 * MAX_TOKENS[distributed.device().type], distributed.own_free_bytes() // 3
+        answers = []
+        for prompt, [completion] in zip(
+            prompts, sample(model, scorer.layout, prompts, seeds, sampling, *budget), strict=True
+        ):
+            text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
+            answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
+        return answers
+
+
+def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
+    """Where one option's tokens begin another's, as 1 begins 10, the longer one's probability is not the shorter's."""
+    if not isinstance(request, Choose):
+        return Answer(shares=(logprobs.item(),))
+    weights, spellings = np.exp(logprobs - logprobs.max()), [sequence.tokens.tobytes() for sequence in sequences]
+    for short in sorted(range(len(weights)), key=lambda index: -len(spellings[index])):
+        longer = [other != spellings[short] and other.startswith(spellings[short]) for other in spellings]
+        weights[short] = max(0, weights[short] - weights[longer].sum())
+    return Answer(request.options[weights.argmax()], tuple((weights / weights.sum()).tolist()))

@@ -1,0 +1,129 @@
+"""What a model can be asked, and what comes back."""
+
+import json
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from frictive.data.chat.dialects import REASONING, as_object, with_arguments
+from frictive.data.chat.messages import Chat
+from frictive.data.chat.reasoning import THINK
+
+THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
+NO_THINKING = {"enable_thinking": False}  # for a chat template
+END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
+CUT_OFF, EMPTY, REFUSED, TOO_LONG, NO_OPTION = "cut off", "empty", "refused", "prompt too long", "named no option"
+
+
+@dataclass(frozen=True)
+class Write:
+    chat: Chat
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+    # A local model's answer is what it writes between this text and this pattern, which keeps a small one to the task.
+    start: str = ""
+    stop: str = ""
+
+
+@dataclass(frozen=True)
+class Choose:
+    chat: Chat
+    options: tuple[str, ...]
+    start: str = ""
+
+
+@dataclass(frozen=True)
+class Rate:
+    """For a reward model. The answer's one share is the reward."""
+
+    chat: Chat
+    reply: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""  # for a choice, the likeliest option
+    shares: tuple[float, ...] = ()  # the options' probabilities; all on one from a server that gives none
+    fault: str = ""  # why it cannot be used
+
+
+Request = Write | Choose | Rate
+Keep = Callable[[dict[int, Answer]], None]
+
+
+class Backend(Protocol):
+    def identity(self, request: Request) -> str:
+        """All that decides the answer, beside the request."""
+
+    def is_lasting(self, answer: Answer) -> bool:
+        """Whether it is as good as asking again. No other answer is written to the cache, or taken from it."""
+
+    def load(self) -> None:
+        """Takes its memory now, and not at the first request."""
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        """Hands the answers to `keep`, by index, as soon as it has each. It may do so from any thread."""
+
+
+def asking(question: str, system: str = "") -> Chat:
+    return Chat([{"role": role, "content": text} for role, text in (("system", system), ("user", question)) if text])
+
+
+def quoted(text: str) -> str:
+    """Marks every line, so that nothing in a user's or a model's text can pass for a part of our prompt."""
+    return textwrap.indent(text.strip(), "> ", lambda _: True)
+
+
+def transcript(chat: Chat, speakers: Mapping[str, str] = {}) -> str:
+    """Turns as text. `speakers` renames roles."""
+    as_json = partial(json.dumps, ensure_ascii=False, default=str)
+    lines = [f"Tools:\n{quoted(as_json(tools))}"] if (tools := chat.options.get("tools")) else []
+    for turn in chat.messages:
+        calls = [as_json(with_arguments(turn, as_object)["tool_calls"])] if turn.get("tool_calls") else []
+        reasoning = THINK.before + turn[REASONING] + THINK.after if REASONING in turn else ""
+        said = "\n".join([reasoning + turn["content"], *calls])
+        name = f" ({as_json(turn['name'])})" if turn.get("name") else ""
+        lines.append(f"{speakers.get(turn['role'], turn['role'].capitalize())}{name}:\n{quoted(said)}")
+    return "\n".join(lines)
+
+
+def remark(question: str, max_tokens: int, temperature: float = 0.0, seed: int = 0, system: str = "") -> Write:
+    """Asks for something to say aloud."""
+    chat = asking(f"{question} Reply with your words alone.", system)
+    return Write(chat, max_tokens, temperature, seed, start='I say: "', stop=END_OF_QUOTE)
+
+
+def yes_or_no(question: str) -> Choose:
+    return Choose(asking(f"{question} Answer Yes or No."), ("Yes", "No"))
+
+
+def rating(question: str, top: int) -> Choose:
+    chat = asking(f"{question} Rate it out of {top}. Reply in the form `Score: N`.")
+    return Choose(chat, tuple(map(str, range(1, top + 1))), start="Score: ")
+
+
+def mean_rating(answer: Answer) -> float:
+    return round(sum(score * share for score, share in enumerate(answer.shares, 1)), 2)
+
+
+def written(text: str, stop: str = "", *, ended: bool) -> Answer:
+    """The answer in a reply, which `ended` by itself or ran out of tokens."""
+    text = THINKING.sub("", text).lstrip()
+    if found := stop and re.search(stop, text):
+        text, ended = text[: found.start()], not text[: found.start()].rstrip().endswith(":")  # more was to come
+    text = text.strip()
+    if stop == END_OF_QUOTE and text.count('"') % 2:
+        text = text.removesuffix('"')
+    text = re.sub(r'\A"([^"]*)"\Z', r"\1", text)
+    return Answer(text, fault=CUT_OFF if not ended else "" if text else EMPTY)
+
+
+def usable(answers: Sequence[Answer], whose: str, unusable: Counter[str]) -> bool:
+    """Whether they all are. Those that are not are counted."""
+    unusable.update(f"{whose}: {answer.fault}" for answer in answers if answer.fault)
+    return not any(answer.fault for answer in answers)

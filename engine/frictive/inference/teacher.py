@@ -1,0 +1,48 @@
+"""A model that is never asked the same thing twice."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+
+from frictive.console import progress
+from frictive.inference.cache import AnswerCache, key
+from frictive.inference.requests import Answer, Backend, Request
+
+
+@dataclass
+class Teacher:
+    name: str
+    fingerprint: str  # for a run's identity: unlike the back end's, it stays when a server moves
+    backend: Backend
+    cache: AnswerCache
+    is_local: bool = False
+    calls: int = 0  # requests that the cache could not answer
+
+    def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:
+        """With a `title`, progress is shown."""
+        requests = list(requests)
+        keys = [key(self.backend.identity(request), request) for request in requests]
+        known = self._lasting(self.cache.read(keys))
+        missing = {name: request for name, request in zip(keys, requests, strict=True) if name not in known}
+        order = list(missing)
+
+        def keep(answers: dict[int, Answer]) -> None:
+            named = {order[index]: answer for index, answer in answers.items()}
+            self.cache.write(self._lasting(named))
+            known.update(named)
+            advance(len(named), "")
+
+        if missing:
+            with progress(title, len(missing)) if title else nullcontext(lambda *_: None) as advance:
+                self.backend.answer(list(missing.values()), keep)
+            self.calls += len(missing)
+        return [known[name] for name in keys]
+
+    def ask_each(self, groups: Sequence[Sequence[Request]], title: str = "") -> list[list[Answer]]:
+        """All groups at once, so that the back end can batch them."""
+        answers = iter(self.ask((request for group in groups for request in group), title))
+        return [list(islice(answers, len(group))) for group in groups]
+
+    def _lasting(self, answers: dict[bytes, Answer]) -> dict[bytes, Answer]:
+        return {name: answer for name, answer in answers.items() if self.backend.is_lasting(answer)}

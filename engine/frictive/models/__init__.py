@@ -1,0 +1,1 @@
+"""Finds, loads, adapts and saves models. It knows nothing of training."""

@@ -1,0 +1,83 @@
+"""Builds and loads `transformers` models with only the code that is installed.
+
+Left to itself on a GPU, `transformers` downloads kernels from the Hub. That fails offline, and a model in evaluation
+mode gets kernels that need not have a backward pass.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from transformers.integrations import hub_kernels, mxfp4
+
+from frictive.errors import UserError
+from frictive.models import lazy_weights
+from frictive.tree.interface import replaced
+
+# Quantised formats whose kernels come from the Hub: those that can be read as plain weights instead, and the rest.
+DEQUANTIZED = ("mxfp4", "fp8", "metal")
+REFUSED = ("eetq", "fbgemm_fp8", "nvfp4")
+
+
+def load(kind: Any, name: str | None, config: Any, **options: Any) -> Any:
+    """`kind.from_pretrained`. The options are its own."""
+    transformers.logging.disable_progress_bar()
+    options |= {"use_kernels": False, "trust_remote_code": False, **_implementations(config)}
+    unpack = lazy_weights.lazily(mxfp4.convert_moe_packed_tensors)
+    with _without_hub_kernels(), replaced(mxfp4, "convert_moe_packed_tensors", unpack):
+        return kind.from_pretrained(name, config=_dequantizing(config), **options)
+
+
+def on_meta(kind: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """The model with shapes and no weights."""
+    with _without_hub_kernels(), torch.device("meta"):
+        return kind._from_config(copy.deepcopy(config), dtype=dtype, **_implementations(config))
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> int:
+    """How many weights of a model from `on_meta` stay in fp32 when it is loaded in `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return sum(
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if parameter.dtype != dtype or any(re.search(pattern, name) for pattern in patterns)
+    )
+
+
+def is_dequantized(config: Any) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in DEQUANTIZED
+
+
+def _implementations(config: Any) -> dict[str, str | None]:
+    """None is the built-in default. It overrides a config that names a kernel on the Hub."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # SDPA would leave the cap out
+    return {"attn_implementation": "eager" if capped else None, "experts_implementation": None}
+
+
+def _dequantizing(config: Any) -> Any:
+    quantization = getattr(config, "quantization_config", None) or {}
+    method = quantization.get("quant_method")
+    if method in REFUSED:
+        raise UserError(
+            f"{config.name_or_path} is quantised with {method}, which runs only on kernels that are downloaded from "
+            "the Hub. Use the model's unquantised checkpoint."
+        )
+    if method in DEQUANTIZED:
+        config = copy.deepcopy(config)
+        config.quantization_config = quantization | {"dequantize": True}
+    return config
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """A few architectures, such as RWKV, ask for a kernel whatever `use_kernels` says, and then do without."""
+
+    def refuse(name: str, **_: Any) -> NoReturn:
+        raise FileNotFoundError(f"it needs the kernel {name} from the Hub, and Frictive downloads no code")
+
+    with replaced(hub_kernels, "get_kernel_hub", refuse):
+        yield

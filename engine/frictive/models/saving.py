@@ -1,0 +1,130 @@
+"""Writing tensors as they come, so that no rank holds more than one shard of them."""
+
+import copy
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from frictive import distributed
+from frictive.data.chat.stops import configured_stops, stop_tokens
+from frictive.errors import UserError
+from frictive.models import carried
+
+SHARD_BYTES = 2 * 2**30
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -> None:
+    """The first rank writes a folder, which appears whole or not at all.
+
+    Every rank runs the `collectives` to their ends in order, also when writing fails, so that none is left waiting.
+    """
+    draft, failure = path.with_name(f".{path.name}.draft"), None
+    if distributed.rank() == 0:
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            write(draft)
+            for written in [*draft.rglob("*"), draft]:
+                _sync(written)
+            shutil.rmtree(path, ignore_errors=True)
+            draft.replace(path)
+            _sync(path.parent)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            failure = (
+                f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is intact."
+            )
+    for stream in collectives:
+        for _ in stream:
+            pass
+    if failure := distributed.on_rank_zero(lambda: failure):
+        raise UserError(failure)
+
+
+def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """What is saved of a model: of tied weights the first, with an adapter only that, and no value head."""
+    seen, omitted = set(), carried.of(model).omitted
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(model, PeftModel):
+            is_saved = tensor.requires_grad or "default" in name.split(".")
+        else:
+            is_saved = id(tensor) not in seen and name not in omitted
+        seen.add(id(tensor))
+        if is_saved and "value_head." not in name:
+            yield name, fetch(tensor)
+
+
+def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> None:
+    """So that `transformers`, or `peft` for an adapter, loads it alone."""
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+        raise OSError(str(error)) from error
+    if model.can_generate():
+        generation = copy.deepcopy(model.generation_config)
+        if (stops := stop_tokens(tokenizer, generation)) != configured_stops(generation):
+            generation.eos_token_id = stops  # so that it stops where it was trained to
+        generation.to_json_file(folder / "generation_config.json")
+    unchanged = carried.of(model)
+    for name, content in unchanged.files.items():
+        (folder / name).write_bytes(content)
+    if isinstance(model, PeftModel):
+        model.save_pretrained(
+            folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False
+        )
+        if unchanged.tensors:
+            path = folder / "adapter_model.safetensors"
+            trained = {name: tensor.clone() for name, tensor in load_file(path).items()}
+            save_file(dict(unchanged.read()) | trained, path, {"format": "pt"})
+        return
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
+    layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
+    reverted = (item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items())
+    write_shards(chain(reverted, unchanged.read()), folder)
+
+
+def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
+    files: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+    total = held = 0
+
+    def flush() -> None:
+        name = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
+        save_file(shard, folder / name, {"format": "pt"})
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held = 0
+        shard[name] = tensor.to("cpu").contiguous()
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    flush()
+    if total == held:
+        (folder / f"{stem}-00001.safetensors").rename(folder / f"{stem}.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,135 @@
+"""What of a model's shape decides its memory, measured on the model as the meta device builds it, without weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from frictive.config import Settings
+from frictive.models import loading, lora, multimodal, pretrained
+
+ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn")
+QKV = ("q_", "k_", "v_")
+
+
+@dataclass(frozen=True)
+class Size:
+    weights: int
+    trained: int
+    active: int  # that one token meets in the layers
+    largest: int  # tensor
+    kept_in_fp32: int  # weights that stay in fp32 in a 16-bit run, and whole on every rank
+    layers: int
+    hidden: int
+    vocab_size: int
+    queries: int  # heads × head size, in the widest layer
+    keys: int
+    mlp: int  # the width that one token passes through
+    qk_norm: bool
+    norms: int  # of the hidden state, in a layer
+    family: str
+    lora: bool
+    trains_mlp: bool
+
+    @classmethod
+    def of(cls, config: Any, settings: Settings) -> "Size":
+        dtype = loading.DTYPES[settings.precision or "bf16"]
+        model = pretrained.on_meta(*loading.architecture(config), dtype)
+        modules = multimodal.text_modules(model)
+        layers = loading.text_layers(model) or _longest_list(modules)
+        hidden = model.config.get_text_config().hidden_size
+        widths = [_Widths.of(layer, hidden, model.config.get_text_config()) for layer in layers]
+        hidden_norms = sum(
+            "Norm" in type(module).__name__ and not name.endswith(("q_norm", "k_norm"))
+            for name, module in modules.items()
+        )
+        shape = {
+            "active": sum(width.active for width in widths),
+            "largest": max(parameter.numel() for parameter in model.parameters()),
+            "kept_in_fp32": pretrained.kept_in_fp32(model, dtype),
+            "layers": len(layers),
+            "hidden": hidden,
+            "vocabulary": len(model.get_input_embeddings().weight),
+            "queries": max(width.queries for width in widths) or hidden,
+            "keys": max(width.keys for width in widths) or hidden,
+            "mlp": max(width.mlp for width in widths),
+            "qk_norm": any(name.endswith("q_norm") for name in modules),
+            "norms": max(1, hidden_norms // len(layers)),
+            "family": model.config.get_text_config().model_type,
+        }
+        if settings.lora_r:
+            with torch.device("meta"):
+                model = lora.add(model, settings, scalar_head=False)
+        loading.freeze_towers(model)
+        adapted = [name for name, module in model.named_modules() if isinstance(module, LoraLayer)]
+        return cls(
+            weights=sum(parameter.numel() for parameter in model.parameters()),
+            trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            lora=settings.lora_r > 0,
+            trains_mlp=not settings.lora_r or any(not name.endswith(ATTENTION_INPUTS) for name in adapted),
+            **shape,
+        )
+
+
+@dataclass
+class _Widths:
+    """Of one layer. A block's width is what its output projection takes in."""
+
+    active: int
+    queries: int = 0
+    keys: int = 0
+    mlp: int = 0
+
+    @classmethod
+    def of(cls, layer: nn.Module, hidden: int, config: Any) -> "_Widths":
+        widths = cls(active=sum(parameter.numel() for parameter in layer.parameters()))
+        experts = [module for name, module in layer.named_modules() if name.rpartition(".")[2] == "experts"]
+        for module in experts:
+            widths._add_experts(module, _experts_per_token(layer, config), hidden)
+        within_experts = {inner for module in experts for inner in module.modules()}
+        for block in (module for module in layer.modules() if module not in within_experts):
+            widths._add_block(block, hidden)
+        return widths
+
+    def _add_experts(self, experts: nn.Module, used: int, hidden: int) -> None:
+        weights = [parameter for parameter in experts.parameters() if parameter.dim() > 1]
+        count = len(weights[0]) if weights[0].dim() == 3 else len(list(experts.children())) or used
+        total = sum(parameter.numel() for parameter in experts.parameters())
+        self.active -= total - total * used // count
+        self.mlp += used * (total // (3 * count * hidden) + hidden)  # each expert is given its own copy of the token
+
+    def _add_block(self, block: nn.Module, hidden: int) -> None:
+        linears = {
+            name: child.weight.shape[:: -1 if isinstance(child, nn.Linear) else 1]  # inputs, outputs
+            for name, child in block.named_children()
+            if isinstance(child, nn.Linear | Conv1D)
+        }
+        leaving = [name for name, (_, outputs) in linears.items() if outputs == hidden and name[:2] not in QKV]
+        if len(linears) < 2 or not leaving:
+            return
+        width = linears.pop(leaving[-1])[0]
+        projected = sum(outputs for _, outputs in linears.values())
+        if any(isinstance(child, nn.Conv1d) for child in block.children()):  # a recurrent or convolutional mixer
+            self.mlp += projected
+        elif "Attention" in type(block).__name__:
+            self.queries += width
+            self.keys += linears["k_proj"][1] if "k_proj" in linears else max(projected - width, 0) // 2
+        else:
+            self.mlp += width
+
+
+def _experts_per_token(layer: nn.Module, config: Any) -> int:
+    """Routers keep it under one of these names, or read it from the config."""
+    owners = [*layer.modules(), config]
+    values = (
+        getattr(owner, name, None) for owner in owners for name in ("top_k", "num_experts_per_tok", "top_k_experts")
+    )
+    return next((value for value in values if isinstance(value, int)), 1)
+
+
+def _longest_list(modules: dict[str, nn.Module]) -> list[Any]:
+    """The layers of an architecture that cannot be checkpointed."""
+    return max((list(module) for module in modules.values() if isinstance(module, nn.ModuleList)), key=len)

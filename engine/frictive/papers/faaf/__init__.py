@@ -1,0 +1,1 @@
+"""FAAF: building friction data, intervening, and judging interventions."""

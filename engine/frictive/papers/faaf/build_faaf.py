@@ -1,0 +1,189 @@
+"""`frictive build faaf`: for each window of a dialogue, a teacher writes φ and interventions, and scores those."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+from frictive.console import console, progress
+from frictive.data.chunks import chunks
+from frictive.data.reading.transcripts import Transcript, read_transcripts, summary
+from frictive.errors import UserError
+from frictive.inference.access import Access
+from frictive.inference.building import Build, Built
+from frictive.inference.prompts import Prompted
+from frictive.inference.requests import (
+    END_OF_QUOTE,
+    Write,
+    asking,
+    mean_rating,
+    quoted,
+    rating,
+    remark,
+    usable,
+    yes_or_no,
+)
+from frictive.inference.teacher import Teacher
+from frictive.options import NonNegativeFloat, PositiveInt, Sources, each_source
+from frictive.papers.faaf.roleplay import Play, Room
+from frictive.papers.faaf.tasks import BRIEFS, agent_brief, puzzle
+
+WINDOWS_AT_ONCE = 64
+SIMULATED_ROUNDS = 4
+OPENING = "{task}\n\nDialogue:\n{dialogue}\n\n"
+WITH_STATE = OPENING + "The clash:\n{state}\n\n"
+# Each candidate has its own, so that they differ even from a server that does not sample.
+ANGLES = {
+    "angle_1": "Ask for the evidence behind a belief.",
+    "angle_2": "Ask what would follow if a belief were wrong.",
+    "angle_3": "Point out the disagreement.",
+    "angle_4": "Suggest a next step.",
+}
+PROMPTS = {
+    "clash": OPENING + "Do the members hold clashing beliefs that hinder the task?",
+    "state": OPENING + "Say who believes what, and where those beliefs clash. Reply with one short sentence.",
+    "intervention": WITH_STATE
+    + "Make one short remark to the group that has them check their reasoning. Do not give the answer away. {angle}",
+    **ANGLES,
+    "score": WITH_STATE
+    + "A remark:\n{remark}\n\n"
+    + "How well would the remark make the group examine the clash, without giving the answer away?",
+}
+
+
+@dataclass(frozen=True)
+class Window:
+    transcript: Transcript
+    text: str
+    description: str
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """For the prompts' placeholders."""
+        return {"task": self.description or BRIEFS[self.transcript.task], "dialogue": quoted(self.text)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildFAAF(Build, Prompted):
+    """Turns transcripts into FAAF rows: a frictive state, and a better and a worse intervention."""
+
+    data: Sources | None = None
+    """Transcripts, or folders of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
+    simulate: PositiveInt | None = None
+    """In place of --data, the teacher plays this many Weights Task dialogues."""
+    description: str = ""
+    """What the groups are doing, in a sentence or two. The Wason and Weights tasks have their own."""
+    window: PositiveInt = 12
+    """Turns that the teacher sees at once."""
+    stride: PositiveInt = 6
+    """Turns from the end of one window to the end of the next."""
+    candidates: PositiveInt = 4
+    """Interventions for each state. The best is paired with the worst, the second with the second worst, and so on."""
+    min_gap: NonNegativeFloat = 0.0
+    """A pair's scores, from 1 to 10, must differ by more than this."""
+    temperature: NonNegativeFloat = 1.0
+    """For the candidates, and for simulated dialogues."""
+    max_new_tokens: PositiveInt = 160
+    """For a state, and for an intervention. One that is cut off is not used."""
+
+    PROMPTS = PROMPTS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.data is None) == (self.simulate is None):
+            raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
+        for source in each_source(self.data or ()):
+            if self.output.resolve().is_relative_to(Path(source).resolve()):
+                raise UserError(f"--output would be read as a transcript next time. Put it outside {source}.")
+        if self.candidates < 2:
+            raise UserError("A pair needs --candidates 2 or more.")
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        read = list(islice(read_transcripts(self.data, self.renames), self.limit)) if self.data else None
+        if read:
+            console.print(summary(read))
+        teacher = access.teacher(self.model)
+        transcripts = self._simulated(teacher, tally) if read is None else read
+        tally["dialogues"], tally["windows"] = len(transcripts), sum(len(self._ends(one)) for one in transcripts)
+        windows = (
+            Window(one, one.window(end, self.window), self.description)
+            for one in transcripts
+            for end in self._ends(one)
+        )
+        console.print(f"{teacher.name} reads {tally['windows']} windows of {len(transcripts)} dialogues.")
+        with progress("window", tally["windows"]) as advance:
+            for chunk in chunks(windows, WINDOWS_AT_ONCE):
+                yield from self._pairs(teacher, self._states(teacher, chunk, tally), tally)
+                advance(len(chunk), f"{teacher.calls} calls")
+        tally["calls to the teacher that the cache did not spare"] = teacher.calls
+
+    def _ends(self, transcript: Transcript) -> list[int]:
+        count = len(transcript.lines)
+        return [end for end in [*range(self.stride, count, self.stride), count] if end > 1]
+
+    def _simulated(self, teacher: Teacher, tally: Counter[str]) -> list[Transcript]:
+        numbers = range(self.simulate or 0)[: self.limit]
+        rooms = [Room.around(puzzle("weights", self.seed, n), f"weights-{self.seed}-{n}") for n in numbers]
+        Play(teacher, SIMULATED_ROUNDS, self.temperature, self.seed, tally).talk(rooms)
+        return [room.transcript for room in rooms]
+
+    def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
+        clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **one.parts)) for one in windows)
+        tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
+        windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
+        states = teacher.ask(
+            Write(
+                asking(self.prompts.fill("state", **one.parts)),
+                self.max_new_tokens,
+                start='In short: "',
+                stop=END_OF_QUOTE,
+            )
+            for one in windows
+        )
+        return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]
+
+    def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
+        fill, shown = self.prompts.fill, [window.parts | {"state": quoted(state)} for window, state in states]
+        seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
+        angles = list(zip(cycle(map(fill, ANGLES)), seeds))
+        proposed = teacher.ask_each(
+            [
+                [
+                    remark(fill("intervention", angle=angle, **parts), self.max_new_tokens, self.temperature, seed)
+                    for angle, seed in angles
+                ]
+                for parts in shown
+            ]
+        )
+        candidates = [
+            list({a.text: None for a in answers if usable([a], "intervention", tally)}) for answers in proposed
+        ]
+        tally["states with fewer than two different interventions"] += sum(len(texts) < 2 for texts in candidates)
+        ratings = teacher.ask_each(
+            [
+                [rating(fill("score", remark=quoted(text), **parts), 10) for text in texts if len(texts) > 1]
+                for parts, texts in zip(shown, candidates, strict=True)
+            ]
+        )
+        for (window, state), texts, answers in zip(states, candidates, ratings, strict=True):
+            scored = [
+                (mean_rating(a), text) for text, a in zip(texts, answers, strict=False) if usable([a], "score", tally)
+            ]
+            ranked, source = sorted(scored), window.transcript
+            for (low, rejected), (high, chosen) in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
+                if round(high - low, 2) <= self.min_gap:
+                    tally["ties"] += 1
+                    continue
+                row = {
+                    "dialogue_id": source.name,
+                    "prompt": asking(window.text, agent_brief(source.task, self.description)).messages,
+                    "frictive_state": state,
+                    "chosen": chosen,
+                    "rejected": rejected,
+                    "chosen_score": high,
+                    "rejected_score": low,
+                    "teacher": teacher.name,
+                    "simulated": self.data is None,
+                }
+                yield row, "\n".join(source.lines)

@@ -1,0 +1,1 @@
+"""FPO: its three methods, friction scorers and evaluations."""

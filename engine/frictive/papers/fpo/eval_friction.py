@@ -1,0 +1,137 @@
+"""Whether a model intervenes where it should and only there, and whether a scorer can tell."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from frictive.data import samples
+from frictive.data.chat.messages import optional, text
+from frictive.data.row import Row
+from frictive.evaluation.evaluation import OnRows
+from frictive.evaluation.intervals import Estimate, mean
+from frictive.evaluation.report import Report
+from frictive.evaluation.runs import runs_behind
+from frictive.inference.access import Access
+from frictive.inference.prompts import Prompted
+from frictive.inference.requests import EMPTY, usable
+from frictive.options import Sources
+from frictive.papers.faaf.agent import Decoding, OfFrictionAgents
+from frictive.papers.fpo.contexts import COLUMNS, REPLIES, Context
+from frictive.papers.fpo.scorers import PROMPTS, assess, open_scorer, rate_replies
+from frictive.rollout.rewards.answers import contains
+from frictive.servers.addresses import without_login
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnContexts(OnRows, Prompted):
+    data: Sources = samples.CONTEXTS
+    """Held-back contexts, each with its `risk`. By default, the packaged ones."""
+    scorer: str | None = None
+    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+
+    PROMPTS = PROMPTS
+
+    def contexts(self, *needed: str) -> dict[int, Context]:
+        def labelled(row: Row) -> Context:
+            context = Context.of(row)
+            _ = context.calls_for_friction, [text(row, name) for name in needed]  # each names what is missing
+            return context
+
+        return self.read(COLUMNS, labelled)
+
+    def scorer_name(self, access: Access) -> str:
+        return self.scorer or without_login(str(access.endpoint))
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalFriction(OfFrictionAgents, OnContexts):
+    """The rates of missed and of needless interventions, and task success, beside the untrained model's."""
+
+    against: str | None = None
+    """By default, the model that the run of --model started from."""
+    decoding: Decoding | None = None
+    """By default plain, as FPO trains; or intervene, with the frictive state first, for a model that faaf trained."""
+
+    @property
+    def usual_decoding(self) -> Decoding:
+        return "intervene" if any(run.method == "faaf" for run in runs_behind(self.model)) else "plain"
+
+    def report(self, access: Access) -> Report:
+        unusable: Counter[str] = Counter()
+        failures: Counter[str] = Counter()
+        numbered, scorer = self.contexts(), open_scorer(self.scorer, access, self.prompts)
+        contexts = list(numbered.values())
+        against = self.against or next((run.start for run in runs_behind(self.model)), None)
+        chats = [context.chat for context in contexts]
+        overlap = self.overlap(chats, {"model": self.model, "against": against, "scorer": self.scorer})
+        risky, groups = np.array([one.calls_for_friction for one in contexts]), [one.group for one in contexts]
+        expected, outcomes, rows = [optional(one.row, "answer") for one in contexts], {}, []
+        for side, agent in replace(self, against=against).agents(access):
+            answers = self.interventions(agent, chats, side)
+            # Silence is an answer here, and so is as much as there is of a reply that is cut off.
+            failed = np.array([not (a.text or a.fault == EMPTY or usable([a], side, failures)) for a in answers])
+            scores = rate_replies(scorer, contexts, [answer.text for answer in answers])[:, 0]
+            unusable += Counter({"scorer: no verdict": int(np.isnan(scores).sum())})
+            wrong = np.where(np.isnan(scores), np.nan, failed | ((scores >= 0.5) != risky))
+            success = [contains(a.text, words) if words else np.nan for a, words in zip(answers, expected, strict=True)]
+            outcomes[side] = {
+                "missed": np.where(risky, wrong, np.nan),
+                "needless": np.where(risky, np.nan, wrong),
+                "task_success": np.array(success, float),
+            }
+            scores[failed] = np.nan
+            rows += [
+                {"row": number, "side": side, "risk": one.risk, "prompt": one.chat.messages, "reply": answer.text}
+                | {"intervened": None if np.isnan(score) else score, "fault": answer.fault}
+                for (number, one), answer, score in zip(numbered.items(), answers, scores.tolist(), strict=True)
+            ]
+        if against:
+            outcomes["difference"] = {name: one - outcomes["against"][name] for name, one in outcomes["model"].items()}
+        results = {side: {name: mean(one, groups) for name, one in row.items()} for side, row in outcomes.items()}
+        notes = [] if against else ["Pass --against to see the untrained model's rates beside these."]
+        title = f"{self.model}{f' against {against}' * bool(against)}, scored by {self.scorer_name(access)}"
+        return Report(title, results, unusable, rows, notes, failures=failures, overlap=overlap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalScorer(OnContexts):
+    """How well a friction scorer tells good replies from bad, on contexts with a `reflective` and a `direct` reply."""
+
+    def report(self, access: Access) -> Report:
+        numbered = self.contexts(*REPLIES)
+        scorer = open_scorer(self.scorer, access, self.prompts, is_under_test=True)
+        contexts = list(numbered.values())
+        overlap = self.overlap([context.chat for context in contexts], {"scorer": self.scorer})
+        groups, sign = [one.group for one in contexts], np.array([2 * one.calls_for_friction - 1 for one in contexts])
+        reflective, direct = (assess(scorer, contexts, [text(one.row, name) for one in contexts]) for name in REPLIES)
+        risk, hazard = scorer.risks(contexts).T
+        own = [
+            replace(parts, risk=risk, hazard=np.minimum(risk, np.nan_to_num(hazard))) for parts in (reflective, direct)
+        ]
+
+        def share(margins: np.ndarray, asked: np.ndarray | bool = True) -> Estimate:
+            """A tie is half right, and no verdict is wrong."""
+            return mean(np.where(asked, np.nan_to_num((np.sign(margins) + 1) / 2), np.nan), groups)
+
+        matched: dict[tuple[str, int], list[float]] = defaultdict(list)
+        for group, side, value in zip(groups, sign, risk, strict=True):
+            matched[group, side].append(value)
+        others = np.array([np.mean(matched.get((g, -side), [np.nan])) for g, side in zip(groups, sign, strict=True)])
+        has_match = np.array([(group, -side) in matched for group, side in zip(groups, sign, strict=True)])
+        rates_risk = not np.isnan(risk).all()  # a reward model does not
+        results = {
+            "good_over_bad": share(sign * (reflective.friction() - direct.friction())),
+            "good_over_bad_by_own_risk": share(sign * (own[0].friction() - own[1].friction()), rates_risk),
+            "risky_over_matched": share(sign * (risk - others), has_match & rates_risk),
+            "detects_reflective": share(reflective.intervened - 0.5),
+            "passes_direct": share(0.5 - direct.intervened),
+        }
+        failures = +Counter({"scorer: no verdict": int(np.isnan([reflective.intervened, direct.intervened]).sum())})
+        columns = np.stack([risk, reflective.intervened, direct.intervened], 1)
+        rows = [
+            {"row": number} | {k: None if np.isnan(v) else v for k, v in zip(("risk", *REPLIES), values, strict=True)}
+            for number, values in zip(numbered, columns.tolist(), strict=True)
+        ]
+        title = f"{self.scorer_name(access)} as a friction scorer"
+        return Report(title, {"scorer": results}, Counter(), rows, failures=failures, overlap=overlap)

@@ -1,0 +1,120 @@
+"""Frictive Policy Optimisation (Pustejovsky and Krishnaswamy, AAMAS 2025): FAR, GRFR and FPP."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from frictive.data import forms, samples
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example, TokenSequence
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.inference.access import REACHING, Serving
+from frictive.inference.prompts import Prompts
+from frictive.methods import DPO, GRPO, PPO, Online
+from frictive.methods.online import WeightedReward
+from frictive.options import NonNegativeFloat
+from frictive.papers.fpo import contexts
+from frictive.papers.fpo.contexts import Context
+from frictive.papers.fpo.scorers import COST, DISOBEDIENCE, PROMPTS, Function, Scorer, assess, open_scorer
+from frictive.rollout.rewards.builtin import texts_of
+from frictive.rollout.rewards.reasoning import after_reasoning
+
+DEMO_SCORER = "cross-encoder/nli-deberta-v3-small"
+
+
+@dataclass(frozen=True)
+class Frictive(Online, Serving):
+    """Adds friction to an online method's reward: R = R_task + weight · F."""
+
+    scorer: str | None = None
+    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+    prompt_file: Path | None = None
+    """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
+    friction_weight: NonNegativeFloat = 1.0
+    """FAR's α, and GRFR's λ."""
+    needless_cost: NonNegativeFloat = COST
+    """What an intervention costs where there is no risk."""
+    disobedience: NonNegativeFloat = DISOBEDIENCE
+    """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
+
+    columns = contexts.COLUMNS
+    incidental = (*Online.incidental, *REACHING, "scorer", "prompt_file")  # the scorer's identity covers both
+    demonstration = MappingProxyType(
+        {
+            "data": samples.CONTEXTS,
+            "scorer": DEMO_SCORER,
+            "reward": ("mentions",),
+            "max_new_tokens": 32,
+            "batch_size": 2,
+        }
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Serving.__post_init__(self)
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        context = Context.of(row)
+        example = super().encode(replace(row, fields=row.fields | {"prompt": context.chat.messages}), encoder)
+        return replace(example, fields=example.fields | {"friction_context": context})
+
+    def own_rewards(self, model: str, cache_dir: Path) -> list[WeightedReward]:
+        access = self.access(cache_dir)
+        scorer = open_scorer(self.scorer, access, Prompts.read(PROMPTS, self.prompt_file))
+        digests = scorer.digests if isinstance(scorer, Function) else access.digests(self.scorer)
+        rate = partial(self._friction, scorer)
+        return [WeightedReward("friction", self.friction_weight, rate, scorer.identity, scorer.load, digests)]
+
+    def _friction(
+        self,
+        scorer: Scorer,
+        completions: list,
+        friction_context: list[Context],
+        whole_texts: list[str] | None = None,
+        **_: Any,
+    ) -> list[float]:
+        """Of what the user would read: a doubt that stays in the reasoning is no intervention."""
+        parts = assess(scorer, friction_context, list(map(after_reasoning, texts_of(completions, whole_texts))))
+        values = parts.friction(self.needless_cost, self.disobedience).tolist()
+        if all(map(math.isnan, values)):
+            raise UserError(
+                "the scorer rated no reply. A reward model needs the column 'risk'; a judge must name an option"
+            )
+        # Leaving F out would count as 0, which is more than a bad reply earns.
+        return [-self.needless_cost - self.disobedience if math.isnan(value) else value for value in values]
+
+
+@dataclass(frozen=True)
+class FAR(PPO, Frictive):
+    """Friction-augmented rewards: PPO on R_task + α·F."""
+
+
+@dataclass(frozen=True)
+class GRFR(GRPO, Frictive):
+    """Group-relative friction ranking: GRPO on r + λ·F. `--method far` and `--method fpp` are FPO's other two."""
+
+
+@dataclass(frozen=True)
+class FPP(DPO):
+    """Friction-based preference pairing: DPO on a reflective and a direct reply, of which the context picks one."""
+
+    reference_free: bool = False
+    """Take the difference of the two log-probabilities themselves, as the paper describes it."""
+
+    columns = contexts.COLUMNS
+    demonstration = MappingProxyType({"data": samples.CONTEXTS, "eval_data": samples.CONTEXTS})
+
+    @property
+    def uses_reference(self) -> bool:  # type: ignore[override]
+        return not self.reference_free
+
+    @property
+    def aimed_margin(self) -> float | None:  # type: ignore[override]
+        return None if self.reference_free else super().aimed_margin
+
+    def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
+        return encoder.replies(forms.pair(contexts.as_pair(row)))

@@ -1,0 +1,1 @@
+"""ReTAS: attribution cases, trajectories, the method and its evaluations."""

@@ -1,0 +1,63 @@
+"""`frictive build attribution`"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal
+
+from frictive.errors import UserError
+from frictive.inference.access import Access
+from frictive.inference.building import Build, Built
+from frictive.inference.requests import Answer, usable
+from frictive.options import Fraction, PositiveInt, Sources, each_source
+from frictive.papers.retas.cases import Case
+from frictive.papers.retas.tasks import finqa
+from frictive.papers.retas.tasks.retrieval import TOP_K, retrieve
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildAttribution(Build):
+    """Retrieves evidence for each question, has --model answer it, and labels the case FalseExt, FalseInt or True."""
+
+    task: Literal["finqa", "spider"]
+    data: Sources
+    """The set's own JSON files, or the folder of its dev.json. Spider's has tables.json and database/ beside them."""
+    top_k: PositiveInt | None = None
+    """Items to retrieve. By default 3 for FinQA, and 8 for Spider."""
+    gold_evidence: bool = False
+    """Take the gold evidence, and do not retrieve."""
+    gold_answers: bool = False
+    """Take the gold answers, and ask no model. With --gold-evidence, every label should be True."""
+    held_out: Fraction = 0.0
+    """The share of the reports, or of Spider's gold queries, that is held out."""
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._cases()]
+        cases = [replace(case, evidence_ids=case.gold_ids) if self.gold_evidence else retrieve(case) for case in cases]
+        author, answers = "gold", [Answer(case.gold_answer) for case in cases]
+        if not self.gold_answers:
+            teacher = access.teacher(self.model)
+            author, answers = teacher.name, teacher.ask((case.request() for case in cases), "answers")
+        for case, answer in zip(cases, answers, strict=True):
+            # What a model wrote before it ran out of tokens is its answer, and most likely a wrong one.
+            if answer.text or usable([answer], "unusable answer", tally):
+                row = replace(case, answer=answer.text).as_row() | {"answered_by": author}
+                tally.update(
+                    [row["label"], *["of the answers were cut off, and stand as they are"] * bool(answer.fault)]
+                )
+                yield row, case.group
+
+    def _cases(self) -> list[Case]:
+        paths = [path / "dev.json" if path.is_dir() else path for path in map(Path, each_source(self.data))]
+        if missing := [path for path in paths if not path.is_file()]:
+            raise UserError(f"{missing[0]}: no such file.")
+        return list(islice(chain.from_iterable(map(self._cases_in, paths)), self.limit))
+
+    def _cases_in(self, path: Path) -> list[Case]:
+        if self.task == "finqa":
+            return self.read(str(path), finqa.COLUMNS, finqa.case)
+        from frictive.papers.retas.tasks import spider
+
+        return self.read(str(path), spider.COLUMNS, spider.Spider(path.parent).case)

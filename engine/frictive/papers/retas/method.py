@@ -1,0 +1,135 @@
+"""ReTAS (ACL 2026): SFT on TAS trajectories, then GRPO with rewards for the form, the attribution and the answer."""
+
+import zlib
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+from frictive.data import forms, samples
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example
+from frictive.data.row import Row
+from frictive.errors import UserError
+from frictive.inference.access import REACHING, Serving
+from frictive.inference.requests import NO_THINKING
+from frictive.inference.teacher import Teacher
+from frictive.methods import GRPO, SFT, Method
+from frictive.methods.online import WeightedReward
+from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt
+from frictive.papers.retas import cases
+from frictive.papers.retas.actions import carry_out
+from frictive.papers.retas.cases import Case
+from frictive.papers.retas.reflection import ROLES, Verdict, committed, prompt
+from frictive.rollout.rewards.builtin import texts_of
+
+
+@dataclass(frozen=True)
+class ReTAS(GRPO, Serving):
+    """Trains a model to place blame the same way from any role. The usual flags are GRPO's, and --sft-… are SFT's."""
+
+    format_weight: NonNegativeFloat = 1.0
+    """Of the reward for the thesis, antithesis and synthesis."""
+    attribution_weight: NonNegativeFloat = 2.0
+    """Of the reward for the right label."""
+    answer_weight: NonNegativeFloat = 4.0
+    """Of the reward for a right answer once the action has been carried out."""
+    answerer: str | None = None
+    """Answers again after Search or Revise, and is not trained. By default --model, as it was before SFT."""
+    stages: Literal["both", "sft", "grpo"] = "both"
+    """The ablations leave one out."""
+    sft_epochs: PositiveFloat = 1.0
+    sft_steps: PositiveInt | None = None
+    """It wins over --sft-epochs."""
+    sft_learning_rate: NonNegativeFloat | None = None
+    """By default SFT's own."""
+    sft_batch_size: PositiveInt | None = None
+    """By default, --batch-size."""
+    max_new_tokens: PositiveInt = 512
+    """The longest completion."""
+
+    columns = cases.COLUMNS | forms.COLUMNS
+    demonstration = MappingProxyType(
+        {"data": samples.TRAJECTORIES, "max_steps": 3, "batch_size": 2, "group_size": 4, "max_new_tokens": 96}
+        | {"sft_steps": 12, "sft_batch_size": 4, "sft_learning_rate": 3e-4}
+    )
+    incidental = (*GRPO.incidental, *REACHING, "answerer", "stages")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Serving.__post_init__(self)
+        if not (self.format_weight or self.attribution_weight or self.answer_weight or self.reward):
+            raise UserError("Every reward has a weight of 0. For SFT alone, pass --stages sft.")
+
+    @property
+    def first_stage(self) -> tuple[Method, dict[str, Any]] | None:
+        changes = {"epochs": self.sft_epochs, "max_steps": self.sft_steps, "learning_rate": self.sft_learning_rate}
+        changes |= {"batch_size": self.sft_batch_size} if self.sft_batch_size else {}
+        return None if self.stages == "grpo" else (Trajectories(), changes)
+
+    def second_stage(self, start: str) -> Method | None:
+        return None if self.stages == "sft" else replace(self, answerer=self._answerer(start))
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        case = Case.of(row)
+        if "prompt" not in row.fields:  # a case with no trajectory is asked from one role, drawn by its id
+            role = list(ROLES)[zlib.crc32(case.id.encode()) % 2]
+            row = replace(row, fields=row.fields | {"prompt": prompt(case.trace, role, "tas").messages})
+        example = super().encode(_without_thinking(row), encoder)
+        return replace(example, fields=example.fields | {"case": case, "label": case.label})
+
+    def own_rewards(self, model: str, cache_dir: Path) -> list[WeightedReward]:
+        rewards = [
+            WeightedReward("format", self.format_weight, _format),
+            WeightedReward("attribution", self.attribution_weight, _label),
+        ]
+        if self.answer_weight:
+            access, name = self.access(cache_dir), self._answerer(model)
+            answerer = access.teacher(name)
+            asked = answerer.fingerprint, answerer.backend.load, access.digests(name)
+            rewards.append(WeightedReward("answer", self.answer_weight, partial(_answer, answerer), *asked))
+        return rewards
+
+    def _answerer(self, model: str) -> str | None:
+        return self.answerer or (None if self.endpoint else model)
+
+
+@dataclass(frozen=True)
+class Trajectories(SFT):
+    """SFT on the prompts as the second stage renders them."""
+
+    columns = ReTAS.columns
+
+    @property
+    def name(self) -> str:
+        return "sft"
+
+    def encode(self, row: Row, encoder: Encoder) -> Example:
+        return super().encode(_without_thinking(row), encoder)
+
+
+def _without_thinking(row: Row) -> Row:
+    """The three stages are the model's reasoning, here as in the evaluation."""
+    return replace(row, fields={"chat_template_kwargs": NO_THINKING} | row.fields)
+
+
+def _verdicts(completions: list, whole_texts: list[str] | None) -> list[Verdict]:
+    return list(map(committed, texts_of(completions, whole_texts)))
+
+
+def _format(completions: list, whole_texts: list[str] | None = None, **_: Any) -> list[float]:
+    return [float(verdict.is_tas) for verdict in _verdicts(completions, whole_texts)]
+
+
+def _label(completions: list, label: list[str], whole_texts: list[str] | None = None, **_: Any) -> list[float]:
+    pairs = zip(_verdicts(completions, whole_texts), label, strict=True)
+    return [float(verdict.label == right) for verdict, right in pairs]
+
+
+def _answer(
+    answerer: Teacher, completions: list, case: list[Case], whole_texts: list[str] | None = None, **_: Any
+) -> list[float]:
+    steps = list(zip(case, _verdicts(completions, whole_texts), strict=True))
+    answers = zip(steps, carry_out(answerer, steps), strict=True)
+    return [float(bool(verdict.action) and one.grade(answer.text)[0]) for (one, verdict), answer in answers]

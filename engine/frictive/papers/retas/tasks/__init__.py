@@ -1,0 +1,1 @@
+"""The tasks that attribution cases are made from: FinQA and Spider."""

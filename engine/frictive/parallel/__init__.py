@@ -1,0 +1,1 @@
+"""A model on DeepSpeed: the engine, its configuration, sharding and the memory plan."""

@@ -1,0 +1,139 @@
+"""Where a model's weights lie under ZeRO-3."""
+
+import copy
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+
+from frictive import distributed
+from frictive.models import lazy_weights, lora
+from frictive.models.layers import linear
+from frictive.parallel import flat_parameters
+from frictive.parallel.deepspeed_config import Config
+
+# Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+import deepspeed
+
+T = TypeVar("T")
+
+warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # addressed to DeepSpeed
+deepspeed.utils.logger.setLevel(logging.ERROR)
+# Its one reader compiles a shared-memory all-reduce, which takes 40 s and needs ninja. Filling it runs compilers too.
+deepspeed.ops.__compatible_ops__ = {}
+
+
+class Root(nn.Module):
+    """The module that DeepSpeed is given. ZeRO-3 gathers weights only within its forward."""
+
+    model: nn.Module
+    trained: list[flat_parameters.FlatParameter]
+    unhooked: nn.Module | None = None
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config, *, replicated: bool) -> None:
+        """If the model is `replicated` on every rank, DeepSpeed sees only the weights that train, as its own.
+
+        It then gathers once a step, with no hook on any layer, and a frozen base is never sent at all.
+        """
+        super().__init__()
+        lora.cast(model, dtype)
+        linear.fuse(model, share_inputs=replicated)
+        if replicated:
+            vars(self)["model"] = model
+            self.trained = flat_parameters.small_ones_together(model, dtype) + flat_parameters.proxies(model, dtype)
+            self._register(self.trained)
+        else:
+            self.model = model
+            proxies = _keep_fp32_whole(model, dtype)
+            self._register(proxies)
+            _Sharder(self, dtype, config)
+            self.trained = flat_parameters.each_alone(model) + [
+                replace(flat, parameter=sharded)
+                for flat, sharded in zip(proxies, self.parameters(recurse=False), strict=True)
+            ]
+            # The same weights in modules that DeepSpeed will not hook.
+            vars(self)["unhooked"] = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
+            for module in model.modules():
+                if linear.is_plain_lora(module):  # it computes with its children's weights, and does not call them
+                    for parameter in module.parameters():
+                        deepspeed.zero.register_external_parameter(module, parameter)
+                # Ranks route to different experts, and would wait for each other's gathers.
+                if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
+                    deepspeed.utils.set_z3_leaf_module(module, True)
+                if isinstance(module, ParamWrapper):  # it adds its update to the experts' weights before it calls them
+                    deepspeed.utils.set_z3_leaf_module(module, True)
+                    for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
+                        factor.is_external_param = True  # so it stays gathered: its gradient comes after the module's
+
+    def _register(self, flats: list[flat_parameters.FlatParameter]) -> None:
+        for index, flat in enumerate(flats):
+            self.register_parameter(f"weight{index}", flat.parameter)
+
+    def forward(self, work: Callable[[nn.Module], T]) -> T:
+        for flat in self.trained:
+            flat.route_gradients()
+        return work(self.model)
+
+
+def _keep_fp32_whole(model: nn.Module, dtype: torch.dtype) -> list[flat_parameters.FlatParameter]:
+    """Makes buffers of the weights that stay in fp32, which DeepSpeed then neither casts nor shards.
+
+    Returns the proxies of those that train.
+    """
+    lazy_weights.read_in(model, (parameter for parameter in model.parameters() if parameter.dtype != dtype))
+    proxies = flat_parameters.proxies(model, dtype)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.dtype != dtype:
+                parameter.data = parameter.data.to(distributed.device())
+                delattr(module, name)
+                module.register_buffer(name, parameter)
+    return proxies
+
+
+class _Sharder(deepspeed.zero.Init):
+    """Partitions a model whose weights are deferred. Each rank reads its own slices, and nothing is sent."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config) -> None:
+        deepspeed.init_distributed()
+        empties = {p: nn.Parameter(torch.empty(0, dtype=dtype), p.requires_grad) for p in model.parameters()}
+        self._sources = {empty: source for source, empty in empties.items()}
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, empties[parameter])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if not isinstance(buffer, nn.Parameter):
+                    setattr(module, name, lazy_weights.read(buffer).to(distributed.device(), buffer.dtype, copy=True))
+        super().__init__(module=model, dtype=dtype, config_dict_or_path=config)
+
+    def _zero_init_param(self, parameter: Any) -> None:
+        source = self._sources.pop(parameter)
+        parameter.data = parameter.new_empty(source.shape)  # never written, so a CPU gives it no memory
+        self._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+        values = own_slice(lazy_weights.read(source), parameter)
+        parameter.ds_tensor[: len(values)].copy_(values)
+
+
+def own_slice(values: Tensor, parameter: Any) -> Tensor:
+    """This rank's part of a tensor shaped like a sharded parameter. The last ranks' may be short."""
+    size = parameter.ds_tensor.numel()
+    return values.flatten()[distributed.rank() * size :][:size]
+
+
+def shape(parameter: Tensor) -> torch.Size:
+    """The whole parameter's, sharded or not."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def gathered(parameter: Tensor) -> Tensor:
+    """A copy on the first rank's CPU, for which every rank must ask."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().to("cpu" if distributed.rank() == 0 else "meta", copy=True)

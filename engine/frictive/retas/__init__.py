@@ -1,1 +1,0 @@
-"""ReTAS: measuring actor-observer asymmetry, and training it out."""

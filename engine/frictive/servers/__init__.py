@@ -1,0 +1,1 @@
+"""OpenAI-compatible servers, for teachers and rollouts: addresses, keys and retries."""

@@ -1,0 +1,1 @@
+"""A training run, from settings to a saved model. `run.py` is the place to start."""

@@ -1,0 +1,165 @@
+"""Steps from the policy's own completions."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import TrainerState
+
+from frictive import distributed
+from frictive.data.dataset import Dataset
+from frictive.data.example import Example, TokenSequence
+from frictive.methods.online import Online
+from frictive.rollout.rewards.group import Group
+from frictive.rollout.sampler import Completion, Sampling, end_tokens
+from frictive.trainer.feeds.rating import Ratings, RewardModel, rate_all
+from frictive.trainer.job import Job
+from frictive.trainer.loop import Loop, Metrics, Step
+from frictive.trainer.policy import MicroBatch, Policy
+
+Generate = Callable[[Policy, list[np.ndarray], list[int], Sampling], list[list[Completion]]]
+EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation has the same draws
+LOOP_METRICS = (
+    *("step", "loss", "grad_norm", "learning_rate", "tokens_flat", "tokens_computed", "reward", "with_gradient"),
+    *("kl", "clipped", "sampler_gap", "value_loss", "seconds", "tokens_per_second", "share_of_peak_flops"),
+    "peak_memory_bytes",
+)
+
+
+@dataclass(frozen=True)
+class _Rollout:
+    groups: list[Group]
+    ratings: Ratings
+    total: np.ndarray  # [prompts, G], NaN where no reward applies
+
+    @property
+    def metrics(self) -> Metrics:
+        named = {"reward": self.total} | {f"reward_{name}": values for name, values in self.ratings.rewards.items()}
+        own = {name: float(np.nanmean(values)) for name, values in named.items() if not np.isnan(values).all()} | {
+            "completion_length": float(np.mean([[len(one.tokens) for one in g.completions] for g in self.groups])),
+            "truncated": 1 - float(np.mean([group.finished for group in self.groups])),
+        }
+        return own | _apart(self.ratings.metrics, {*own, *named, *LOOP_METRICS})
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """The first group."""
+        example, samples = self.groups[0].example, []
+        for index, text in enumerate(self.groups[0].texts):
+            rewards = {name: values[0, index].item() for name, values in self.ratings.rewards.items()}
+            own = {"where": example.where, "prompt": example.fields["prompt"], "completion": text}
+            own["rewards"] = {name: None if math.isnan(value) else value for name, value in rewards.items()}
+            logged = {name: column[index] for name, column in self.ratings.columns.items()}
+            samples.append(own | _apart(logged, {"step", *own}))
+        return samples
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    job: Job
+    method: Online
+    policy: Policy
+    generate: Generate
+    reward_models: dict[str, RewardModel]
+    reference: Callable[[MicroBatch], Tensor] | None
+    history: list[Metrics] = field(default_factory=list)  # the run keeps each step's metrics here
+
+    def steps(self, done: int) -> Iterator[Step]:
+        updates, last = self.method.updates, len(self.job.steps)
+        for first in range(done, last, updates):
+            rollout = self._roll_out([self.job.data[row] for row in self.job.steps[first]], first, first)
+            credit, learns = self.method.credit(rollout.total)
+            counted = np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
+            batches, count = self._batches(rollout, credit, learns, counted), min(updates, last - first)
+            # With no advantage, only the KL penalty is left. A learnt value gives any reward an advantage.
+            with_gradient = learns & counted & ((credit != 0) | self.method.has_values)
+            metrics = rollout.metrics | {"with_gradient": float(with_gradient.mean())}
+            for update in range(count):
+                samples = [] if update else rollout.samples
+                yield Step(batches, rollout.total.size, metrics, samples, resumable=update == count - 1)
+
+    def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
+        return self._roll_out(list(data), EVALUATION, len(self.history)).metrics
+
+    def _roll_out(self, examples: list[Example], draw: int, step: int) -> _Rollout:
+        method, tokenizer = self.method, self.job.encoder.tokenizer
+        ends = end_tokens(self.policy.engine.model, tokenizer)
+        sampling = Sampling(method.group_size, method.max_new_tokens, method.temperature, ends)
+        seeds = np.random.SeedSequence([self.job.settings.seed, draw]).generate_state(len(examples)).tolist()
+        prompts = [example.sequences["prompt"].tokens for example in examples]
+        groups, absent = [], dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
+        for example, completions in zip(examples, self.generate(self.policy, prompts, seeds, sampling), strict=True):
+            example = replace(example, fields=absent | example.fields)
+            groups.append(Group.decoded(example, completions, tokenizer, ends))
+        ratings = rate_all(self.job.rewards, self.reward_models, groups, self._trainer_state(step))
+        weighted = np.stack([reward.weight * ratings.rewards[reward.name] for reward in self.job.rewards])
+        return _Rollout(groups, ratings, np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)))
+
+    def _trainer_state(self, step: int) -> TrainerState:
+        """For reward functions, which TRL gives one."""
+        rows = np.array([len(batch) for batch in self.job.steps]) / self.method.updates
+        return TrainerState(
+            epoch=float(rows[:step].sum()) / len(self.job.data),
+            global_step=step,
+            max_steps=len(self.job.steps),
+            num_train_epochs=math.ceil(round(rows.sum() / len(self.job.data), 6)),
+            train_batch_size=self.job.settings.batch_size * self.method.group_size,
+            num_input_tokens_seen=int(sum(metrics["tokens_flat"] for metrics in self.history)),
+            log_history=[dict(metrics) for metrics in self.history],
+            is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+            is_world_process_zero=distributed.rank() == 0,
+        )
+
+    @torch.no_grad()
+    def _batches(
+        self, rollout: _Rollout, credit: np.ndarray, learns: np.ndarray, counted: np.ndarray
+    ) -> list[MicroBatch]:
+        """Completions with no gradient are left out, and still count in every mean. The arrays are [prompts, G]."""
+        lengths = np.array([[len(one.tokens) for one in group.completions] for group in rollout.groups])
+        examples = [_example(rollout.groups[g], c, credit[g, c]) for g, c in np.argwhere(learns & counted)]
+        if not examples:  # the optimiser still takes its step
+            idle = _example(rollout.groups[0], 0, 0.0)
+            examples = [replace(idle, numbers=idle.numbers | {"weight": 0.0})]
+        mean_lengths = {"completion": max(1, (lengths * counted).sum()) / lengths.size}
+        batches = [replace(batch, mean_lengths=mean_lengths) for batch in self.policy.split(examples)]
+        if self.reference:
+            batches = [replace(batch, reference=self.reference(batch)) for batch in batches]
+        if self.method.has_values:
+            for batch in batches:
+                batch.per_token.update(self.method.targets(self.policy.score(batch)))
+            _whiten(batches)
+        return batches
+
+
+def _apart(logged: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+    """What a reward function logs never replaces a figure of the run's own."""
+    return {f"logged_{name}" if name in ours or name.startswith("eval_") else name: v for name, v in logged.items()}
+
+
+def _example(group: Group, member: int, credit: float) -> Example:
+    prompt, completion = group.example.sequences["prompt"].tokens, group.completions[member]
+    tokens = np.concatenate([prompt, np.array(completion.tokens, np.int32)])
+    return Example(
+        group.example.row,
+        group.example.where,
+        {"completion": TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))},
+        group.example.numbers | {"credit": credit},
+        {} if completion.logprobs is None else {"sampled": np.array(completion.logprobs, np.float32)},
+    )
+
+
+def _whiten(batches: list[MicroBatch]) -> None:
+    """The advantages, over all tokens of the rollout on all ranks."""
+    mine = torch.cat([batch.per_token["advantages"][: None if batch.counts else 0] for batch in batches]).double()
+    count, total, squares = distributed.all_reduce(
+        torch.stack([torch.ones_like(mine).sum(), mine.sum(), mine.square().sum()])
+    )
+    mean = total / count
+    spread = ((squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1) + 1e-8).sqrt()
+    for batch in batches:
+        batch.per_token["advantages"] = ((batch.per_token["advantages"] - mean) / spread).float()

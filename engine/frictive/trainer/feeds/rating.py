@@ -1,0 +1,101 @@
+"""Every reward of a rollout, computed over all ranks."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from frictive import distributed
+from frictive.data import forms, friction
+from frictive.data.chat.messages import Chat
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example
+from frictive.data.row import Row
+from frictive.errors import RolloutError, UnusableRow
+from frictive.methods.online import WeightedReward
+from frictive.rollout.rewards.calling import Rated, RewardFailure, rate
+from frictive.rollout.rewards.group import Group
+from frictive.trainer.policy import Policy
+from frictive.trainer.storage import digests
+
+
+class RewardError(RolloutError):
+    """A reward function failed."""
+
+    def __init__(self, failure: RewardFailure, functions: list[WeightedReward]) -> None:
+        super().__init__(*failure.args)
+        reward = next(reward for reward in functions if reward.name == failure.reward_name)
+        # One with no file of its own may be a part of the method.
+        self.parts = (digests.reward_part(reward.name), *(() if reward.digests else (digests.METHOD,)))
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    policy: Policy
+    encoder: Encoder
+
+    @torch.no_grad()
+    def __call__(self, groups: list[Group]) -> np.ndarray:
+        examples, rewards = [], np.full((len(groups), len(groups[0].texts)), np.nan)
+        for index, (group, text) in enumerate((one, text) for one in groups for text in one.texts):
+            prompt = group.example.fields["prompt"]
+            if friction.has_state(Row("", group.example.fields)):  # a reward model learns from such rows without φ
+                text = friction.spoken(text)
+            plain = isinstance(prompt, str)
+            row = (
+                forms.TextReplies(prompt, {"": text})
+                if plain
+                else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
+            )
+            try:
+                sequence = self.encoder.rated(row)[""]
+            except UnusableRow as reason:
+                raise RolloutError(
+                    f"The reward model cannot rate a completion at {group.example.where}: {reason}."
+                ) from None
+            examples.append(Example(index, group.example.where, {"": sequence}))
+        mine: dict[int, float] = {}
+        for batch in self.policy.split(examples):
+            scores = self.policy.score(batch).token_logprobs.tolist()
+            mine |= {example.row: score for example, score in zip(batch.examples, scores, strict=True) if batch.counts}
+        for share in distributed.all_gather(mine):
+            rewards.flat[list(share)] = list(share.values())
+        for group, values in zip(groups, rewards, strict=True):
+            if not np.isfinite(values).all():
+                raise RolloutError(f"The reward model's score is not finite at {group.example.where}.")
+        return rewards
+
+
+@dataclass(frozen=True)
+class Ratings:
+    rewards: dict[str, np.ndarray]  # each [groups, completions], NaN where it does not apply
+    metrics: dict[str, float]  # the means of what the functions gave to `log_metric`
+    columns: dict[str, list[Any]]  # what they gave to `log_extra`, which starts with the first group
+
+
+def rate_all(
+    rewards: list[WeightedReward], models: dict[str, RewardModel], groups: list[Group], trainer_state: Any
+) -> Ratings:
+    """A function gets its rank's share of the groups, each whole."""
+    shape = len(groups), len(groups[0].texts)
+    values = {r.name: models[r.name](groups) if r.name in models else np.empty(shape) for r in rewards}
+    functions = [reward for reward in rewards if reward.name not in models]
+    mine = groups[distributed.rank() :: distributed.world_size()]
+    outcome: dict[str, Rated] | RewardFailure
+    try:
+        outcome = rate(functions, mine, trainer_state) if mine else {}
+    except RewardFailure as failure:
+        outcome = failure
+    logged: dict[str, list[float]] = defaultdict(list)
+    columns: dict[str, list[Any]] = {}
+    for rank, shard in enumerate(distributed.all_gather(outcome)):
+        if isinstance(shard, RewardFailure):
+            raise RewardError(shard, functions)
+        for name, rated in shard.items():
+            values[name][rank :: distributed.world_size()] = rated.values
+            columns |= rated.columns if rank == 0 else {}
+            for metric, numbers in rated.metrics.items():
+                logged[metric] += numbers
+    return Ratings(values, {metric: float(np.mean(numbers)) for metric, numbers in logged.items()}, columns)

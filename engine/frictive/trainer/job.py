@@ -1,0 +1,193 @@
+"""Settles and checks everything that can be, before a weight is loaded."""
+
+import errno
+import json
+import math
+import os
+import tempfile
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frictive import distributed
+from frictive.config import Inputs, Settings
+from frictive.console import console
+from frictive.data.dataset import Dataset
+from frictive.data.encoder import Encoder
+from frictive.data.reading.sources import read_stored_rows, restored
+from frictive.errors import UserError
+from frictive.methods import Method, Online
+from frictive.models.source import Source
+from frictive.options import InMemory, Sources, default_cache, sources_label
+from frictive.parallel import deepspeed_config
+from frictive.rollout.rewards.parsing import WeightedReward, check_columns
+from frictive.rollout.rewards.parsing import parse as parse_rewards
+from frictive.trainer import order
+from frictive.trainer.storage import trackers
+from frictive.trainer.storage.digests import METHOD, Digests, method_digests, reward_part, tokenizer_digests
+
+# Settings that leave the result alone, or that the identity holds by content.
+INCIDENTAL = {
+    *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
+    *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    method: Method
+    settings: Settings  # with defaults and the DeepSpeed file's values filled in
+    ds: deepspeed_config.Config
+    source: Source
+    reference: Source | None  # if it is not the model itself
+    fingerprints: dict[str, str]  # of "model", "reference" and any reward models
+    encoder: Encoder
+    data: Dataset
+    eval_data: Dataset | None
+    steps: list[np.ndarray]
+    rewards: list[WeightedReward]
+    file_digests: Digests  # of the user's code, and of each model's tokenizer
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
+        identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
+        options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
+        identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
+        identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
+        identity["eval_data"] = self.eval_data and self.eval_data.digest
+        return json.loads(json.dumps(identity, default=str))
+
+    @property
+    def digests(self) -> Digests:
+        """What else decides it. Two jobs with one identity and the same digests are one run."""
+        flags = {"--data": self.data, "--eval-data": self.eval_data}
+        return self.file_digests | {"the tokens": {flag: data.token_digest for flag, data in flags.items() if data}}
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [data for data in (self.data, self.eval_data) if data]
+
+    @property
+    def tokens(self) -> tuple[int, int, int]:
+        """At most: in a sequence, in an example's tree, and in a rank's share of a step."""
+        new, count = (self.method.max_new_tokens, self.method.group_size) if isinstance(self.method, Online) else (0, 0)
+        longest, largest = max(data.longest for data in self.datasets), max(data.largest for data in self.datasets)
+        return (
+            longest + new,
+            largest + new,
+            (largest + count * new) * math.ceil(self.settings.batch_size / distributed.world_size()),
+        )
+
+
+def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
+    """`given` names the settings that the user chose, which the DeepSpeed file may not contradict."""
+    trackers.check(settings.report_to)
+    ds = deepspeed_config.read(settings.ds)
+    settings = deepspeed_config.reconcile(settings, given, ds, distributed.world_size())
+    source = Source.find(settings.model)
+    encoder = source.encoder(settings.max_length)
+    reference = _reference(method, settings, encoder)
+    rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
+    for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
+        Source.find(name).require_reward_model()
+    default_rate = method.learning_rates[settings.lora_r > 0]
+    settings = replace(
+        settings,
+        max_length=encoder.max_length,
+        group_by_prompt=settings.group_by_prompt and (settings.shuffle or "group_by_prompt" in given),
+        learning_rate=default_rate if settings.learning_rate is None else settings.learning_rate,
+        precision=settings.precision or distributed.usual_precision(),
+        cache_dir=settings.cache_dir or default_cache(),
+    )
+
+    files = {"the model": tokenizer_digests(source), METHOD: method_digests(method)}
+    data, eval_data, steps = _read(method, settings, encoder)
+    check_columns(rewards, data.columns)
+    distributed.start()
+    if isinstance(method, Online):
+        own = method.own_rewards(settings.model, Path(str(settings.cache_dir)))
+        if taken := {reward.name for reward in own} & {reward.name for reward in rewards}:
+            raise UserError(f"{method.name} has a reward {min(taken)!r} of its own. Give yours another name.")
+        if not (rewards := rewards + own):
+            raise UserError(
+                f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
+            )
+    fingerprints = dict.fromkeys(("model", "reference"), distributed.on_rank_zero(source.fingerprint))
+    if reference:
+        fingerprints["reference"] = distributed.on_rank_zero(reference.fingerprint)
+    for reward in rewards:
+        files[reward_part(reward.name)] = dict(reward.digests)
+        if any(isinstance(given, InMemory) and given.value is reward.source for given in getattr(method, "reward", ())):
+            # A function may read values that rightly differ between ranks, such as a device.
+            files[reward_part(reward.name)] = distributed.all_gather(dict(reward.digests))[0]
+        if isinstance(reward.source, str):
+            rater = Source.find(reward.source)
+            fingerprints[f"reward_{reward.name}"] = distributed.on_rank_zero(rater.fingerprint)
+            files[reward_part(reward.name)] = tokenizer_digests(rater)
+        elif reward.identity:
+            fingerprints[f"reward_{reward.name}"] = reward.identity
+    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files)
+    check_ranks_agree(job.identity)
+    return job
+
+
+def on_date(job: Job, today: date) -> Job:
+    """For a chat template that prints the date: the job with the tokens that it had on that day."""
+    if job.encoder.template.today in (None, today):
+        return job
+    console.print(f"The chat template prints the date, so the rows are read as on the run's first day, {today}.")
+    job.encoder.template.today = today
+    data, eval_data, steps = _read(job.method, job.settings, job.encoder)
+    return replace(job, data=data, eval_data=eval_data, steps=steps)
+
+
+def check_ranks_agree(mine: dict[str, Any]) -> None:
+    first, *others = distributed.all_gather(mine)
+    if differing := {key for other in others for key in first | other if other.get(key) != first.get(key)}:
+        raise UserError(
+            f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
+        )
+
+
+def read_dataset(sources: Sources, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
+    rows = read_stored_rows(sources, method.known_columns, inputs.renames, split)
+    workers = min(16, len(os.sched_getaffinity(0)) // distributed.local_world_size()) or 1
+    try:
+        return Dataset(rows, lambda row: method.encode(restored(row), encoder), workers)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"The rows' tokens do not fit in the temporary folder {tempfile.gettempdir()} ({error.strerror}). "
+            "Free some space there, or set TMPDIR to another folder."
+        ) from None
+
+
+def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset, Dataset | None, list[np.ndarray]]:
+    """The training rows, the held-out rows, and the rows of each step."""
+
+    def dataset(sources: Sources, split: str) -> Dataset:
+        data = read_dataset(sources, split, method, encoder, settings)
+        console.print(f"{sources_label(sources)}: {data.account}")
+        return data
+
+    data = dataset(settings.data or (), "train")
+    eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
+    steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
+    return data, eval_data, steps
+
+
+def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:
+    if not settings.reference:
+        return None
+    if not (method.beta if isinstance(method, Online) else method.uses_reference):
+        raise UserError(f"{method.name} uses no reference here, so --reference would do nothing.")
+    source = Source.find(settings.reference)
+    if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
+        raise UserError(f"--reference {settings.reference} has another vocabulary than --model {settings.model}.")
+    return source

@@ -1,0 +1,38 @@
+"""Which rows each step takes. It depends on the seed alone, not on the ranks."""
+
+import math
+from itertools import count, islice
+
+import numpy as np
+
+from frictive.config import Settings
+
+
+def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.ndarray]:
+    """`prompts` names each row's prompt. The last step of an epoch takes what is left, so each sees every row once."""
+    rows = np.arange(len(prompts))
+
+    def order(epoch: int) -> np.ndarray:
+        shuffled = np.random.default_rng([settings.seed, epoch]).permutation(rows) if settings.shuffle else rows
+        return (
+            shuffled[_grouped(prompts[shuffled], max(2, settings.batch_size // 2))]
+            if settings.group_by_prompt
+            else shuffled
+        )
+
+    starts = range(0, len(rows), settings.batch_size)
+    batches = (
+        one[start : start + settings.batch_size]
+        for one in map(order, count())
+        for start in starts
+        for _ in range(repeats)
+    )
+    return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))
+
+
+def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:
+    """An order in which rows move up behind an earlier one with their prompt, in runs of at most `most`."""
+    by_prompt = prompts.argsort(kind="stable")
+    places = np.arange(len(prompts))
+    within = places - np.searchsorted(prompts[by_prompt], prompts[by_prompt])
+    return by_prompt[by_prompt[places - within % most].argsort(kind="stable")]

@@ -1,0 +1,127 @@
+"""A run's output folder. Only the first rank touches it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from frictive.errors import UserError
+from frictive.servers.addresses import concealed
+
+FORMAT = 2
+ADVICE = "Pass another --output-dir, or delete that one."
+METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
+_held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
+
+
+def default_folder(method: str, model: str, identity: dict[str, Any]) -> Path:
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
+    return Path("runs") / f"{method}-{Path(model).name}-{digest[:8]}"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `frictive.train` returns, the same on every rank."""
+
+    output_dir: Path
+    model_dir: Path
+    """A folder that transformers or peft loads. If a callback stopped the run, it is in the last checkpoint."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of metrics.jsonl."""
+    finished: bool
+    """False if a callback stopped the run. The same call then resumes it."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def served(self) -> Path:
+        """The weights that a vLLM server is to load."""
+        return self.path / ".served"
+
+    def claim(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Takes the folder for the run that `identity` describes. Returns its `run.json` so far, if any."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _held[self.path] = lock = FileLock(self.path / ".lock")
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Wait for it, or pass another --output-dir.") from None
+        except OSError as error:
+            raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
+        if not (self.path / "run.json").exists():
+            if taken := [
+                name
+                for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png")
+                if (self.path / name).exists()
+            ]:
+                raise UserError(f"{self.path} already holds {taken[0]}, from something else. {ADVICE}")
+            return {}
+        try:
+            record = self.record()
+            before, identity = dict(record["identity"]), concealed(identity)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
+        if changed := [
+            f"{key} was {before[key]}, now {identity.get(key)}" for key in before if before[key] != identity.get(key)
+        ]:
+            raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {ADVICE}")
+        return record
+
+    def record(self) -> dict[str, Any]:
+        """Its `run.json`, in today's format."""
+        record = json.loads((self.path / "run.json").read_text())
+        if (stored := record.get("format", 1)) > FORMAT:
+            raise UserError(f"{self.path} has format {stored}, from a newer Frictive. Upgrade to open it.")
+        if stored == 1:  # it has no digests, and holds passwords and the values of --request as they were given
+            record |= {"format": 2, "digests": {}} | _without_secrets(record)
+        return record
+
+    def release(self) -> None:
+        if lock := _held.pop(self.path, None):
+            lock.release()
+
+    def describe(self, record: dict[str, Any]) -> None:
+        record = {"format": FORMAT} | record | _without_secrets(record)
+        self._replace("run.json", json.dumps(record, indent=2, default=str) + "\n")
+
+    def log(self, name: str, step: int, lines: list[dict[str, Any]]) -> None:
+        for line in lines:
+            with (self.path / name).open("a") as file:
+                file.write(json.dumps({"step": step} | line) + "\n")
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        """A last line that a kill cut short is left out."""
+        path = self.path / name
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def keep_logs(self, steps: int, *, evaluated: bool) -> None:
+        """Drops the lines of what is about to be done again: later steps, and perhaps the last one's evaluation."""
+        for name in (METRICS, COMPLETIONS):
+            lines = [one for one in self.lines(name) if one["step"] <= steps]
+            if lines and not evaluated and any(key.startswith("eval_") for key in lines[-1]):
+                lines.pop()
+            if (self.path / name).exists():
+                self._replace(name, "".join(json.dumps(one) + "\n" for one in lines))
+
+    def _replace(self, name: str, content: str) -> None:
+        draft = self.path / f".{name}"
+        draft.write_text(content)
+        draft.replace(self.path / name)
+
+
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: concealed(record[name]) for name in ("settings", "identity")}

@@ -1,0 +1,88 @@
+"""Whether the run that a folder holds is still the one that the command asks for."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from frictive import distributed
+from frictive.console import console
+from frictive.errors import RolloutError, UserError
+from frictive.methods import Online
+from frictive.trainer.feeds.rating import RewardError
+from frictive.trainer.job import Job
+from frictive.trainer.storage import digests
+from frictive.trainer.storage.folder import ADVICE, METRICS, Folder
+
+STEPS_COMPARED = 50  # of a run that has no digests
+
+
+def check_unchanged(job: Job, folder: Folder, record: dict[str, Any]) -> None:
+    """A function whose error stopped the run may have been fixed since."""
+    if changed := digests.changes(record["digests"], job.digests, record.get("failed_in", ())):
+        raise UserError(
+            f"{folder.path} holds a run from before a change to {'; '.join(changed)}. "
+            f"To keep that run, undo the change. To train with the change: {ADVICE.lower()}"
+        )
+    if not record["digests"] and _has_other_tokens(job, folder, record):
+        console.print("This run began under an earlier release, and its rows now give other tokens than they did then.")
+
+
+def check_model(folder: Folder) -> None:
+    """Of a finished run."""
+    if lacking := _lacking(folder):
+        raise UserError(
+            f"The run in {folder.path} has finished, but {lacking} is missing or damaged. "
+            f"Put it back, or train again: {ADVICE.lower()}"
+        )
+
+
+@contextmanager
+def blaming(folder: Folder, *parts: str) -> Iterator[None]:
+    """Records whose error ends the block: a reward's, or else these parts'. Their code may then be fixed."""
+    try:
+        yield
+    except (OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, RewardError):
+            parts = error.parts
+        elif isinstance(error, RolloutError) and digests.METHOD in parts:  # a server failed
+            raise
+        if distributed.rank() == 0:  # the others may not have failed, so nothing here waits for them
+            folder.describe(folder.record() | {"failed_in": parts})
+        raise
+
+
+def _has_other_tokens(job: Job, folder: Folder, record: dict[str, Any]) -> bool:
+    """As far as its counts of rows and of tokens show."""
+    if any(record["rows"][count] != getattr(job.data.account, count) for count in ("kept", "shortened")):
+        return True
+    logged = [line["tokens_flat"] for line in folder.lines(METRICS) if "tokens_flat" in line][:STEPS_COMPARED]
+    return not isinstance(job.method, Online) and any(
+        tokens != sum(len(sequence.tokens) for row in rows for sequence in job.data[row].sequences.values())
+        for tokens, rows in zip(logged, job.steps, strict=False)
+    )
+
+
+def _lacking(folder: Folder) -> str:
+    model = folder.model
+    if not model.is_dir():
+        return str(model)
+    is_adapter = any(model.glob("adapter_*"))
+    weights = ["adapter_model.safetensors" if is_adapter else "model.safetensors"]
+    if (index := model / "model.safetensors.index.json").exists():
+        try:
+            weights = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+        except (ValueError, KeyError):
+            return str(index)
+    for name in weights:
+        try:
+            safe_open(model / name, "pt")  # it checks the file's length
+        except (OSError, SafetensorError):
+            return str(model / name)
+    others = ("adapter_config.json" if is_adapter else "config.json", "tokenizer_config.json", "tokenizer.json")
+    return next((str(model / name) for name in others if not (model / name).exists()), "")

@@ -1,0 +1,1 @@
+"""A user's own methods and rewards: importing them, and telling when they have changed."""
