@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from frictive import process, registry
+from frictive import process
+from frictive.api import registry
 from frictive.api.arguments import changed_fields, instantiate, split_settings
 from frictive.api.keywords import TrainKeywords
 from frictive.config import Settings
