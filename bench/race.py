@@ -66,7 +66,7 @@ class Race:
     trl_micro_batches: tuple[int, ...] = ()
     """By default 1 and 2 pairs, or half a group and a whole group of completions."""
     trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass"], ...] = ()
-    """Also run TRL's fastest with no precomputed reference, with our CPU product, or as examples/trl_dpo.py has it."""
+    """Also run TRL's fastest with no precomputed reference, with our CPU product, or as `TreeDPOTrainer`."""
     seed: int = 0
     results: Path = machine.RESULTS
 
