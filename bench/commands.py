@@ -82,16 +82,16 @@ def commands(options: Options) -> tuple[list[str], list[str]]:
         "attribution --prompts tas --limit 4",
         "arena --opponent {model} --episodes 2 --rounds 2 --turns 1",
     ]
-    return uncached, [f"build {one} --model {{model}} --output built.jsonl" for one in builders] + [
-        f"eval {one} --model run/model --max-new-tokens 32" for one in evaluations
+    return uncached, [f"build {task} --model {{model}} --output built.jsonl" for task in builders] + [
+        f"eval {task} --model run/model --max-new-tokens 32" for task in evaluations
     ] + ["eval scorer --scorer {scorer} --limit 8"]
 
 
 def main(options: Options) -> None:
     options = replace(options, model=Source.find(options.model).base)  # a folder's whole path
-    names = {name: one.resolve() if isinstance(one, Path) else one for name, one in vars(options).items()}
+    names = {name: value.resolve() if isinstance(value, Path) else value for name, value in vars(options).items()}
     names |= {"contexts": samples.CONTEXTS, "trajectories": samples.TRAJECTORIES, "scorer": DEMO_SCORER}
-    quoted, (uncached, cached) = {name: shlex.quote(str(one)) for name, one in names.items()}, commands(options)
+    quoted, (uncached, cached) = {name: shlex.quote(str(value)) for name, value in names.items()}, commands(options)
     with tempfile.TemporaryDirectory() as name:
         seconds = stop_and_resume(options, Path(name))
         for command in [*uncached, *cached, *cached]:
@@ -100,7 +100,7 @@ def main(options: Options) -> None:
             seconds.setdefault(command, []).append(ended - began)
     for command, values in seconds.items():
         print(f"{''.join(f'{value:7.1f}' for value in values):<16}{command}")
-    inputs = {name: Path(one).name for name, one in vars(options).items() if one}
+    inputs = {name: Path(value).name for name, value in vars(options).items() if value}
     machine.save(machine.RESULTS / f"commands-{machine.DEVICE.type}.json", inputs | {"seconds": seconds})
 
 

@@ -143,8 +143,10 @@ def contest(race: Race) -> dict[str, Result]:
     if options:
         given, flags = fields, {"batch_size": race.batch_size * online.GROUP, "max_new_tokens": race.max_new_tokens}
     else:
-        steps = [[one for row in step for one in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)]
-        given = [one for step in steps for one in sorted(step, key=lambda one: len(str(one)))]
+        steps = [
+            [example for row in step for example in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)
+        ]
+        given = [example for step in steps for example in sorted(step, key=lambda example: len(str(example)))]
         flags = {"batch_size": len(steps[0])}
     sizes = race.trl_micro_batches or ((online.GROUP // 2, online.GROUP) if options else (1, 2))
     if uneven := [size for size in sizes if flags["batch_size"] % (size * race.ranks)]:
@@ -177,7 +179,7 @@ def contest(race: Race) -> dict[str, Result]:
     if not by_size:
         sys.exit("TRL does not fit, even with checkpointing. Lower --trl-micro-batches.")
     fastest = min(by_size, key=lambda size: by_size[size].step_seconds)
-    results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": one for size, one in by_size.items()}
+    results |= {"trl": by_size.pop(fastest)} | {f"trl, micro-batch {size}": result for size, result in by_size.items()}
     for change in race.trl_changes:
         size = race.batch_size // race.ranks if change == "subclass" else fastest
         results[f"trl, {change}"] = trl(size, change=change)
@@ -193,14 +195,16 @@ def main(race: Race) -> None:
     # FAAF and its stand-in, or two adapters drawn at random, give one loss only until the first update.
     compared = 1 if race.method == "faaf" or race.lora_r else None
     tolerance = 1e-4 if precision == "fp32" else 0.05
-    for name, one in results.items():
+    for name, result in results.items():
         print(
-            f"{name:<22}{one.step_seconds:7.2f} s a step {one.step_seconds / ours.step_seconds:5.2f}×"
-            f"{sum(one.commands):8.0f} s in all {sum(one.commands) / sum(ours.commands):5.2f}×"
-            f"{one.peak_bytes / 2**30:6.1f} GiB"
+            f"{name:<22}{result.step_seconds:7.2f} s a step {result.step_seconds / ours.step_seconds:5.2f}×"
+            f"{sum(result.commands):8.0f} s in all {sum(result.commands) / sum(ours.commands):5.2f}×"
+            f"{result.peak_bytes / 2**30:6.1f} GiB"
         )
         if not any(ours.completion_lengths):
-            np.testing.assert_allclose(one.losses[:compared], ours.losses[:compared], tolerance, tolerance, True, name)
+            np.testing.assert_allclose(
+                result.losses[:compared], ours.losses[:compared], tolerance, tolerance, True, name
+            )
     case = [race.method, race.name, *["lora"] * bool(race.lora_r), *[f"{race.ranks}-ranks"] * (race.ranks > 1)]
     machine.save(
         race.results / f"race-{'-'.join(case)}-{machine.DEVICE.type}.json",
