@@ -50,7 +50,11 @@ def main(arguments: list[str]) -> None:
     sent = plan.sent(math.ceil(step / max(row, plan.max_tokens // row * row)))
     compute = (plan.flops(step) + 2 * size.active * step * plan.checkpointed_layers / size.layers) / MATMUL_RATE
     if options.json:
-        choices = {name: getattr(plan, name) for name in ("max_tokens", "checkpointed_layers", "whole")}
+        choices = {
+            "max_tokens": plan.max_tokens,
+            "checkpointed_layers": plan.checkpointed_layers,
+            "whole": plan.replicated,  # the key keeps its released name
+        }
         figures = {"total": plan.parts.total, "sent_per_step": sent, "compute_seconds": compute}
         print(json.dumps(asdict(plan.parts) | figures | choices))
         return

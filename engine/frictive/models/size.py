@@ -52,7 +52,7 @@ class Size:
             "kept_in_fp32": pretrained.kept_in_fp32(model, dtype),
             "layers": len(layers),
             "hidden": hidden,
-            "vocabulary": len(model.get_input_embeddings().weight),
+            "vocab_size": len(model.get_input_embeddings().weight),
             "queries": max(width.queries for width in widths) or hidden,
             "keys": max(width.keys for width in widths) or hidden,
             "mlp": max(width.mlp for width in widths),
