@@ -33,8 +33,8 @@ def same_completions_everywhere():
 
     def sample_and_replace(*args, seeds, sampling, **kwargs):
         groups = sample(*args, seeds=seeds, sampling=sampling, **kwargs)
-        assert [len(group) for group in groups] == [sampling.count] * len(seeds)
-        draws = [np.random.default_rng(seed).integers(300, 900, (sampling.count, 2)) for seed in seeds]
+        assert [len(group) for group in groups] == [sampling.group_size] * len(seeds)
+        draws = [np.random.default_rng(seed).integers(300, 900, (sampling.group_size, 2)) for seed in seeds]
         return [[Completion([*tokens.tolist(), 2]) for tokens in group] for group in draws]
 
     with patch.object(generation, "sample", sample_and_replace):

@@ -104,9 +104,11 @@ def test_an_error_in_our_attention_is_raised(monkeypatch, failure):
 
 
 def test_a_wrong_answer_from_our_attention_is_raised(monkeypatch):
-    by_run = attention.by_run
+    by_segment = attention.by_segment
     monkeypatch.setattr(attention, "suits", lambda *_: False)
-    monkeypatch.setattr(attention, "by_run", functools.wraps(by_run)(lambda *args: by_run(*args).roll(1, 0)))
+    monkeypatch.setattr(
+        attention, "by_segment", functools.wraps(by_segment)(lambda *args: by_segment(*args).roll(1, 0))
+    )
     with pytest.raises(RuntimeError, match="tree attention is off by"):
         probe(tiny.model(), 80, torch.device("cpu"))
 

@@ -17,7 +17,7 @@ from frictive.config import Settings
 from frictive.errors import UserError
 from frictive.models import adapters, multimodal
 from frictive.models.source import Source
-from frictive.tree.interface import replaced
+from frictive.tree.patches import replaced
 from frictive.tree.scoring import head_of
 
 STARTING_ADAPTER = "start"

@@ -16,7 +16,7 @@ from transformers.integrations import hub_kernels, mxfp4
 
 from frictive.errors import UserError
 from frictive.models import lazy_weights
-from frictive.tree.interface import replaced
+from frictive.tree.patches import replaced
 
 # Quantised formats whose kernels come from the Hub: those that can be read as plain weights instead, and the rest.
 DEQUANTIZED = ("mxfp4", "fp8", "metal")

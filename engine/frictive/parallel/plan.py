@@ -111,7 +111,9 @@ class Plan:
         fused_norms, fused_gate = (fused and part not in self.plain_parts for part in ("RMSNorm", "gated MLP"))
         norms = normalised * (b if fused_norms else 4 if size.lora else 4 + b)
         flash = self.machine.device == "cuda" and b == 2
-        gathered = KEPT_GATHER["flash" if flash else "by_run"] * size.queries  # the most keys and values that are kept
+        gathered = (
+            KEPT_GATHER["flash" if flash else "by_segment"] * size.queries
+        )  # the most keys and values that are kept
         if self.machine.device == "cpu":  # the usual amount, since a CPU's plan leaves more spare
             gathered = min(gathered, 6 * size.keys)
         attention = b * (

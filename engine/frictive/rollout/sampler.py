@@ -15,16 +15,16 @@ from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.rollout.decoding import KeyValueCache
 from frictive.tree.batch import Layout, collate
-from frictive.tree.interface import tree_attention
+from frictive.tree.patches import tree_attention
 from frictive.tree.scoring import head_of, language_model
 
 
 @dataclass(frozen=True)
 class Sampling:
-    count: int  # completions of each prompt
+    group_size: int  # completions of each prompt
     max_new_tokens: int
     temperature: float  # 0 is greedy
-    ends: frozenset[int]
+    stop_token_ids: frozenset[int]
     min_new_tokens: int = 0
     stop: Callable[[list[int]], bool] = lambda tokens: False
 
@@ -63,7 +63,7 @@ def sample(
     for start in range(0, len(prompts), size):
         state = DecodeState(seeds[start : start + size], sampling, device)
         (_on_tree if layout == "tree" else _unshared)(model, prompts[start : start + size], state)
-        groups += chunks(map(Completion, state.tokens), sampling.count)
+        groups += chunks(map(Completion, state.tokens), sampling.group_size)
     return groups
 
 
@@ -78,15 +78,15 @@ def _bytes_for_a_prompt(model: nn.Module, length: int, sampling: Sampling) -> in
     zero = torch.zeros(1, 1, dtype=torch.long, device=head_of(inner).weight.device)
     with tree_attention(inner):
         output = model(input_ids=zero, attention_mask=zero + 1, position_ids=zero, attend=measure, use_cache=False)
-    cached = (length + sampling.count * sampling.max_new_tokens) * sum(per_token)
-    return cached + 24 * sampling.count * output.logits.shape[-1]
+    cached = (length + sampling.group_size * sampling.max_new_tokens) * sum(per_token)
+    return cached + 24 * sampling.group_size * output.logits.shape[-1]
 
 
 class DecodeState:
     """The completions so far, and which of them go on."""
 
     def __init__(self, seeds: Iterable[int], sampling: Sampling, device: torch.device) -> None:
-        draws = [np.random.default_rng(seed).random((sampling.count, sampling.max_new_tokens)) for seed in seeds]
+        draws = [np.random.default_rng(seed).random((sampling.group_size, sampling.max_new_tokens)) for seed in seeds]
         self._draws = torch.from_numpy(np.concatenate(draws)).to(device)
         self.sampling, self.device, self.step = sampling, device, 0
         self.tokens: list[list[int]] = [[] for _ in self._draws]
@@ -98,7 +98,7 @@ class DecodeState:
         if not logits.amax(-1).isfinite().all():
             raise UserError("The model's logits are not finite while sampling. In fp16, try --precision bf16.")
         if self.step < sampling.min_new_tokens:
-            logits[:, sorted(sampling.ends)] = -torch.inf
+            logits[:, sorted(sampling.stop_token_ids)] = -torch.inf
         if sampling.temperature:
             cumulative = (logits / sampling.temperature).softmax(-1).cumsum(-1, dtype=torch.float64)
             draws = self._draws[self.live, self.step, None] * cumulative[:, -1:]
@@ -110,7 +110,9 @@ class DecodeState:
         for row, (index, token) in enumerate(zip(self.live, picked.tolist(), strict=True)):
             self.tokens[index].append(token)
             if not (
-                token in sampling.ends or self.step == sampling.max_new_tokens or sampling.stop(self.tokens[index])
+                token in sampling.stop_token_ids
+                or self.step == sampling.max_new_tokens
+                or sampling.stop(self.tokens[index])
             ):
                 rows.append(row)
         self.live = [self.live[row] for row in rows]
@@ -118,7 +120,7 @@ class DecodeState:
 
 
 def _on_tree(model: nn.Module, prompts: list[np.ndarray], state: DecodeState) -> None:
-    inner, count, lengths = language_model(model), state.sampling.count, [len(prompt) for prompt in prompts]
+    inner, count, lengths = language_model(model), state.sampling.group_size, [len(prompt) for prompt in prompts]
     sequences = [TokenSequence(np.append(prompt, np.int32(0)), np.arange(len(prompt) + 1) > 0) for prompt in prompts]
     [tree] = collate(sequences, "tree", state.device)
     assert tree.metadata and tree.depths is not None
@@ -150,7 +152,7 @@ def _on_tree(model: nn.Module, prompts: list[np.ndarray], state: DecodeState) ->
 
 def _unshared(model: Any, prompts: list[np.ndarray], state: DecodeState) -> None:
     """`generate` keeps the model's own kind of cache, and we choose each token for it."""
-    end = min(state.sampling.ends)
+    end = min(state.sampling.stop_token_ids)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         tokens = torch.full((len(logits),), end, device=state.device)
@@ -159,7 +161,7 @@ def _unshared(model: Any, prompts: list[np.ndarray], state: DecodeState) -> None
             tokens[state.live] = picked[rows]
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
-    input_ids = torch.from_numpy(prompts[0]).long().to(state.device).repeat(state.sampling.count, 1)
+    input_ids = torch.from_numpy(prompts[0]).long().to(state.device).repeat(state.sampling.group_size, 1)
     model.generate(
         input_ids=input_ids,
         attention_mask=torch.ones_like(input_ids),

@@ -68,20 +68,20 @@ class VLLM:
         request = {
             "model": self._model,
             "prompt": [prompt.tolist()],
-            "n": sampling.count,
+            "n": sampling.group_size,
             "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "seed": seed,
             "logprobs": 0,
-            "stop_token_ids": sorted(sampling.ends),
+            "stop_token_ids": sorted(sampling.stop_token_ids),
             "return_token_ids": True,
         }
         # Spelled out, or the server would take them from the model's generation config.
         whole_distribution = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         with _asking("generate"):
             choices = self._server.ask("/completions", request | whole_distribution, _Completions).choices
-            if len(choices) != sampling.count:
-                raise ServerError(f"it gave {len(choices)} completions of {sampling.count}.")
+            if len(choices) != sampling.group_size:
+                raise ServerError(f"it gave {len(choices)} completions of {sampling.group_size}.")
             if any(len(choice.token_ids) != len(choice.logprobs.token_logprobs) for choice in choices):
                 raise ServerError("it did not give one log-probability for each token.")
         choices.sort(key=lambda choice: choice.index)

@@ -80,7 +80,7 @@ class Policy:
         return batches
 
     def score(self, batch: MicroBatch) -> Scores:
-        columns = self.engine.run(partial(self.scorer, passes=batch.passes + batch.dummy_passes))
+        columns = self.engine.run(partial(self.scorer, packed_batches=batch.passes + batch.dummy_passes))
         logprobs, *values = (column[: len(column) - len(batch.dummy_passes)] for column in columns)
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
         return Scores(list(batch.mean_lengths), logprobs, *constants, *values)

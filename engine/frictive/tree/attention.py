@@ -21,7 +21,7 @@ FLASH_ATTN = is_flash_attn_2_available()  # version 4 has the same package name,
 QUERY_BLOCK = 256
 # Gathered keys and values may be this many times the queries' size, a fraction of what a layer keeps anyway. Past it
 # they are gathered part by part, and again for the backward pass, so memory does not grow with branches × prefix.
-KEPT_GATHER = {"flash": 3, "by_run": 6}  # flash attention costs little to repeat
+KEPT_GATHER = {"flash": 3, "by_segment": 6}  # flash attention costs little to repeat
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMet
     if suits(query, key, value, metadata.nodes) and not (attention.softcap or attention.dropout):
         tree = (metadata.paths, metadata.cu_seqlens_k, metadata.cu_seqlens_q)
         return cpu_attention(query, key, value, *tree, attention.window or len(query), attention.scale)[0]
-    backend = flash if _suits_flash(query, value, attention) else by_run
+    backend = flash if _suits_flash(query, value, attention) else by_segment
 
     def along_paths(metadata: TreeAttentionMetadata, query: Tensor, *pair: Tensor) -> Tensor:
         key, value = (metadata.along_paths(x.flatten(1)).unflatten(1, x.shape[1:]) for x in pair)
@@ -138,7 +138,9 @@ def _suits_flash(query: Tensor, value: Tensor, attention: Attention) -> bool:
     )
 
 
-def by_run(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> Tensor:
+def by_segment(
+    query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention
+) -> Tensor:
     """Dense attention, one run at a time: for whatever neither kernel takes."""
     pieces = zip(
         query.split(metadata.query_lengths),

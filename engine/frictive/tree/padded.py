@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from frictive.data.example import TokenSequence
 from frictive.tree.batch import collate, on_device
-from frictive.tree.interface import CHANGING_A_MODEL
+from frictive.tree.patches import CHANGING_A_MODEL
 from frictive.tree.probe import depends_on_length, has_foreign_head, probe
 from frictive.tree.scoring import ModelScorer, head_of, is_reward_model, language_model
 from frictive_kernels.logprobs import UNSCORED
@@ -45,9 +45,9 @@ def tree_logprobs(
         real = real & (scored[:, ::-1].cumsum(1)[:, ::-1] > 0)
     sequences = [_sequence(row[kept], mask[kept]) for row, mask, kept in zip(tokens, scored, real, strict=True)]
     scorer = replace(scorer, temperature=temperature, entropy=entropy)
-    passes = collate(sequences, scorer.layout, input_ids.device)
+    packed_batches = collate(sequences, scorer.layout, input_ids.device)
     with CHANGING_A_MODEL:
-        results = scorer(model, passes)
+        results = scorer(model, packed_batches)
     places = on_device(np.flatnonzero(scored), input_ids.device)
     spread = [values.new_zeros(scored.size).index_copy(0, places, values).view(scored.shape) for values in results]
     return tuple(spread) if entropy else spread[0]

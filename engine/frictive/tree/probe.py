@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.tree.batch import Layout, collate
-from frictive.tree.interface import CannotShare, replaced
+from frictive.tree.patches import CannotShare, replaced
 from frictive.tree.scoring import Head, ModelScorer, head_of, is_reward_model, language_model
 
 # The mean difference in log-probability that rounding can explain.
@@ -37,10 +37,12 @@ def probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
 def objection_to_change(model: nn.Module, scorer: ModelScorer, device: torch.device, change: Callable[[], None]) -> str:
     """Calls `change`, which alters the model, and says how if that moved its answer by more than rounding."""
     inner = language_model(model)
-    passes = collate(_forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device)
-    before, tolerance = _with_tolerance(inner, lambda: scorer(model, passes)[0])
+    packed_batches = collate(
+        _forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device
+    )
+    before, tolerance = _with_tolerance(inner, lambda: scorer(model, packed_batches)[0])
     change()
-    return _moved(scorer(model, passes)[0], before, tolerance)
+    return _moved(scorer(model, packed_batches)[0], before, tolerance)
 
 
 def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
@@ -52,13 +54,13 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     )
 
     def objection(layout: Layout) -> str:
-        passes = collate(sequences, layout, device)
+        packed_batches = collate(sequences, layout, device)
         try:
-            why = _moved(ModelScorer(layout, head)(model, passes)[0], plain, tolerance)
+            why = _moved(ModelScorer(layout, head)(model, packed_batches)[0], plain, tolerance)
         except CannotShare as reason:
             return str(reason)
         if why:
-            ModelScorer(layout, head, audited=True)(model, passes)  # raises if the fault is ours
+            ModelScorer(layout, head, audited=True)(model, packed_batches)  # raises if the fault is ours
         return why
 
     if why := depends_on_length(config, longest):

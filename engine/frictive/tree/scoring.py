@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, PackedBatch
-from frictive.tree.interface import CHECKPOINTERS, replaced, tree_attention
+from frictive.tree.patches import CHECKPOINTERS, replaced, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
 
@@ -39,13 +39,13 @@ class ModelScorer:
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
 
-    def __call__(self, model: nn.Module, passes: list[PackedBatch]) -> Columns:
+    def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> Columns:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
         """
-        parts = ([column[one.sequence_order] for column in self._score(model, one)] for one in passes)
+        parts = ([column[one.sequence_order] for column in self._score(model, one)] for one in packed_batches)
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def _score(self, model: nn.Module, one: PackedBatch) -> Columns:

@@ -18,7 +18,7 @@ from liger_kernel import ops
 from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 from torch import Tensor, nn
 
-from frictive.tree.interface import replaced
+from frictive.tree.patches import replaced
 
 PARTS = ("RMSNorm", "RoPE", "gated MLP")
 SIZE = 16  # of the random inputs' last dimension
