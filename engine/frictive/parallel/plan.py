@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from frictive.errors import UserError
 from frictive.models.size import Size
@@ -11,10 +12,12 @@ from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
 
 GIB = 2**30
 USABLE = {"cuda": 0.9, "cpu": 0.7}  # of free memory; the rest is for fragmentation and the libraries' own buffers
-MOST_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faster
-WORTH_A_GATHER = 4096  # tokens, below which a GPU waits for sharded weights
-# A whole model on every rank may take this share of memory. A CPU computes so slowly that gathers cost it little.
-REPLICATED_SHARE = {"cuda": 0.4, "cpu": 0.1}
+MAX_MICRO_BATCH_TOKENS = {"cuda": 16_384, "cpu": 4096}  # larger micro-batches are no faster
+MIN_SHARDED_TOKENS = 4096  # in a smaller micro-batch, a GPU waits for sharded weights
+TOKEN_STRIDE = 256  # between the micro-batch sizes that are tried
+FP32_BYTES = 4
+# Replicated weights may take this fraction of memory. A CPU computes so slowly that gathers cost it little.
+REPLICATED_FRACTION = {"cuda": 0.4, "cpu": 0.1}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Plan:
     size: Size
     machine: Machine
     ds: Config
-    itemsize: int
+    itemsize: int  # bytes in a weight or an activation
     replicated: bool = False  # every rank keeps all the weights gathered
     checkpointed_layers: int = 0
     max_tokens: int = 0
@@ -60,35 +63,30 @@ class Plan:
 
     @property
     def parts(self) -> MemoryUse:
-        size, b, ranks = self.size, self.itemsize, self.machine.ranks
-        if self.replicated:
-            weights = b * (size.weights + (size.trained // ranks if self.stage == 3 and ranks > 1 else 0))
-        else:  # its shards, the largest tensor, and a layer in use with another arriving
-            shards = 0 if self._offloads("param") else size.weights // ranks
-            weights = b * (shards + size.largest + 2 * size.weights // size.layers)
-        weights += 4 * size.kept_in_fp32 * (b < 4)
-        share = 0 if self._offloads("optimizer") else size.trained // ranks
-        gradients = 4 * share if self.stage >= 2 else b * size.trained
-        optimiser = 12 * (share if self.stage else size.trained)
-        head = (
-            min(MAX_MEMORY, self.max_tokens * size.vocab_size) * (not size.lora) + 3 * TILE_BYTES[self.machine.device]
+        size = self.size
+        shard = 0 if self._offloads("optimizer") else size.trained // self.machine.ranks
+        return MemoryUse(
+            weights=self._weight_bytes(),
+            gradients=FP32_BYTES * shard if self.stage >= 2 else self.itemsize * size.trained,
+            optimiser=3 * FP32_BYTES * (shard if self.stage else size.trained),  # master weights and two moments
+            activations=self.max_tokens * self._bytes_per_token(),
+            head=self._head_bytes(),
         )
-        # The head's gradient, and the copy of it that is reduced in fp32.
-        head += 0 if size.lora else (b + 4) * size.vocab_size * size.hidden
-        return MemoryUse(weights, gradients, optimiser, self.max_tokens * self._bytes_per_token(), head)
 
     @property
     def fits(self) -> bool:
-        """Between passes, ZeRO-3 may gather all the whole weights into one buffer, and copy them out of that."""
-        parts, regathers = self.parts, self.replicated and self.stage == 3 and self.machine.ranks > 1
-        between = parts.total - parts.activations - parts.head + regathers * self.itemsize * self.size.trained
-        return max(parts.total, between) <= self.machine.usable
+        parts = self.parts
+        between_steps = parts.weights + parts.gradients + parts.optimiser
+        if self._gathers_each_step:  # ZeRO-3 may gather all the trained weights into one buffer, and copy them out
+            between_steps += self.itemsize * self.size.trained
+        return max(parts.total, between_steps) <= self.machine.usable
 
     def sent(self, micro_batches: int) -> int:
         """Bytes that each rank receives in a step."""
-        size, others = self.size, 1 - 1 / self.machine.ranks
+        size = self.size
+        remote_fraction = 1 - 1 / self.machine.ranks
         gathered = size.trained if self.replicated else 2 * micro_batches * size.weights
-        return int(others * self.itemsize * (gathered + micro_batches * size.trained))
+        return int(remote_fraction * self.itemsize * (gathered + micro_batches * size.trained))
 
     @property
     def tokens_with_full_logits(self) -> int:
@@ -103,26 +101,88 @@ class Plan:
     def _offloads(self, what: str) -> bool:
         return self.machine.device != "cpu" and offloads(self.ds, what)
 
+    @property
+    def _gathers_each_step(self) -> bool:
+        """Whether replicated weights are rebuilt from ZeRO-3's shards after each update."""
+        return self.replicated and self.stage == 3 and self.machine.ranks > 1
+
+    def _weight_bytes(self) -> int:
+        size = self.size
+        if self.replicated:
+            shards = size.trained // self.machine.ranks if self._gathers_each_step else 0
+            gathered = size.weights
+        else:
+            shards = 0 if self._offloads("param") else size.weights // self.machine.ranks
+            gathered = size.largest + 2 * size.weights // size.layers  # a layer in use, and another arriving
+        kept_in_fp32 = size.kept_in_fp32 if self.itemsize < FP32_BYTES else 0
+        return self.itemsize * (shards + gathered) + FP32_BYTES * kept_in_fp32
+
+    def _head_bytes(self) -> int:
+        size = self.size
+        tiles = 3 * TILE_BYTES[self.machine.device]
+        if size.lora:  # the head is frozen
+            return tiles
+        logits = min(MAX_MEMORY, self.max_tokens * size.vocab_size)
+        gradient = (self.itemsize + FP32_BYTES) * size.vocab_size * size.hidden  # with the copy that is reduced
+        return tiles + logits + gradient
+
     def _bytes_per_token(self) -> int:
-        size, b = self.size, self.itemsize
-        normalised = size.norms * size.hidden + (size.queries + size.keys) * size.qk_norm
-        # Liger's norm keeps only its input, and its gate only the two projections. Plain ones keep each step between.
-        fused = self.machine.device == "cuda" and _has_fused_layers(size.family)
-        fused_norms, fused_gate = (fused and part not in self.plain_parts for part in ("RMSNorm", "gated MLP"))
-        norms = normalised * (b if fused_norms else 4 if size.lora else 4 + b)
-        flash = self.machine.device == "cuda" and b == 2
-        gathered = (
-            KEPT_GATHER["flash" if flash else "by_segment"] * size.queries
-        )  # the most keys and values that are kept
+        """Of activations, at their peak: as the backward pass starts."""
+        size = self.size
+        layer = self._norm_bytes() + self._attention_bytes() + self._mlp_bytes()
+        stored_layers = max(size.layers - self.checkpointed_layers, 1)  # or the one that is being recomputed
+        checkpointed_inputs = self.checkpointed_layers * self.itemsize * size.hidden
+        return stored_layers * layer + checkpointed_inputs + self._backward_bytes()
+
+    # These three give the bytes that one layer saves of one token for the backward pass.
+
+    def _norm_bytes(self) -> int:
+        size = self.size
+        width = size.norms * size.hidden
+        if size.qk_norm:
+            width += size.queries + size.keys
+        if self._is_fused("RMSNorm"):
+            return self.itemsize * width  # only its input
+        if size.lora:
+            return FP32_BYTES * width  # its input in fp32
+        return (FP32_BYTES + self.itemsize) * width  # and the normalised values, for its weight's gradient
+
+    def _attention_bytes(self) -> int:
+        size = self.size
+        flash = self.machine.device == "cuda" and self.itemsize == 2
+        keys_and_values = KEPT_GATHER["flash" if flash else "by_segment"] * size.queries  # the most that are saved
         if self.machine.device == "cpu":  # the usual amount, since a CPU's plan leaves more spare
-            gathered = min(gathered, 6 * size.keys)
-        attention = b * (
-            size.hidden + (2 if flash else 3) * size.queries + gathered
-        )  # dense attention copies its output
-        mlp = b * ((2 if fused_gate else 3) * size.mlp + (size.hidden + size.mlp) * size.trains_mlp)
-        layer, kept = norms + attention + mlp, size.layers - self.checkpointed_layers
-        backward = b * size.mlp * (1 if fused_gate else 2) + size.hidden * (2 * b if fused_norms else 12)
-        return max(kept, 1) * layer + self.checkpointed_layers * b * size.hidden + backward
+            keys_and_values = min(keys_and_values, 6 * size.keys)
+        queries_and_output = (2 if flash else 3) * size.queries  # dense attention copies its output
+        return self.itemsize * (size.hidden + queries_and_output + keys_and_values)
+
+    def _mlp_bytes(self) -> int:
+        size = self.size
+        width = 2 * size.mlp  # the gate and up projections
+        if not self._is_fused("gated MLP"):
+            width += size.mlp  # the activation function's output
+        if size.trains_mlp:
+            width += size.hidden + size.mlp  # the projections' inputs
+        return self.itemsize * width
+
+    def _backward_bytes(self) -> int:
+        """Of one token's temporary gradients, in the layer that the backward pass has reached."""
+        mlp = self.itemsize if self._is_fused("gated MLP") else 2 * self.itemsize
+        norm = 2 * self.itemsize if self._is_fused("RMSNorm") else 3 * FP32_BYTES
+        return mlp * self.size.mlp + norm * self.size.hidden
+
+    def _is_fused(self, part: str) -> bool:
+        return self.machine.device == "cuda" and _has_fused_layers(self.size.family) and part not in self.plain_parts
+
+
+@dataclass(frozen=True)
+class _Workload:
+    """What a plan must hold, in tree tokens, and the two settings that the user may have fixed."""
+
+    row_tokens: int  # of the largest row
+    step_tokens: int  # on one rank
+    max_tokens: int | None = None
+    checkpointed_layers: int | None = None
 
 
 def _has_fused_layers(family: str) -> bool:
@@ -135,35 +195,59 @@ def offloads(ds: Config, what: str) -> bool:
     return explicit(ds, f"zero_optimization.offload_{what}.device") in ("cpu", "nvme")
 
 
-def choose(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed_layers: int | None) -> Plan:
-    """The fastest plan that fits. `example` and `step` are tree tokens: the largest example's, and a rank's step's."""
-    if plan := _search(blank, example, step, max_tokens, checkpointed_layers):
+def choose(
+    blank: Plan, row_tokens: int, step_tokens: int, max_tokens: int | None, checkpointed_layers: int | None
+) -> Plan:
+    """The fastest plan that fits. The tokens are tree tokens: of the largest row, and of a step on one rank."""
+    workload = _Workload(row_tokens, step_tokens, max_tokens, checkpointed_layers)
+    if plan := _best_plan(blank, workload):
         return plan
-    least = replace(blank, max_tokens=max(example, min(max_tokens or 0, step)), checkpointed_layers=blank.size.layers)
-    least = replace(least, replicated=_layouts(blank)[-1])
-    if checkpointed_layers is not None:
-        least = replace(least, checkpointed_layers=min(checkpointed_layers, blank.size.layers))
-    parts = ", ".join(f"{name} {amount / GIB:.1f}" for name, amount in vars(least.parts).items())
-    advice = "; or ".join(_remedies(blank, example)) or "a smaller model, or devices with more memory"
+    smallest = replace(
+        blank,
+        replicated=_replication_choices(blank)[-1],
+        max_tokens=_micro_batch_sizes(blank, workload)[-1],
+        checkpointed_layers=_checkpointing_choices(blank, workload)[-1],
+    )
+    parts = ", ".join(f"{name} {amount / GIB:.1f}" for name, amount in vars(smallest.parts).items())
+    advice = "; or ".join(_remedies(blank, row_tokens)) or "a smaller model, or devices with more memory"
     raise UserError(
-        f"This run needs {least.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
+        f"This run needs {smallest.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
         f"and {blank.machine.usable / GIB:.1f} can be used. What would fit: {advice}."
     )
 
 
-def revise(plan: Plan, example: int, step: int, max_tokens: int | None, checkpointed_layers: int | None) -> Plan:
+def revise(
+    plan: Plan, row_tokens: int, step_tokens: int, max_tokens: int | None, checkpointed_layers: int | None
+) -> Plan:
     """As `choose`, for a model that is loaded already, so that its weights stay replicated or sharded."""
-    revised = _fill(plan, example, step, max_tokens, checkpointed_layers)
+    revised = _fit_activations(plan, _Workload(row_tokens, step_tokens, max_tokens, checkpointed_layers))
     if revised is None:
         raise UserError(
-            f"The largest row has {example} tokens as this model computes it, and does not fit in memory. "
+            f"The largest row has {row_tokens} tokens as this model computes it, and does not fit in memory. "
             "Lower --max-length, and leave --max-tokens and --checkpointed-layers unset."
         )
     return revised
 
 
-def _layouts(blank: Plan) -> list[bool]:
-    """Whether the weights stay whole: the choices, best first."""
+def _best_plan(blank: Plan, workload: _Workload) -> Plan | None:
+    """Replicated weights, unless sharding them spares some recomputation."""
+    layouts = [replace(blank, replicated=replicated) for replicated in _replication_choices(blank)]
+    plans = [_fit_activations(layout, workload) for layout in layouts]
+    return min(filter(None, plans), key=lambda plan: plan.checkpointed_layers, default=None)
+
+
+def _fit_activations(layout: Plan, workload: _Workload) -> Plan | None:
+    """Checkpoints as few layers as let a micro-batch fit, and then makes the micro-batch as large as fits."""
+    for tokens in _micro_batch_sizes(layout, workload):
+        for layers in _checkpointing_choices(layout, workload):
+            plan = replace(layout, max_tokens=tokens, checkpointed_layers=layers)
+            if plan.fits:
+                return replace(plan, max_tokens=workload.max_tokens or _largest_micro_batch(plan))
+    return None
+
+
+def _replication_choices(blank: Plan) -> list[bool]:
+    """The values that `Plan.replicated` may take, best first."""
     if blank.stage < 3:
         return [True]
     threshold = explicit(blank.ds, "zero_optimization.stage3_param_persistence_threshold")
@@ -171,54 +255,65 @@ def _layouts(blank: Plan) -> list[bool]:
         return [False]
     if blank.machine.ranks == 1:
         return [True]
-    small = blank.size.weights * blank.itemsize <= REPLICATED_SHARE[blank.machine.device] * blank.machine.memory
-    return [True, False] if small else [False]
+    is_small = blank.size.weights * blank.itemsize <= REPLICATED_FRACTION[blank.machine.device] * blank.machine.memory
+    return [True, False] if is_small else [False]
 
 
-def _search(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed: int | None) -> Plan | None:
-    """Whole weights, unless sharding them spares some recomputation."""
-    plans = (
-        _fill(replace(blank, replicated=replicated), example, step, max_tokens, checkpointed)
-        for replicated in _layouts(blank)
-    )
-    return min(filter(None, plans), key=lambda plan: plan.checkpointed_layers, default=None)
+def _micro_batch_sizes(layout: Plan, workload: _Workload) -> list[int]:
+    """The sizes that are worth checkpointing layers for, in tokens, best first."""
+
+    def reachable(tokens: int) -> int:
+        """A micro-batch holds at least one row and at most one step."""
+        return max(workload.row_tokens, min(tokens, workload.step_tokens))
+
+    if workload.max_tokens:
+        return [reachable(workload.max_tokens)]
+    if layout.replicated or layout.machine.device == "cpu":
+        return [workload.row_tokens]
+    return [reachable(MIN_SHARDED_TOKENS), workload.row_tokens]
 
 
-def _fill(blank: Plan, example: int, step: int, max_tokens: int | None, checkpointed: int | None) -> Plan | None:
-    layers, most = blank.size.layers, MOST_TOKENS[blank.machine.device]
-    wanted = min(step, max_tokens or (0 if blank.replicated or blank.machine.device == "cpu" else WORTH_A_GATHER))
-    for tokens in [max(example, wanted)] + [example] * (not max_tokens):
-        for count in range(layers + 1) if checkpointed is None else [min(checkpointed, layers)]:
-            plan = replace(blank, checkpointed_layers=count, max_tokens=tokens)
-            if plan.fits and max_tokens:
-                return replace(plan, max_tokens=max_tokens)
-            if plan.fits:
-                larger = (replace(plan, max_tokens=more) for more in range(most, tokens, -256))
-                return next((one for one in larger if one.fits), plan)
-    return None
+def _checkpointing_choices(layout: Plan, workload: _Workload) -> list[int]:
+    """The values that `Plan.checkpointed_layers` may take, best first."""
+    if workload.checkpointed_layers is None:
+        return list(range(layout.size.layers + 1))
+    return [min(workload.checkpointed_layers, layout.size.layers)]
 
 
-def _remedies(blank: Plan, example: int) -> list[str]:
-    def fits(plan: Plan, tokens: int = example) -> bool:
-        return _search(plan, tokens, tokens, None, None) is not None
+def _largest_micro_batch(plan: Plan) -> int:
+    """The most tokens with which the plan still fits."""
+    for tokens in range(MAX_MICRO_BATCH_TOKENS[plan.machine.device], plan.max_tokens, -TOKEN_STRIDE):
+        if replace(plan, max_tokens=tokens).fits:
+            return tokens
+    return plan.max_tokens
 
-    if fits(blank):
+
+def _remedies(blank: Plan, row_tokens: int) -> list[str]:
+    """Changes to the run, any one of which would make it fit."""
+
+    def fits(tokens: int = row_tokens, **changes: Any) -> bool:
+        return _best_plan(replace(blank, **changes), _Workload(tokens, tokens)) is not None
+
+    if fits():
         return ["leaving --max-tokens and --checkpointed-layers unset"]
-    size, machine, stage3 = blank.size, blank.machine, {"zero_optimization": {"stage": 3}}
-    offload = {
-        "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
-    }
-    lora = replace(size, lora=True, trained=16 * size.layers * (9 * size.hidden + 3 * size.mlp))
-    options = {
-        "--lora-r 16": not size.lora and fits(replace(blank, size=lora)),
-        "--precision bf16": fits(replace(blank, itemsize=2)),
-        "the packaged ZeRO-3 file, with no --ds": fits(replace(blank, ds=stage3)),
-        f"--ds zero3-offload.json, with at least {(20 * size.trained + blank.itemsize * size.weights) / GIB:.0f} GiB "
-        "of host memory": fits(replace(blank, ds=offload)),
-        f"a --max-length that gives examples half as long (the largest has {example} tokens)": fits(
-            blank, example // 2
-        ),
-    }
-    counts = (machine.ranks * 2**power for power in range(1, 8) if machine.device != "cpu")
-    enough = next((count for count in counts if fits(replace(blank, machine=replace(machine, ranks=count)))), None)
-    return [remedy for remedy, works in (options | {f"{enough} GPUs": enough}).items() if works]
+    size = blank.size
+    remedies = []
+    adapter_weights = 16 * size.layers * (9 * size.hidden + 3 * size.mlp)
+    if not size.lora and fits(size=replace(size, lora=True, trained=adapter_weights)):
+        remedies.append("--lora-r 16")
+    if fits(itemsize=2):
+        remedies.append("--precision bf16")
+    if fits(ds={"zero_optimization": {"stage": 3}}):
+        remedies.append("the packaged ZeRO-3 file, with no --ds")
+    offload = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
+    if fits(ds={"zero_optimization": offload}):
+        host_bytes = 20 * size.trained + blank.itemsize * size.weights
+        remedies.append(f"--ds zero3-offload.json, with at least {host_bytes / GIB:.0f} GiB of host memory")
+    if fits(row_tokens // 2):
+        remedies.append(f"a --max-length that gives examples half as long (the largest has {row_tokens} tokens)")
+    if blank.machine.device != "cpu":
+        for ranks in (blank.machine.ranks * 2**power for power in range(1, 8)):
+            if fits(machine=replace(blank.machine, ranks=ranks)):
+                remedies.append(f"{ranks} GPUs")
+                break
+    return remedies
