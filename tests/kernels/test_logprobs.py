@@ -163,8 +163,8 @@ def test_the_number_of_matrix_products(monkeypatch, mode, expected):
     def counted(function):
         return lambda *args: done.append(args[-2].numel() * args[-1].shape[1]) or function(*args)
 
-    monkeypatch.setattr(head, "product", counted(backend.product))
-    monkeypatch.setattr(head, "add_product", counted(backend.add_product))
+    monkeypatch.setattr(head, "matmul_fp32", counted(backend.matmul_fp32))
+    monkeypatch.setattr(head, "add_matmul_fp32", counted(backend.add_matmul_fp32))
     hidden, weight, bias, targets = problem()
     results(fused, hidden, weight, bias, targets, mode)
     assert sum(done) == expected * (targets >= 0).sum() * weight.numel()

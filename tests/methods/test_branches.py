@@ -77,7 +77,7 @@ def test_the_ranks_shares_add_up_and_call_the_model_equally_often(monkeypatch, l
     examples = [SFT().encode(Row("", {"messages": messages}), encoder) for messages in conversations]
     policy, total = Policy(Engine(), ModelScorer(layout, None), 64), 0
     model.register_forward_pre_hook(lambda *_: calls[-1].append(len(calls[-1])))
-    monkeypatch.setattr(distributed, "count", lambda: 2)
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
     monkeypatch.setattr(distributed, "device", lambda: tiny.DEVICE)
     for rank in range(2):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
