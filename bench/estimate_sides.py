@@ -26,8 +26,9 @@ from frictive.models import loading, lora
 from frictive.models.layers import liger
 from frictive.models.size import Size
 from frictive.parallel import deepspeed_config, plan
+from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.engine import Engine
-from frictive.parallel.sharding import Root, deepspeed
+from frictive.parallel.sharding import Root
 from frictive.trainer.loop import Loop, Step
 from frictive.trainer.policy import Policy
 from frictive.tree.batch import on_device, tree_size

@@ -43,12 +43,14 @@ def main(arguments: list[str]) -> None:
     from frictive.parallel.plan import GIB, Machine, Plan, choose
 
     size = Size.of(Source.find(settings.model).config, settings)
-    row = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
-    step = row * math.ceil(settings.batch_size / options.gpus)
+    row_tokens = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
+    step_tokens = row_tokens * math.ceil(settings.batch_size / options.gpus)
     blank = Plan(size, Machine(options.gpus, options.gpu_memory * GIB), ds, 4 if settings.precision == "fp32" else 2)
-    plan = choose(blank, row, step, settings.max_tokens, settings.checkpointed_layers)
-    sent = plan.sent(math.ceil(step / max(row, plan.max_tokens // row * row)))
-    compute = (plan.flops(step) + 2 * size.active * step * plan.checkpointed_layers / size.layers) / MATMUL_RATE
+    plan = choose(blank, row_tokens, step_tokens, settings.max_tokens, settings.checkpointed_layers)
+    rows_per_micro_batch = max(1, plan.max_tokens // row_tokens)
+    sent = plan.sent(micro_batches=math.ceil(step_tokens / (rows_per_micro_batch * row_tokens)))
+    recomputed_flops = 2 * size.active * step_tokens * plan.checkpointed_layers / size.layers
+    compute = (plan.flops(step_tokens) + recomputed_flops) / MATMUL_RATE
     if options.json:
         choices = {
             "max_tokens": plan.max_tokens,
@@ -68,7 +70,7 @@ def main(arguments: list[str]) -> None:
     console.print(
         f"\nIt fits with --max-tokens {plan.max_tokens} --checkpointed-layers {plan.checkpointed_layers}, and the "
         f"weights {'replicated on every GPU' if plan.replicated else 'sharded'}. The trainer chooses these by itself."
-        f"\nA step of {settings.batch_size} rows of {row} tokens computes for about {compute:.2f} s on H100s."
+        f"\nA step of {settings.batch_size} rows of {row_tokens} tokens computes for about {compute:.2f} s on H100s."
     )
     if sent:
         links = ", ".join(f"{sent / rate:.2f} s over {name}" for name, rate in LINKS.items())

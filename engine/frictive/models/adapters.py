@@ -30,7 +30,7 @@ WRAPPED = r"\.modules_to_save\.|\.token_adapter\.trainable_tokens_delta"  # in t
 
 
 def attach(model: Any, source: Source) -> PeftModel:
-    """The model with the source's adapter. Every tensor of the adapter must find its place, and fill every place."""
+    """The model with the source's adapter. Its stored tensors and its layers must match one to one."""
     config = _config(model, source)
     if not _is_plain_lora(config):
         lazy_weights.read_in(model, model.parameters())
@@ -78,7 +78,8 @@ def _config(model: nn.Module, source: Source) -> Any:
         if isinstance(getattr(config, "target_modules", None), str) and isinstance(config, LoraConfig):
             config.target_modules = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
         for setting in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
-            if isinstance(value := getattr(config, setting, None), set | list):
+            value = getattr(config, setting, None)
+            if isinstance(value, set | list):
                 setattr(config, setting, type(value)(map(rename, value)))
         for setting in ("rank_pattern", "alpha_pattern"):
             if value := getattr(config, setting, None):
@@ -100,10 +101,10 @@ def _is_plain_lora(config: Any) -> bool:
 
 def _overwritten(model: Any, config: Any) -> Iterable[Tensor]:
     """The base's weights that PEFT may copy or overwrite, so that they cannot stay on disk."""
-    whole = tuple(config.modules_to_save or ())
+    copied = tuple(config.modules_to_save or ())
     ends = (model.get_input_embeddings(), head_of(model))
     for name, module in model.named_modules():
-        if module in ends or name.endswith(whole):
+        if module in ends or name.endswith(copied):
             yield from module.parameters()
     yield from (parameter for name, parameter in model.named_parameters() if name.endswith("bias"))
 
@@ -126,8 +127,8 @@ def _fill(model: PeftModel, source: Source, name: str) -> None:
         key_mapping=multimodal.renamings(model),
         strict_adapter_check="ignore",
     )
-    if unplaced := [key for key in report.unexpected_keys if not _is_second_copy(model, key)]:
-        raise ValueError(f"its base model {source.base} has no place for {min(unplaced)}")
+    if unexpected := [key for key in report.unexpected_keys if not _is_second_copy(model, key)]:
+        raise ValueError(f"its base model {source.base} has no place for {min(unexpected)}")
     # PEFT reads a name such as `up_proj` as meaning the fused experts too. What it adds to them starts at zero.
     implied = not getattr(PeftConfig.from_pretrained(str(source.adapter)), "target_parameters", None)
     for key in report.missing_keys:
@@ -163,15 +164,17 @@ def _unwrapped(name: str) -> str:
 
 
 def merge(model: PeftModel) -> Any:
-    """The base model with the adapter added in. A deferred weight stays deferred, and its sum is then fp32."""
+    """The base model with the adapter added in. A lazy weight stays lazy, and its sum is then fp32."""
     was_tied = _untie(model.get_base_model())
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
-            base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-            if isinstance(weight := getattr(base, name, None), lazy_weights.LazyTensor):
+            base = layer.get_base_layer()
+            name = getattr(layer, "parameter_name", "weight")
+            weight = getattr(base, name, None)
+            if isinstance(weight, lazy_weights.LazyTensor):
                 merged = lazy_weights.LazyTensor(weight, partial(_merged, weight, layer), torch.float32)
                 setattr(base, name, nn.Parameter(merged, requires_grad=False))
-                layer.merge = lambda *_, **__: None  # done
+                layer.set_adapter([])  # so PEFT has nothing left to merge here, and only unloads the layer
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
@@ -192,14 +195,19 @@ def _untie(inner: Any) -> bool:
     if is_reward_model(inner):
         return False
     embeddings = set(inner.get_input_embeddings().parameters())
-    owners = [module for module in head_of(inner).modules() if module._parameters.get("weight") in embeddings]
+    owners = [
+        module
+        for module in head_of(inner).modules()
+        if dict(module.named_parameters(recurse=False)).get("weight") in embeddings
+    ]
     for module in owners:
         module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
     return bool(owners)
 
 
 def _tie_if_equal(model: Any) -> None:
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     equal = torch.equal(lazy_weights.read(embeddings.weight).float(), lazy_weights.read(head.weight).float())
     if equal:
         head.weight = embeddings.weight

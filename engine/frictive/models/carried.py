@@ -80,7 +80,8 @@ def targets_of(model: Any, source: Source, names: Collection[str]) -> dict[str, 
         weight = re.sub(SCALES, ".weight", re.sub(PACKED, "", name)) if dequantized else name
         for candidate in dict.fromkeys((name, weight)):
             for rules in ((renamings, converters), ([], [])):  # in the order in which `transformers` tries them
-                if (target := rename_source_key(candidate, *rules, model.base_model_prefix, own)[0]) in own:
+                target, _ = rename_source_key(candidate, *rules, model.base_model_prefix, own)
+                if target in own:
                     targets.setdefault(name, target)
     return targets
 

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from frictive.models import private_names
+from frictive.models.private_names import tree_leaves, tree_map_only
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -26,9 +28,7 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, read: Callable[[], Tensor], stored: torch.dtype | None = None) -> "LazyTensor":
-        tensor = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=torch.device("cpu")
-        )
+        tensor = private_names.tensor_without_storage(cls, like)
         tensor.read = read
         tensor.stored = stored or like.dtype
         return tensor
@@ -41,20 +41,23 @@ class LazyTensor(Tensor):
             return function(*tree_map_only(cls, read, args), **kwargs)
 
         stored = next(leaf.stored for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        if function is torch.ops.aten._to_copy.default:
-            before, after = args[0].dtype, kwargs.get("dtype") or args[0].dtype
+        if private_names.is_cast(function):
+            before = args[0].dtype
+            after = kwargs.get("dtype") or before
             like = _meta(args[0]).to(after)
             if before in FLOATS and after in FLOATS:  # the reader rounds once, to what it needs
                 return cls(like, args[0].read, stored)
             return cls(like, lambda: read(args[0]).to(after), stored)
-        if function._schema.is_mutable and isinstance(args[0], cls):
+        if private_names.is_in_place(function) and isinstance(args[0], cls):
             raise NotImplementedError(f"{function} changes a weight that is still on disk")
-        if function._schema.is_mutable or "Tensor" not in str(function._schema.returns[0].type):
+        if private_names.is_in_place(function) or not private_names.returns_tensors(function):
             return carry_out()
         like = function(*tree_map_only(Tensor, _meta, args), **kwargs)
         if isinstance(like, Tensor):
             return cls(like, carry_out, stored)
-        return [cls(one, partial(lambda index: carry_out()[index], index), stored) for index, one in enumerate(like)]
+        return [
+            cls(output, partial(lambda index: carry_out()[index], index), stored) for index, output in enumerate(like)
+        ]
 
 
 def read(tensor: Tensor) -> Tensor:
@@ -73,7 +76,9 @@ def read_in(model: nn.Module, parameters: Iterable[Tensor]) -> None:
         if isinstance(parameter, LazyTensor)
     }
     for module in model.modules():
-        module._parameters.update({name: real[p] for name, p in module._parameters.items() if p in real})
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in real:
+                module.register_parameter(name, real[parameter])
 
 
 def lazily(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

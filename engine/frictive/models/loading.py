@@ -14,6 +14,8 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -33,34 +35,45 @@ def architecture(config: Any, scalar_head: bool = False) -> tuple[Any, Any]:
     mappings = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if scalar_head else MODEL_FOR_CAUSAL_LM_MAPPING]
     if not scalar_head and "text_config" in config.sub_configs and not config.is_encoder_decoder:
         mappings.insert(0, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    kinds = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    if not kinds:
+    candidates = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if not candidates:
         wanted = "sequence classifier" if scalar_head else "causal language model"
         raise UserError(
             f"{config.name_or_path} is of type {config.model_type}, for which transformers has no {wanted}."
         )
-    kind = next((kind for kind in kinds if kind.__name__ in (config.architectures or ())), kinds[0])
+    named = [candidate for candidate in candidates if candidate.__name__ in (config.architectures or ())]
+    model_class = (named or candidates)[0]
     text = config.get_text_config()
-    return kind, text if kind.config_class is type(text) else config
+    return model_class, text if model_class.config_class is type(text) else config
+
+
+def on_meta(config: Any, dtype: torch.dtype) -> Any:
+    """The policy that `load` would give, with shapes and no weights."""
+    model_class, _ = architecture(config)
+    is_causal_lm = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None) is model_class
+    return pretrained.on_meta(AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText, config, dtype)
 
 
 def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pad: int | None = None) -> Any:
     """The model in evaluation mode, where it stays: that turns off dropout and router noise in any architecture.
 
-    With `on_disk` its weights are deferred. With `reward_pad`, the padding token, it is a reward model.
+    With `on_disk` its weights are lazy tensors. With `reward_pad`, the padding token, it is a reward model.
     """
     config = copy.deepcopy(source.config)
     if reward_pad is not None:
-        config.num_labels, config.get_text_config().pad_token_id = 1, reward_pad
-    kind, config = architecture(config, reward_pad is not None)
+        config.num_labels = 1
+        config.get_text_config().pad_token_id = reward_pad
+    model_class, config = architecture(config, reward_pad is not None)
     options = {"dtype": dtype, "output_loading_info": True}
     try:
         if on_disk:
             weights = lazy_weights.state_dict(source.weight_files())
-            model, report = pretrained.load(kind, None, config, state_dict=weights, **options)
+            model, report = pretrained.load(model_class, None, config, state_dict=weights, **options)
             model.name_or_path = model.config.name_or_path = source.base
         else:
-            model, report = pretrained.load(kind, source.base, config, device_map=distributed.device(), **options)
+            model, report = pretrained.load(
+                model_class, source.base, config, device_map=distributed.device(), **options
+            )
         if model.can_generate():
             model.generation_config = source.generation_config() or model.generation_config
         unneeded = ("score.weight", *(f"{name}." for name in multimodal.towers(model)))
@@ -72,7 +85,7 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
             model = adapters.attach(model, source)
     except LOAD_ERRORS as error:
         raise UserError(
-            f"{source.adapter or source.base} cannot be loaded as {kind.__name__}: {error!s:.300}"
+            f"{source.adapter or source.base} cannot be loaded as {model_class.__name__}: {error!s:.300}"
         ) from None
     return model.eval()
 

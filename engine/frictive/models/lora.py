@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from peft.utils import AuxiliaryTrainingWrapper
 from peft.utils.error import NoMatchingPeftModuleError
 from torch import nn
@@ -15,9 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from frictive.config import Settings
 from frictive.errors import UserError
-from frictive.models import adapters, multimodal
+from frictive.models import adapters, multimodal, private_names
 from frictive.models.source import Source
-from frictive.tree.patches import replaced
 from frictive.tree.scoring import head_of
 
 STARTING_ADAPTER = "start"
@@ -75,17 +73,8 @@ def _linear_layers(model: Any) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D)
         and module is not head_of(model)
         and "Router" not in type(module).__name__
-        and _peft_allows(model, name)
+        and private_names.lora_can_adapt(model, name.rpartition(".")[2])
     ]
-
-
-def _peft_allows(model: Any, name: str) -> bool:
-    """Mamba's kernels read some layers' weights without calling the layers."""
-    try:
-        _check_lora_target_modules_mamba(LoraConfig(), model, name.rpartition(".")[2])
-    except ValueError:
-        return False
-    return True
 
 
 def _unmatched(model: Any, targets: tuple[str, ...]) -> list[str]:
@@ -121,14 +110,12 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
 
 @contextmanager
 def as_it_started(model: Any) -> Iterator[None]:
-    """A LoRA policy as its own reference. PEFT's switches would also change which weights train."""
-    switch = (
-        ("_active_adapter", [STARTING_ADAPTER])
-        if STARTING_ADAPTER in model.peft_config
-        else ("_disable_adapters", True)
-    )
+    """A LoRA policy as its own reference: with the adapter that it started from, or else with none."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer | AuxiliaryTrainingWrapper)]
     with ExitStack() as stack:
-        for layer in model.modules():
-            if isinstance(layer, LoraLayer | AuxiliaryTrainingWrapper):
-                stack.enter_context(replaced(layer, *switch))
+        for layer in layers:
+            if STARTING_ADAPTER in model.peft_config:
+                stack.enter_context(private_names.adapter_active(layer, STARTING_ADAPTER))
+            else:
+                stack.enter_context(private_names.adapters_disabled(layer))
         yield

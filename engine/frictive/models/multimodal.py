@@ -23,7 +23,8 @@ def decoder_path(model: nn.Module) -> str:
 
 def towers(model: nn.Module) -> dict[str, nn.Module]:
     """The modules beside the decoder and the head, by name."""
-    inner, decoder = language_model(model), decoder_path(model)
+    inner = language_model(model)
+    decoder = decoder_path(model)
     steps = decoder.split(".") if decoder else []
     ancestors = [".".join(steps[:depth]) for depth in range(len(steps))]
     beside = {
@@ -77,7 +78,8 @@ def state_renamings(model: nn.Module) -> dict[str, str]:
     """A checkpoint's optimiser state names each weight as the class that `AutoModelForCausalLM` loads does."""
     inner: Any = language_model(model)
     causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(inner.config), type(inner))
-    if not (decoder := decoder_path(inner)) or is_reward_model(inner) or isinstance(inner.config, causal.config_class):
+    decoder = decoder_path(inner)
+    if not decoder or is_reward_model(inner) or isinstance(inner.config, causal.config_class):
         return {}
     return {rf"^{re.escape(decoder)}\.": "model.", rf"^{re.escape(_path(inner, head_of(inner)))}\.": "lm_head."}
 

@@ -6,41 +6,37 @@ mode gets kernels that need not have a backward pass.
 
 import copy
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 import transformers
-from transformers.integrations import hub_kernels, mxfp4
 
 from frictive.errors import UserError
-from frictive.models import lazy_weights
-from frictive.tree.patches import replaced
+from frictive.models import lazy_weights, private_names
 
 # Quantised formats whose kernels come from the Hub: those that can be read as plain weights instead, and the rest.
 DEQUANTIZED = ("mxfp4", "fp8", "metal")
 REFUSED = ("eetq", "fbgemm_fp8", "nvfp4")
 
 
-def load(kind: Any, name: str | None, config: Any, **options: Any) -> Any:
-    """`kind.from_pretrained`. The options are its own."""
+def load(model_class: Any, name: str | None, config: Any, **options: Any) -> Any:
+    """`model_class.from_pretrained`. The options are its own."""
     transformers.logging.disable_progress_bar()
     options |= {"use_kernels": False, "trust_remote_code": False, **_implementations(config)}
-    unpack = lazy_weights.lazily(mxfp4.convert_moe_packed_tensors)
-    with _without_hub_kernels(), replaced(mxfp4, "convert_moe_packed_tensors", unpack):
-        return kind.from_pretrained(name, config=_dequantizing(config), **options)
+    with private_names.hub_kernels_from(_refuse_kernel), private_names.mxfp4_unpacking_wrapped(lazy_weights.lazily):
+        return model_class.from_pretrained(name, config=_dequantizing(config), **options)
 
 
-def on_meta(kind: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+def on_meta(auto_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """The model with shapes and no weights."""
-    with _without_hub_kernels(), torch.device("meta"):
-        return kind._from_config(copy.deepcopy(config), dtype=dtype, **_implementations(config))
+    options = {"dtype": dtype, "trust_remote_code": False, **_implementations(config)}
+    with private_names.hub_kernels_from(_refuse_kernel), torch.device("meta"):
+        return auto_class.from_config(copy.deepcopy(config), **options)
 
 
 def kept_in_fp32(model: Any, dtype: torch.dtype) -> int:
     """How many weights of a model from `on_meta` stay in fp32 when it is loaded in `dtype`."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    patterns = [pattern.replace("*", ".*") for pattern in private_names.fp32_patterns(model, dtype)]
     return sum(
         parameter.numel()
         for name, parameter in model.named_parameters()
@@ -72,12 +68,6 @@ def _dequantizing(config: Any) -> Any:
     return config
 
 
-@contextmanager
-def _without_hub_kernels() -> Iterator[None]:
+def _refuse_kernel(name: str, **_: Any) -> NoReturn:
     """A few architectures, such as RWKV, ask for a kernel whatever `use_kernels` says, and then do without."""
-
-    def refuse(name: str, **_: Any) -> NoReturn:
-        raise FileNotFoundError(f"it needs the kernel {name} from the Hub, and Frictive downloads no code")
-
-    with replaced(hub_kernels, "get_kernel_hub", refuse):
-        yield
+    raise FileNotFoundError(f"it needs the kernel {name} from the Hub, and Frictive downloads no code")

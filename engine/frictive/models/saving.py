@@ -26,11 +26,12 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 
 def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -> None:
-    """The first rank writes a folder, which appears whole or not at all.
+    """The first rank writes a folder, which appears atomically.
 
     Every rank runs the `collectives` to their ends in order, also when writing fails, so that none is left waiting.
     """
-    draft, failure = path.with_name(f".{path.name}.draft"), None
+    draft = path.with_name(f".{path.name}.draft")
+    failure = None
     if distributed.rank() == 0:
         try:
             shutil.rmtree(draft, ignore_errors=True)
@@ -55,7 +56,8 @@ def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -
 
 def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """What is saved of a model: of tied weights the first, with an adapter only that, and no value head."""
-    seen, omitted = set(), carried.of(model).omitted
+    seen = set()
+    omitted = carried.of(model).omitted
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(model, PeftModel):
             is_saved = tensor.requires_grad or "default" in name.split(".")
@@ -100,7 +102,7 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
 def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
     files: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
-    total = held = 0
+    total_bytes = shard_bytes = 0
 
     def flush() -> None:
         name = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
@@ -109,16 +111,17 @@ def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
         shard.clear()
 
     for name, tensor in tensors:
-        if shard and held + tensor.nbytes > SHARD_BYTES:
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
             flush()
-            held = 0
+            shard_bytes = 0
         shard[name] = tensor.to("cpu").contiguous()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
+        total_bytes += tensor.nbytes
+        shard_bytes += tensor.nbytes
     flush()
-    if total == held:
+    if total_bytes == shard_bytes:
         (folder / f"{stem}-00001.safetensors").rename(folder / f"{stem}.safetensors")
     else:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
 
 

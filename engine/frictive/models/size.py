@@ -21,7 +21,7 @@ class Size:
     trained: int
     active: int  # that one token meets in the layers
     largest: int  # tensor
-    kept_in_fp32: int  # weights that stay in fp32 in a 16-bit run, and whole on every rank
+    kept_in_fp32: int  # weights that stay in fp32 in a 16-bit run, and are never sharded
     layers: int
     hidden: int
     vocab_size: int
@@ -37,7 +37,7 @@ class Size:
     @classmethod
     def of(cls, config: Any, settings: Settings) -> "Size":
         dtype = loading.DTYPES[settings.precision or "bf16"]
-        model = pretrained.on_meta(*loading.architecture(config), dtype)
+        model = loading.on_meta(config, dtype)
         modules = multimodal.text_modules(model)
         layers = loading.text_layers(model) or _longest_list(modules)
         hidden = model.config.get_text_config().hidden_size

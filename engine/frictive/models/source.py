@@ -8,11 +8,11 @@ from pickle import UnpicklingError
 from typing import Any
 
 import xxhash
-from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import cached_file
 
 from frictive.config import DEFAULT_MAX_LENGTH
 from frictive.data.chat.stops import configured_stops
@@ -60,10 +60,10 @@ class Source:
     @property
     def vocab_size(self) -> int:
         """An adapter may have added tokens."""
-        rows = [len(tensor) for name, tensor in self.adapter_tensors().items() if EMBEDDINGS.search(name)]
+        sizes = [len(tensor) for name, tensor in self.adapter_tensors().items() if EMBEDDINGS.search(name)]
         trained = self._adapter_config().get("trainable_token_indices") or []
         tokens = [token for group in trained.values() for token in group] if isinstance(trained, dict) else trained
-        return max(rows or [self.config.get_text_config().vocab_size, *(token + 1 for token in tokens)])
+        return max(sizes or [self.config.get_text_config().vocab_size, *(token + 1 for token in tokens)])
 
     def encoder(self, max_length: int | None) -> Encoder:
         limit = self.positions
@@ -105,7 +105,7 @@ class Source:
         raise UserError(f"{self.base} has no model.safetensors.")
 
     def adapter_tensors(self) -> dict[str, Tensor]:
-        """Deferred, by their names in the adapter's file."""
+        """Lazy tensors, by their names in the adapter's file."""
         if not self.adapter:
             return {}
         path = _file(self.adapter, "adapter_model.safetensors") or _file(self.adapter, "adapter_model.bin")
@@ -187,10 +187,14 @@ def _extended(digest: xxhash.xxh3_128, model: str, config_name: str) -> xxhash.x
 
 
 def _file(model: str, name: str) -> Path | None:
-    found = cached_file(
-        model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(found) if found else None
+    """A file of a model's folder or Hub repository, or None if it has no such file."""
+    if Path(model).is_dir():
+        path = Path(model, name)
+        return path if path.is_file() else None
+    try:
+        return Path(hf_hub_download(model, name))
+    except EntryNotFoundError:  # offline, this also means that the cache does not have it
+        return None
 
 
 def _gist(error: Exception) -> str:

@@ -56,8 +56,9 @@ def _check_optimizer(config: Config) -> None:
         raise UserError(f'optimizer.params.betas must be two numbers from 0 to below 1, or "auto", not {betas!r}.')
     if eps is not None and not (_is_number(eps) and eps > 0):
         raise UserError(f'optimizer.params.eps must be a number above 0 or "auto", not {eps!r}.')
-    if "scheduler" in config and str(kind := config["scheduler"].get("type")) not in SCHEDULES:
-        raise UserError(f"it names the scheduler {kind}. Use one of {', '.join(SCHEDULES)}, or none.")
+    scheduler = config.get("scheduler", {}).get("type")
+    if "scheduler" in config and str(scheduler) not in SCHEDULES:
+        raise UserError(f"it names the scheduler {scheduler}. Use one of {', '.join(SCHEDULES)}, or none.")
 
 
 def _is_number(value: Any) -> bool:
@@ -76,9 +77,8 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
     """The settings in force. `given` names those that the user set."""
     claims = [(path, name, explicit(config, path)) for path, name in SAME_AS_FLAG.items()]
     claims.append(("scheduler.type", "lr_schedule", SCHEDULES.get(explicit(config, "scheduler.type"))))
-    micro, accumulation = (
-        explicit(config, k) for k in ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    )
+    micro = explicit(config, "train_micro_batch_size_per_gpu")
+    accumulation = explicit(config, "gradient_accumulation_steps")
     if micro and (accumulation or not ("batch_size" in given or explicit(config, "train_batch_size"))):
         rows = micro * (accumulation or 1) * ranks
         claims.append(("train_micro_batch_size_per_gpu × gradient_accumulation_steps × ranks", "batch_size", rows))
@@ -98,7 +98,8 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
                 f"{origins[name]} {getattr(settings, name)}, but {path} in {settings.ds} makes it {value}. "
                 'Set that to "auto", or make the two agree.'
             )
-        settings, origins[name] = replace(settings, **{name: value}), f"{path} is"
+        settings = replace(settings, **{name: value})
+        origins[name] = f"{path} is"
     return settings
 
 

@@ -1,7 +1,6 @@
 """A model on a DeepSpeed engine. Every rank must make the same calls on one, in the same order."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -14,10 +13,11 @@ from frictive.config import Settings
 from frictive.errors import UserError
 from frictive.models import lazy_weights, multimodal
 from frictive.models.saving import weights_of
-from frictive.parallel import zero3_gradients
+from frictive.parallel import private_names, zero3_gradients
 from frictive.parallel.deepspeed_config import Config
+from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.flat_parameters import FlatParameter
-from frictive.parallel.sharding import Root, deepspeed, gathered, own_slice, shape
+from frictive.parallel.sharding import Root, gathered, own_slice, shape
 
 T = TypeVar("T")
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -27,7 +27,8 @@ class Frozen:
     """A model that only scores."""
 
     def __init__(self, root: Root, config: Config) -> None:
-        self.model, self._unhooked = root.model, root.unhooked
+        self.model = root.model
+        self._unhooked = root.unhooked
         self._engine: Any = _initialize(root, config) if any(True for _ in root.parameters()) else root
 
     @property
@@ -62,7 +63,8 @@ class Frozen:
 
 class Engine(Frozen):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
-        self.model, self._unhooked = root.model, root.unhooked
+        self.model = root.model
+        self._unhooked = root.unhooked
         self._trained = root.trained
         self._renamings = multimodal.state_renamings(self.model)
         groups = [
@@ -73,7 +75,7 @@ class Engine(Frozen):
             for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         self._adam = torch.optim.AdamW(
-            [g for g in groups if g["params"]], settings.learning_rate or 0, fused=True, **adam
+            [group for group in groups if group["params"]], settings.learning_rate or 0, fused=True, **adam
         )
         kind = "constant_with_warmup" if settings.lr_schedule == "constant" else settings.lr_schedule
         schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, settings.warmup_steps, steps)
@@ -102,7 +104,7 @@ class Engine(Frozen):
         self._engine.step()
         for flat in self._trained:
             if flat.is_proxy:
-                flat.follow(self._whole(flat.parameter, "master"))
+                flat.follow(self._full_state(flat.parameter, "master"))
             elif flat.owners:  # ZeRO-3 has gathered it, unless the DeepSpeed file limits what stays gathered
                 with deepspeed.zero.GatheredParameters([flat.parameter], enabled=not flat.parameter.numel()):
                     flat.update_members()
@@ -125,7 +127,7 @@ class Engine(Frozen):
         }
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight in fp32 and AdamW's moments of it, whole, whatever the ZeRO stage and the number of ranks."""
+        """Each weight in fp32 and AdamW's moments of it, unsharded, whatever the ZeRO stage and the number of ranks."""
         self._link_moments()
         for flat in self._trained:
             for kind in ("master", *MOMENTS):
@@ -170,7 +172,7 @@ class Engine(Frozen):
         if self._engine.zero_optimization():
             _zero_set(flat.parameter, kind, value)
         else:
-            self._unsharded(flat.parameter, kind).data.copy_(value)
+            self._state_without_zero(flat.parameter, kind).data.copy_(value)
         return value
 
     def _state_names(self, flat: FlatParameter) -> list[str]:
@@ -178,19 +180,22 @@ class Engine(Frozen):
 
     def _of_members(self, flat: FlatParameter, kind: str) -> list[Tensor]:
         """Each in a tensor of its own, on the first rank's CPU."""
-        parts = flat.split(self._whole(flat.parameter, kind))
+        parts = flat.split(self._full_state(flat.parameter, kind))
         return [part.to("cpu" if distributed.rank() == 0 else "meta", copy=True) for part in parts]
 
-    def _whole(self, parameter: Tensor, kind: str) -> Tensor:
+    def _full_state(self, parameter: Tensor, kind: str) -> Tensor:
+        """A master weight or a moment, gathered from all ranks."""
         if kind != "master" and not any(self._adam.state.values()):  # fp16 has overflowed in every step so far
             return torch.zeros(shape(parameter))
-        value = _zero_get(parameter, kind) if self._engine.zero_optimization() else self._unsharded(parameter, kind)
+        value = (
+            _zero_get(parameter, kind)
+            if self._engine.zero_optimization()
+            else self._state_without_zero(parameter, kind)
+        )
         return value.detach().reshape(shape(parameter))
 
-    def _unsharded(self, parameter: Tensor, kind: str) -> Tensor:
-        wrapper = self._engine.optimizer  # in 16 bits it holds the fp32 copies
-        halves, masters = (chain(*getattr(wrapper, name, [])) for name in ("fp16_groups", "fp32_groups"))
-        master = dict(zip(halves, masters, strict=True)).get(parameter, parameter)
+    def _state_without_zero(self, parameter: Tensor, kind: str) -> Tensor:
+        master = private_names.master_weights(self._engine.optimizer).get(parameter, parameter)
         return master if kind == "master" else self._adam.state[master].get(kind, torch.zeros_like(master))
 
     def _undo_dummy_step(self) -> None:
@@ -198,12 +203,11 @@ class Engine(Frozen):
         for state in self._adam.state.values():
             state["step"].zero_()
         for flat in self._trained:
-            self._unsharded(flat.parameter, "master").data.copy_(flat.parameter.data)
+            self._state_without_zero(flat.parameter, "master").data.copy_(flat.parameter.data)
 
     def _link_moments(self) -> None:
-        """ZeRO 1 and 2 link only the first parameter group's moments to its weights."""
         if self._engine.zero_optimization_stage() in (1, 2):
-            self._engine.optimizer._relink_hp_params_optimizer_state()
+            private_names.link_moments(self._engine.optimizer)
 
     def _loss_scaler(self) -> Any:
         wrapper = self._engine.optimizer
@@ -217,11 +221,18 @@ def _zero_get(parameter: Tensor, kind: str) -> Tensor:
 
 
 def _zero_set(parameter: Any, kind: str, value: Tensor) -> None:
-    scope, key = "full", () if kind == "master" else (kind,)
     if hasattr(parameter, "ds_id"):  # ZeRO-3's "full" setters fail on a size that the ranks do not divide
-        scope, value = "local", own_slice(value, parameter)
+        value = own_slice(value, parameter)
         value = nn.functional.pad(value, (0, parameter.ds_tensor.numel() - len(value)))
-    getattr(deepspeed.utils, f"safe_set_{scope}_{'optimizer_state' if key else 'fp32_param'}")(parameter, value, *key)
+        set_master = deepspeed.utils.safe_set_local_fp32_param
+        set_moment = deepspeed.utils.safe_set_local_optimizer_state
+    else:
+        set_master = deepspeed.utils.safe_set_full_fp32_param
+        set_moment = deepspeed.utils.safe_set_full_optimizer_state
+    if kind == "master":
+        set_master(parameter, value)
+    else:
+        set_moment(parameter, value, kind)
 
 
 def _initialize(root: Root, config: Config, **training: Any) -> Any:

@@ -1,9 +1,6 @@
 """Where a model's weights lie under ZeRO-3."""
 
 import copy
-import logging
-import os
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,19 +12,13 @@ from torch import Tensor, nn
 from frictive import distributed
 from frictive.models import lazy_weights, lora
 from frictive.models.layers import linear
-from frictive.parallel import flat_parameters
+from frictive.parallel import flat_parameters, private_names
 from frictive.parallel.deepspeed_config import Config
-
-# Otherwise DeepSpeed guesses from the packages that it finds, and warns on a CPU.
-os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-import deepspeed
+from frictive.parallel.deepspeed_import import deepspeed
 
 T = TypeVar("T")
 
-warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # addressed to DeepSpeed
-deepspeed.utils.logger.setLevel(logging.ERROR)
-# Its one reader compiles a shared-memory all-reduce, which takes 40 s and needs ninja. Filling it runs compilers too.
-deepspeed.ops.__compatible_ops__ = {}
+private_names.skip_compiled_ops()
 
 
 class Root(nn.Module):
@@ -51,9 +42,9 @@ class Root(nn.Module):
             self._register(self.trained)
         else:
             self.model = model
-            proxies = _keep_fp32_whole(model, dtype)
+            proxies = _keep_fp32_replicated(model, dtype)
             self._register(proxies)
-            _Sharder(self, dtype, config)
+            _shard(self, dtype, config)
             self.trained = flat_parameters.each_alone(model) + [
                 replace(flat, parameter=sharded)
                 for flat, sharded in zip(proxies, self.parameters(recurse=False), strict=True)
@@ -70,7 +61,7 @@ class Root(nn.Module):
                 if isinstance(module, ParamWrapper):  # it adds its update to the experts' weights before it calls them
                     deepspeed.utils.set_z3_leaf_module(module, True)
                     for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
-                        factor.is_external_param = True  # so it stays gathered: its gradient comes after the module's
+                        private_names.keep_gathered_after_its_module(factor)  # its gradient comes later
 
     def _register(self, flats: list[flat_parameters.FlatParameter]) -> None:
         for index, flat in enumerate(flats):
@@ -82,7 +73,7 @@ class Root(nn.Module):
         return work(self.model)
 
 
-def _keep_fp32_whole(model: nn.Module, dtype: torch.dtype) -> list[flat_parameters.FlatParameter]:
+def _keep_fp32_replicated(model: nn.Module, dtype: torch.dtype) -> list[flat_parameters.FlatParameter]:
     """Makes buffers of the weights that stay in fp32, which DeepSpeed then neither casts nor shards.
 
     Returns the proxies of those that train.
@@ -98,28 +89,26 @@ def _keep_fp32_whole(model: nn.Module, dtype: torch.dtype) -> list[flat_paramete
     return proxies
 
 
-class _Sharder(deepspeed.zero.Init):
-    """Partitions a model whose weights are deferred. Each rank reads its own slices, and nothing is sent."""
+def _shard(model: nn.Module, dtype: torch.dtype, config: Config) -> None:
+    """Partitions a model whose weights are lazy. Each rank reads its own slices, and nothing is sent."""
+    deepspeed.init_distributed()
+    empties = {source: nn.Parameter(torch.empty(0, dtype=dtype), source.requires_grad) for source in model.parameters()}
+    sources = {empty: source for source, empty in empties.items()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, empties[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if not isinstance(buffer, nn.Parameter):
+                setattr(module, name, lazy_weights.read(buffer).to(distributed.device(), buffer.dtype, copy=True))
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, config: Config) -> None:
-        deepspeed.init_distributed()
-        empties = {p: nn.Parameter(torch.empty(0, dtype=dtype), p.requires_grad) for p in model.parameters()}
-        self._sources = {empty: source for source, empty in empties.items()}
-        for module in model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, empties[parameter])
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                if not isinstance(buffer, nn.Parameter):
-                    setattr(module, name, lazy_weights.read(buffer).to(distributed.device(), buffer.dtype, copy=True))
-        super().__init__(module=model, dtype=dtype, config_dict_or_path=config)
-
-    def _zero_init_param(self, parameter: Any) -> None:
-        source = self._sources.pop(parameter)
+    def read_own_slice(parameter: Any, shard: Callable[[], None]) -> None:
+        source = sources.pop(parameter)
         parameter.data = parameter.new_empty(source.shape)  # never written, so a CPU gives it no memory
-        self._convert_to_deepspeed_param(parameter)
-        parameter.partition()
+        shard()
         values = own_slice(lazy_weights.read(source), parameter)
         parameter.ds_tensor[: len(values)].copy_(values)
+
+    private_names.partition(model, dtype, config, read_own_slice)
 
 
 def own_slice(values: Tensor, parameter: Any) -> Tensor:
@@ -129,7 +118,7 @@ def own_slice(values: Tensor, parameter: Any) -> Tensor:
 
 
 def shape(parameter: Tensor) -> torch.Size:
-    """The whole parameter's, sharded or not."""
+    """The full shape, even of a parameter that is sharded."""
     return getattr(parameter, "ds_shape", parameter.shape)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from frictive.parallel import private_names
 from frictive.parallel.deepspeed_config import Config, explicit
 
 OTHER_REDUCTIONS = (
@@ -29,20 +30,20 @@ def streamline(optimizer: Any, config: Config) -> None:
         return
     gathers: list[Any] = []  # those under way
     replacements: dict[str, Callable] = {
-        "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads": _reduce_scatter,
-        "_get_norm_groups": _norms,
-        "_prepare_fp32_grad_for_sub_group": _hand_gradient_to_adam,
-        "_release_sub_group": partial(_start_gathering, gathers),
-        "_post_step": partial(_finish_gathering, gathers),
+        private_names.REDUCE_SCATTER: _reduce_scatter,
+        private_names.GRADIENT_NORMS: _norms,
+        private_names.BEFORE_GROUP_UPDATE: _hand_gradient_to_adam,
+        private_names.AFTER_GROUP_UPDATE: partial(_start_gathering, gathers),
+        private_names.AFTER_STEP: partial(_finish_gathering, gathers),
     }
     for name, replacement in replacements.items():
-        original = getattr(optimizer, name)  # fails if DeepSpeed has renamed it
-        setattr(optimizer, name, partial(replacement, optimizer, original))
+        private_names.wrap_method(optimizer, name, replacement)
 
 
 def _reduce_scatter(optimizer: Any, original: Any, parameters: list[Any], dtype: torch.dtype) -> list[Tensor]:
     """This rank's shard of each mean gradient. DeepSpeed casts it as it writes the step's fp32 gradient."""
-    gradients, world_size = [parameter.grad.view(-1) for parameter in parameters], distributed.get_world_size()
+    gradients = [parameter.grad.view(-1) for parameter in parameters]
+    world_size = distributed.get_world_size()
     if world_size == 1:
         return gradients
     if len(gradients) > 1 or len(gradients[0]) % world_size:  # these must be copied into one buffer anyway
@@ -54,16 +55,17 @@ def _reduce_scatter(optimizer: Any, original: Any, parameters: list[Any], dtype:
 
 def _norms(optimizer: Any, _: Any) -> list[Tensor]:
     shards = [shard for group in optimizer.averaged_gradients.values() for shard in group]
-    squared = torch.stack(torch._foreach_norm(shards, dtype=torch.float32)).double().square().sum()
+    squared = torch.stack(private_names.fp32_norms(shards)).double().square().sum()
     distributed.all_reduce(squared, group=optimizer.dp_process_group)
     return [squared.sqrt()]
 
 
 def _hand_gradient_to_adam(optimizer: Any, original: Any, group: int) -> None:
     """A group's shards lie one after the other in one buffer, so a view of that does for their concatenation."""
-    shards, master = optimizer.averaged_gradients[group], optimizer.fp32_partitioned_groups_flat[group]
-    is_one_piece = shards[-1].data_ptr() + shards[-1].nbytes - shards[0].data_ptr() == master.nbytes
-    if not is_one_piece or shards[0].dtype != master.dtype:
+    shards = optimizer.averaged_gradients[group]
+    master = optimizer.fp32_partitioned_groups_flat[group]
+    is_contiguous = shards[-1].data_ptr() + shards[-1].nbytes - shards[0].data_ptr() == master.nbytes
+    if not is_contiguous or shards[0].dtype != master.dtype:
         original(group)
         return
     master.grad = shards[0].as_strided(master.shape, (1,))

@@ -18,6 +18,7 @@ from liger_kernel import ops
 from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 from torch import Tensor, nn
 
+from frictive.models import private_names
 from frictive.tree.patches import replaced
 
 PARTS = ("RMSNorm", "RoPE", "gated MLP")
@@ -74,7 +75,7 @@ def _matching_variants(module: nn.Module, sample: Sampler) -> Iterator[Patch]:
         return _rope_variants(module, sample)
     if name.endswith("MLP"):
         return _mlp_variants(module, sample)
-    return _expert_variants(module, sample) if hasattr(module, "_apply_gate") else iter(())
+    return _expert_variants(module, sample) if hasattr(module, private_names.expert_gate_name()) else iter(())
 
 
 def _agree(own: Callable, fused: Callable, *inputs: Tensor) -> bool:
@@ -110,7 +111,9 @@ def _rms_norm(norm: Any, hidden: Tensor, *, eps: float, offset: float) -> Tensor
 def _rope_variants(attention: nn.Module, sample: Sampler) -> Iterator[Patch]:
     """Attention calls a function of its file. It gets a copy of its `forward` in which that name means Liger's."""
     forward = inspect.unwrap(type(attention).forward)
-    query, key, angles = sample(1, 4, 3, SIZE), sample(1, 2, 3, SIZE), sample(1, 3, SIZE // 2)
+    query = sample(1, 4, 3, SIZE)
+    key = sample(1, 2, 3, SIZE)
+    angles = sample(1, 3, SIZE // 2)
     doubled = torch.cat([angles, angles], dim=-1)
     variants: list[tuple[str, Callable, tuple[Tensor, ...]]] = [
         ("apply_rotary_pos_emb", _rope, (query, key, doubled.cos(), doubled.sin())),
@@ -127,7 +130,8 @@ def _rope_variants(attention: nn.Module, sample: Sampler) -> Iterator[Patch]:
 
 def _rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, halved: bool = False) -> tuple[Tensor, Tensor]:
     """[B, heads, T, D]. `cos` and `sin` hold each angle twice, or once if they are `halved`, as in gpt-oss."""
-    if (batch := len(query)) > 1:  # Liger would compile a kernel for each batch size, so they become one sequence
+    batch = len(query)
+    if batch > 1:  # Liger would compile a kernel for each batch size, so they become one sequence
         heads = (tensor.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for tensor in (query, key))
         angles = (tensor.expand(batch, -1, -1).flatten(0, 1)[None] for tensor in (cos, sin))
         query, key = (tensor[0].unflatten(1, (batch, -1)) for tensor in _rope(*heads, *angles, halved=halved))
@@ -145,7 +149,7 @@ def _complex_rope(query: Tensor, key: Tensor, rotations: Tensor) -> tuple[Tensor
 def _mlp_variants(mlp: nn.Module, sample: Sampler) -> Iterator[Patch]:
     gate_up = 10 * sample(1, 2, 2 * SIZE)  # large enough to show a clamp
     gate, up = gate_up.chunk(2, dim=-1)
-    stand_ins = {
+    mocks = {
         "gate_up_proj": lambda _: gate_up.clone(),
         "gate_proj": lambda _: gate.clone(),
         "up_proj": lambda _: up.clone(),
@@ -159,7 +163,7 @@ def _mlp_variants(mlp: nn.Module, sample: Sampler) -> Iterator[Patch]:
     for function in functions.get(frozenset(projections), []):
         with ExitStack() as stack:
             for name in projections:
-                stack.enter_context(replaced(mlp, name, stand_ins[name]))
+                stack.enter_context(replaced(mlp, name, mocks[name]))
             agrees = _agree(mlp.forward, partial(function, mlp), gate)
         if agrees:
             yield Patch("gated MLP", mlp, function)
@@ -186,6 +190,7 @@ def _packed_swiglu(_: nn.Module, gate_up: Tensor) -> Tensor:
 
 
 def _expert_variants(experts: Any, sample: Sampler) -> Iterator[Patch]:
-    """The experts' products stay the grouped ones of `transformers`. Only the gate between them is replaced."""
-    if _agree(experts._apply_gate, partial(_packed_swiglu, experts), 10 * sample(2, 2 * SIZE)):
-        yield Patch("gated MLP", experts, _packed_swiglu, "_apply_gate")
+    """The experts' matmuls stay the grouped ones of `transformers`. Only the gate between them is replaced."""
+    gate = private_names.expert_gate_name()
+    if _agree(getattr(experts, gate), partial(_packed_swiglu, experts), 10 * sample(2, 2 * SIZE)):
+        yield Patch("gated MLP", experts, _packed_swiglu, gate)

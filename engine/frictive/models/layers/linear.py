@@ -79,7 +79,8 @@ def _outputs(layers: list[Any], inputs: Tensor) -> list[Tensor]:
 def _projection(layer: Any) -> Projection:
     if type(layer) is nn.Linear:
         return Projection(layer.weight, layer.bias)
-    base, [adapter] = layer.base_layer, layer.active_adapters
+    base = layer.base_layer
+    [adapter] = layer.active_adapters
     if layer.disable_adapters or layer.merged:
         return Projection(base.weight, base.bias)
     lora_a, lora_b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
