@@ -16,11 +16,12 @@ ROWS = [json.loads(line) for line in Path(samples.TRAIN).read_text().splitlines(
 
 def collate(rows: list[dict], tokenizer: Any) -> dict[str, Tensor]:
     """[4B, T]: B conditioned chosen, B conditioned rejected, B chosen, B rejected."""
-    inputs, labels = [], []
-    for lead in ("<frictive_state>{frictive_state}</frictive_state>\n", ""):
+    inputs = []
+    labels = []
+    for preamble in ("<frictive_state>{frictive_state}</frictive_state>\n", ""):
         for side in ("chosen", "rejected"):
             for row in rows:
-                reply = {"role": "assistant", "content": lead.format(**row) + row[side]}
+                reply = {"role": "assistant", "content": preamble.format(**row) + row[side]}
                 prompt = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]
                 whole = tokenizer.apply_chat_template([*row["prompt"], reply])["input_ids"]
                 inputs.append(torch.tensor(whole))

@@ -25,7 +25,8 @@ def main(name: str = MODEL) -> list[float]:
     with torch.no_grad():  # the reference is the model before training, so no second model is needed
         references = [linear_logprobs(*head_inputs(model, batch)) for batch in batches]
 
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0)
+    losses = []
     for batch, reference in zip(batches, references, strict=True):
         out = fused_faaf_loss(*head_inputs(model, batch), reference, beta=1.0)
         out.loss.backward()

@@ -17,7 +17,8 @@ from frictive_kernels.objectives import Loss, Pair, faaf
 
 def faaf_loss(logratios: Tensor, labels: Tensor) -> Loss:
     """From each token's log π - log π_ref. [4B, T]"""
-    sums, lengths = logratios.sum(1).view(2, 2, -1), (labels != -100).sum(1).view(2, 2, -1)
+    sums = logratios.sum(1).view(2, 2, -1)
+    lengths = (labels != -100).sum(1).view(2, 2, -1)
     return faaf(Pair(*sums[0], *lengths[0]), Pair(*sums[1], *lengths[1]), beta=1.0)
 
 

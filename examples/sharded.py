@@ -44,7 +44,8 @@ def on_tree(model: nn.Module, batch: dict[str, Tensor], reference: Tensor | None
 def main(sharding: str, scoring: str, name: str = MODEL) -> list[float]:
     if not distributed.is_initialized():
         distributed.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    rank = distributed.get_rank()
+    world_size = distributed.get_world_size()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False).to(DEVICE)
     layers = model.get_decoder().layers
     model = WithLoss(model) if scoring == "fused" else model
@@ -55,13 +56,14 @@ def main(sharding: str, scoring: str, name: str = MODEL) -> list[float]:
     if sharding == "zero3":
         import deepspeed
 
-        config = {"train_batch_size": ranks, "gradient_clipping": 0, "zero_optimization": {"stage": 3}}
+        config = {"train_batch_size": world_size, "gradient_clipping": 0, "zero_optimization": {"stage": 3}}
         config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
         model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     forward = model if scoring == "fused" else partial(on_tree, model)
 
-    tokenizer, losses = AutoTokenizer.from_pretrained(name), []
-    batches = [collate([row], tokenizer) for row in ROWS[rank : 4 * ranks : ranks]]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    losses = []
+    batches = [collate([row], tokenizer) for row in ROWS[rank : 4 * world_size : world_size]]
     batches = [{key: tensor.to(DEVICE) for key, tensor in batch.items()} for batch in batches]
     with torch.no_grad():
         references = [forward(batch) for batch in batches]
@@ -74,7 +76,8 @@ def main(sharding: str, scoring: str, name: str = MODEL) -> list[float]:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        distributed.all_reduce(mean := loss.detach() / ranks)
+        mean = loss.detach() / world_size
+        distributed.all_reduce(mean)
         losses.append(mean.item())
         if rank == 0:
             print(f"loss {losses[-1]:.4f}")

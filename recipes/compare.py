@@ -72,7 +72,8 @@ class Comparison:
             access.teacher(self.judge)
 
     def trained(self, name: str, method: list[str], start: str, flags: str) -> str:
-        folder, script = self.output_dir / name, Path(__file__).with_name(f"{method[0]}.py")
+        folder = self.output_dir / name
+        script = Path(__file__).with_name(f"{method[0]}.py")
         command = [*(shlex.split(self.launcher) or [sys.executable]), str(script), *method[1:]]
         command += ["--model", start, "--data", self.data, "--output-dir", str(folder)]
         status = subprocess.run([*command, *shlex.split(self.train), *shlex.split(flags)]).returncode
@@ -82,10 +83,13 @@ class Comparison:
 
     def evaluated(self, kind: str, name: str, model: str, against: str, *flags: str) -> Results:
         folder = self.output_dir / "reports" / name
-        places = ["--model", model, "--against", against, "--output-dir", str(folder)]
-        cli.main(["eval", kind, *places, *flags, *shlex.split(self.access)])
+        paths = ["--model", model, "--against", against, "--output-dir", str(folder)]
+        cli.main(["eval", kind, *paths, *flags, *shlex.split(self.access)])
         results = json.loads((folder / "report.json").read_text())["results"]
-        return {system: {measure: Estimate(**one) for measure, one in row.items()} for system, row in results.items()}
+        return {
+            system: {measure: Estimate(**estimate) for measure, estimate in row.items()}
+            for system, row in results.items()
+        }
 
 
 def compare(run: Comparison) -> None:

@@ -124,7 +124,7 @@ def test_another_template_tokenizer_or_stop_token_is_refused(sft, capsys):
 
 def test_a_template_that_prints_the_date_keeps_the_runs_first_day(sft, monkeypatch):
     def set_day(day):
-        monkeypatch.setattr("frictive.data.chat.dated.date", type("date", (), {"today": lambda: date(2030, 1, day)}))
+        monkeypatch.setattr("frictive.data.chat.template.date", type("date", (), {"today": lambda: date(2030, 1, day)}))
 
     edit("model/chat_template.jinja", "{% for", "{{ strftime_now('%A %d') }}{% for")
     set_day(1)

@@ -26,7 +26,9 @@ USAGE = "usage: frictive COMMAND [--help]\n\n" + "\n".join(f"  {name:<11}{text}"
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]  # launchers'
+    arguments = [
+        argument for argument in arguments if not argument.startswith(("--local_rank=", "--local-rank="))
+    ]  # launchers'
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return

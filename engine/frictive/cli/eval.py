@@ -2,8 +2,8 @@
 
 from frictive.api.functions import evaluate
 from frictive.api.registry import EVALUATIONS
-from frictive.cli.tasks import run_one
+from frictive.cli.tasks import run_task
 
 
 def main(arguments: list[str]) -> None:
-    run_one("frictive eval", arguments, EVALUATIONS, evaluate)
+    run_task("frictive eval", arguments, EVALUATIONS, evaluate)

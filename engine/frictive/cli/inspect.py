@@ -46,7 +46,10 @@ def main(arguments: list[str]) -> None:
         print(account, file=sys.stderr)
         return
 
-    lengths, scored, nodes, shown = [], 0, 0, 0
+    lengths = []
+    scored = 0
+    nodes = 0
+    shown = 0
     for batch in chunks(data, options.batch_size):
         for example in batch[: max(0, options.limit - shown)]:
             _show(example, encoder.tokenizer)
@@ -88,6 +91,6 @@ def _highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
     """Scored tokens stand in ⟦brackets⟧, which survive a pipe where colour does not."""
     text = Text()
     for scored, span in groupby(zip(sequence.tokens.tolist(), sequence.scored, strict=True), key=lambda pair: pair[1]):
-        words = tokenizer.decode([token for token, _ in span])
-        text.append(f"⟦{words}⟧" if scored else words, style="green" if scored else "dim")
+        decoded = tokenizer.decode([token for token, _ in span])
+        text.append(f"⟦{decoded}⟧" if scored else decoded, style="green" if scored else "dim")
     return text

@@ -53,7 +53,8 @@ def show(options: Options) -> None:
         agent.encoder.opening(dialogue, "".join(friction.STATE), 2 * options.max_new_tokens + 8)
         return dialogue
 
-    rows = read_rows(source := options.data or samples.HELD_OUT, friction.COLUMNS, options.renames, "test")
+    source = options.data or samples.HELD_OUT
+    rows = read_rows(source, friction.COLUMNS, options.renames, "test")
     dialogues = interpreted(sources_label(source), islice(rows, options.limit), fitting)
     for batch in map(dict, chunks(dialogues.items(), options.batch_size)):
         replies = intervene(ask, [Write(chat, options.max_new_tokens) for chat in batch.values()])

@@ -1,6 +1,5 @@
 """The method that a command's first argument names."""
 
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from frictive.api.registry import FPO, METHODS, method_class
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def every_method() -> list[type]:
-    return [resolve_name(path) for path, _ in METHODS.values()]
+    return [method_class(name) for name in METHODS]
 
 
 def method_named(program: str, arguments: list[str]) -> tuple[type["Method"], list[str]]:
@@ -20,15 +19,16 @@ def method_named(program: str, arguments: list[str]) -> tuple[type["Method"], li
     if arguments and arguments[0].endswith(".py"):
         return method_class(arguments[0]), arguments[1:]
     choices = {name: text for name, (_, text) in METHODS.items()} | {"FILE.py": "a method of your own"}
-    name, flags = pick(program, "method", arguments, choices), arguments[1:]
+    name = pick(program, "method", arguments, choices)
+    flags = arguments[1:]
     if name == "fpo":
-        flags = [part for word in flags for part in (word.split("=", 1) if word.startswith("--method=") else [word])]
+        flags = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("--method=") else [flag])]
         if flags.count("--method") > 1:
             raise UserError("--method is given twice. Keep one.")
         if "--method" in flags:
-            place = flags.index("--method")
-            name = "".join(flags[place + 1 : place + 2]).lower()
+            index = flags.index("--method")
+            name = "".join(flags[index + 1 : index + 2]).lower()
             if name not in FPO:
                 raise UserError(f"--method takes {', '.join(FPO)}, not {name!r}.")
-            del flags[place : place + 2]
+            del flags[index : index + 2]
     return method_class(name), flags

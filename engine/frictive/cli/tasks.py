@@ -4,9 +4,9 @@ import argparse
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from pkgutil import resolve_name
 
 from frictive.api.arguments import changed_fields
+from frictive.api.registry import lookup
 from frictive.cli.flags import parse, pick
 from frictive.errors import Stopped
 from frictive.inference.access import Access
@@ -14,10 +14,10 @@ from frictive.inference.prompts import Prompted, Prompts
 from frictive.signals import handling
 
 
-def run_one(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]], call: Callable) -> None:
+def run_task(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]], call: Callable) -> None:
     """`tasks` gives each name's dataclass, and what it does. `call` is the library's function that runs one."""
     name = pick(program, "kind", arguments, {name: text for name, (_, text) in tasks.items()})
-    kind = resolve_name(tasks[name][0])
+    kind = lookup(name, tasks, "kind")
     if issubclass(kind, Prompted) and "--print-prompts" in arguments:
         print(Prompts.read(kind.PROMPTS, _prompt_file(arguments)).as_yaml(), end="")
         return

@@ -23,7 +23,9 @@ class Account:
     first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
 
     def keep(self, shortened: bool = False) -> None:
-        self.read, self.kept, self.shortened = self.read + 1, self.kept + 1, self.shortened + shortened
+        self.read += 1
+        self.kept += 1
+        self.shortened += shortened
 
     def skip(self, where: str, reason: str) -> None:
         self.read += 1
@@ -49,7 +51,8 @@ class Account:
 
 def interpreted(name: str, rows: Iterable[Row], interpret: Callable[[Row], T]) -> dict[int, T]:
     """The usable rows by their number, from 0. What became of them all is printed."""
-    account, kept = Account(), {}
+    account = Account()
+    kept = {}
     for index, row in enumerate(rows):
         try:
             kept[index] = interpret(row)

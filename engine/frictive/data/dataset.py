@@ -50,7 +50,8 @@ class Dataset:
         self.longest = self.largest = 0  # tokens in a sequence, and nodes in an example's tree
         self.prompts = array("Q")
         self.columns: set[str] = set()  # that any row has
-        self._content, self._tokens = xxhash.xxh3_128(), xxhash.xxh3_128()
+        self._content = xxhash.xxh3_128()
+        self._tokens = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
         self._offsets = array("q", [0])
         with counting("rows") as advance:
@@ -75,7 +76,8 @@ class Dataset:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Example:
-        start, end = self._offsets[index], self._offsets[index + 1]
+        start = self._offsets[index]
+        end = self._offsets[index + 1]
         return pickle.loads(zlib.decompress(os.pread(self._file.fileno(), end - start, start)))
 
     def __iter__(self) -> Iterator[Example]:
@@ -88,7 +90,8 @@ class Dataset:
         self.account.keep(outcome.shortened)
         self.account.templated += outcome.templated
         self.account.plain += not outcome.templated
-        self.longest, self.largest = max(self.longest, outcome.longest), max(self.largest, outcome.nodes)
+        self.longest = max(self.longest, outcome.longest)
+        self.largest = max(self.largest, outcome.nodes)
         self.prompts.append(outcome.prompt)
         self._tokens.update(outcome.digest)
         self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))

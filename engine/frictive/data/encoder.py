@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from frictive.data.chat.dated import DatedTemplate
 from frictive.data.chat.dialects import Message, as_object, is_blank, is_scored, with_arguments
 from frictive.data.chat.messages import Chat
 from frictive.data.chat.stops import Stops
+from frictive.data.chat.template import Template
 from frictive.data.chat.tokens import CURSOR, Tokens, common_prefix
 from frictive.data.chat.turns import Branch, Turns
 from frictive.data.example import TokenSequence
@@ -31,8 +31,10 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, max_length: int, vocab_size: int = 2**31, stops: Iterable[int] = ()) -> None:
         """`stops` holds the generation config's stop tokens."""
-        self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, vocab_size
-        self.template = DatedTemplate(tokenizer)
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.vocab_size = vocab_size
+        self.template = Template(tokenizer)
         self.stops = Stops(self.template, tokenizer, stops)
         self.tokens = Tokens(tokenizer, self.stops.frame)
         self.turns = Turns(self.template, self.stops, self.tokens)
@@ -42,9 +44,9 @@ class Encoder:
         if isinstance(row, ChatReplies):
             return self.chat(row.prompt, row.replies)
         asked = self.tokens.plain(row.prompt)
-        wholes = {name: self._ended(row.prompt + reply) for name, reply in row.replies.items()}
-        first_scored = max(1, min(common_prefix(asked, tokens) for tokens in wholes.values()))
-        sequences = {name: _scored(tokens, [first_scored, len(tokens)]) for name, tokens in wholes.items()}
+        rendered = {name: self._ended(row.prompt + reply) for name, reply in row.replies.items()}
+        first_scored = max(1, min(common_prefix(asked, tokens) for tokens in rendered.values()))
+        sequences = {name: _scored(tokens, [first_scored, len(tokens)]) for name, tokens in rendered.items()}
         if self._excess(sequences) <= 0:
             return sequences
         return self._cut(sequences, int(asked[0] == self.tokenizer.bos_token_id), first_scored)
@@ -54,8 +56,10 @@ class Encoder:
 
         def finished(prompt: Chat) -> Sequences:
             texts = {name: self.template.render(_joined(prompt, reply)) for name, reply in replies.items()}
-            wholes = {name: self.tokens.rendered(text) for name, text in texts.items()}
-            return {name: TokenSequence(one, np.zeros(len(one), bool), templated=True) for name, one in wholes.items()}
+            rendered = {name: self.tokens.rendered(text) for name, text in texts.items()}
+            return {
+                name: TokenSequence(ids, np.zeros(len(ids), bool), templated=True) for name, ids in rendered.items()
+            }
 
         if isinstance(row, ChatReplies):
             prompt, replies = self._prepared_replies(row.prompt, row.replies)
@@ -87,7 +91,11 @@ class Encoder:
         if kept is not whole and (excess := excess_of_last_turn(kept)) > 0:
             self._span(excess, *self._oldest_turn(kept))
         sequences = self._fitted(kept, encode)
-        return sequences if kept is whole else {key: replace(one, shortened=True) for key, one in sequences.items()}
+        return (
+            sequences
+            if kept is whole
+            else {key: replace(sequence, shortened=True) for key, sequence in sequences.items()}
+        )
 
     def chat(self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}) -> Sequences:
         """`leads` gives, for any reply, the text of a preamble that it starts with."""
@@ -95,10 +103,10 @@ class Encoder:
         leads = self.tokens.escape(dict(leads))
 
         def encode(part: Chat) -> Sequences:
-            wholes = {name: _joined(part, reply) for name, reply in replies.items()}
+            rendered = {name: _joined(part, reply) for name, reply in replies.items()}
             branches = {
                 name: self.turns.branches(whole, self._scored_turns(whole, len(part.messages)))
-                for name, whole in wholes.items()
+                for name, whole in rendered.items()
             }
             sequences = self._encoded(branches)
             for name, lead in leads.items():
@@ -204,8 +212,8 @@ class Encoder:
             turns = [*messages[:turn], messages[turn] | {"content": content}, *messages[turn + 1 :]]
             return self.tokens.rendered(self.template.render(replace(chat, messages=turns), open_turn=True))
 
-        real, one, other = (with_text(content) for content in (messages[turn]["content"], "a", "b"))
-        return common_prefix(one, other), len(real) - common_prefix(one[::-1], other[::-1])
+        real, with_a, with_b = (with_text(content) for content in (messages[turn]["content"], "a", "b"))
+        return common_prefix(with_a, with_b), len(real) - common_prefix(with_a[::-1], with_b[::-1])
 
     def _excess(self, sequences: Sequences) -> int:
         return max(len(sequence.tokens) for sequence in sequences.values()) - self.max_length
@@ -221,8 +229,13 @@ class Encoder:
         end = min([end, *(common_prefix(first, tokens) + 1 for tokens in others)])
         span = self._span(self._excess(sequences) + room, start, end)
         return {
-            name: replace(one, tokens=np.delete(one.tokens, span), scored=np.delete(one.scored, span), shortened=True)
-            for name, one in sequences.items()
+            name: replace(
+                sequence,
+                tokens=np.delete(sequence.tokens, span),
+                scored=np.delete(sequence.scored, span),
+                shortened=True,
+            )
+            for name, sequence in sequences.items()
         }
 
 

@@ -96,7 +96,7 @@ def _replies(row: Row, names: dict[str, str]) -> ChatReplies | TextReplies:
     if conversational or (explicit and ("prompt" not in row.fields or row.has("system"))):
         turns = {side: messages(row, name, "assistant") for side, name in names.items()}
         prompt = _prompt(row) if explicit else _shared_turns(*turns.values())
-        turns = {side: one[0 if explicit else len(prompt) :] for side, one in turns.items()}
+        turns = {side: messages[0 if explicit else len(prompt) :] for side, messages in turns.items()}
         if any(map(is_blank, turns.values())):
             raise UnusableRow("a reply is empty")
         if is_blank(prompt):
@@ -104,8 +104,8 @@ def _replies(row: Row, names: dict[str, str]) -> ChatReplies | TextReplies:
         return ChatReplies(chat(row, prompt), turns)
     texts = {side: text(row, name) for side, name in names.items()}
     start = text(row, "prompt") if explicit else _shared_start(*texts.values())
-    texts = {side: one[0 if explicit else len(start) :] for side, one in texts.items()}
-    if any(not one.strip() or NO_REPLY.search(start[-20:] + one) for one in texts.values()):
+    texts = {side: reply[0 if explicit else len(start) :] for side, reply in texts.items()}
+    if any(not reply.strip() or NO_REPLY.search(start[-20:] + reply) for reply in texts.values()):
         raise UnusableRow("a reply is empty")
     if not start.strip():
         raise UnusableRow("the prompt is empty" if explicit else NO_PROMPT)
@@ -119,7 +119,8 @@ def _has_prompt(row: Row, reply: str) -> bool:
     if any(name in row.fields for name in ("prompt", *CONVERSATION, "instruction")):
         return True
     for name in LIKE_A_PROMPT:
-        if isinstance(value := row.fields.get(name), str) and value.strip() not in str(row.fields[reply]):
+        value = row.fields.get(name)
+        if isinstance(value, str) and value.strip() not in str(row.fields[reply]):
             raise UserError(
                 f"{row.where}: there is no column 'prompt'. If {name!r} is it, add --columns prompt={name}."
             )

@@ -54,7 +54,8 @@ def _state_columns(row: Row) -> list[str]:
 
 def intervention(row: Row, side: str) -> Intervention:
     """`side` is "chosen" or "rejected"."""
-    said, state = reply(row, side), _state(row, side)
+    said = reply(row, side)
+    state = _state(row, side)
     if not state:
         raise UnusableRow("the frictive state is empty")
     return Intervention(state.join(STATE), said)

@@ -25,7 +25,8 @@ def writing(path: Path) -> Iterator[Callable[[dict[str, Any], bool], None]]:
     """Gives `write(row, held_out)`. NAME.jsonl and NAME.eval.jsonl appear whole or not at all."""
     if path.suffix.lower() != ".jsonl" or path.is_dir():
         raise UserError(f"--output {path} must be a file that ends in .jsonl.")
-    targets, counts = [path, path.with_suffix(".eval.jsonl")], [0, 0]
+    targets = [path, path.with_suffix(".eval.jsonl")]
+    counts = [0, 0]
     drafts = [path.with_name(f".{uuid.uuid4().hex}") for _ in targets]
 
     def write(row: dict[str, Any], held_out: bool) -> None:
@@ -41,7 +42,8 @@ def writing(path: Path) -> Iterator[Callable[[dict[str, Any], bool], None]]:
             raise UserError("No row came of it, so nothing was written.")
         for draft, target, rows in zip(drafts, targets, counts, strict=True):
             if target.exists() and not filecmp.cmp(draft, target, shallow=False):
-                backup = next(one for n in count(1) if not (one := target.with_name(f".{target.name}.{n}")).exists())
+                backups = (target.with_name(f".{target.name}.{number}") for number in count(1))
+                backup = next(path for path in backups if not path.exists())
                 console.print(f"The earlier {target} is now {target.rename(backup)}")
             if rows:
                 console.print(f"{rows} rows in {draft.replace(target)}")

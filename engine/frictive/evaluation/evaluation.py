@@ -131,4 +131,4 @@ class OnRows(Evaluation, Renaming):
         """By the row's number, from 0."""
         rows = read_rows(self.data, columns, self.renames, "test")
         kept = list(interpreted(sources_label(self.data), rows, interpret).items())
-        return dict(kept[place] for place in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))
+        return dict(kept[index] for index in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))

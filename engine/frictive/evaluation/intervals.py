@@ -47,7 +47,8 @@ def _resampled(rows: np.ndarray, groups: Sequence[Hashable], statistic: Callable
     members = [numbers.setdefault(group, len(numbers)) for group, ok in zip(groups, usable, strict=True) if ok]
     if not members:
         return Estimate(None)
-    sums, random = np.zeros((len(numbers), rows.shape[1])), np.random.default_rng(0)
+    sums = np.zeros((len(numbers), rows.shape[1]))
+    random = np.random.default_rng(0)
     np.add.at(sums, members, rows[usable])
     draws = [
         np.bincount(random.integers(len(sums), size=len(sums)), minlength=len(sums)) @ sums for _ in range(RESAMPLES)

@@ -30,20 +30,21 @@ class TrainingRows:
         wanted = [list(_openings(chat))[-1] for chat in chats]
         counts: dict[str, int | None] = {}
         notes: list[str] = []
-        for place, (system, model) in enumerate(models.items()):
+        for index, (system, model) in enumerate(models.items()):
             sets = list(self._recorded(model, notes))
-            if place == 0 and named is not None:
+            if index == 0 and named is not None:
                 sets.append(self._read(named)[0])
             counts[system] = sum(any(key in known for known in sets) for key in wanted) if sets else None
             if sets:
                 notes.append(f"Overlap: {counts[system]} of {len(wanted)} rows are in the training data of {model}.")
-            elif place == 0 and model:
+            elif index == 0 and model:
                 notes.append(f"Overlap with the training data of {model} is not known. To count it, pass --train-data.")
         return Overlap(counts, list(dict.fromkeys(notes)))
 
     def _recorded(self, model: str | None, notes: list[str]) -> Iterator[set[int]]:
         for run in runs_behind(model):
-            data, renames = run.settings["data"], dict(pair.split("=", 1) for pair in run.settings["columns"])
+            data = run.settings["data"]
+            renames = dict(pair.split("=", 1) for pair in run.settings["columns"])
             try:
                 with chdir(run.working_directory):
                     known, digest = self._read(read_stored_rows(data, {*self.columns, *renames}, renames, "train"))
@@ -57,7 +58,8 @@ class TrainingRows:
 
     def _read(self, rows: Iterable[Row]) -> tuple[set[int], str]:
         """The openings of their dialogues, and the digest that a run gives these rows."""
-        known, digest = set[int](), xxhash.xxh3_128()
+        known = set[int]()
+        digest = xxhash.xxh3_128()
         for row in rows:
             digest.update(row_content(row))
             with suppress(UnusableRow, UserError):  # such as a plain document, which has no dialogue

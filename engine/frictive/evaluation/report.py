@@ -36,7 +36,7 @@ class Report:
         record = {
             "format": FORMAT,
             "title": self.title,
-            **{name: one.value for name, one in next(iter(self.results.values())).items()},
+            **{name: estimate.value for name, estimate in next(iter(self.results.values())).items()},
             "results": {system: {k: asdict(v) for k, v in row.items()} for system, row in self.results.items()},
             "unusable": self.unusable,
             "failures": self.failures,
@@ -75,7 +75,8 @@ def claim(folder: Path, *inputs: str | None) -> None:
 
 def table(results: Results) -> str:
     """In Markdown, with whichever of the systems and the measures are more as its rows."""
-    systems, measures = list(results), _measures(results)
+    systems = list(results)
+    measures = _measures(results)
     grid = [["", *measures], *([_escaped(s), *(_cell(results[s].get(m)) for m in measures)] for s in systems)]
     grid = grid if len(systems) > len(measures) else [list(column) for column in zip(*grid, strict=True)]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
@@ -94,12 +95,13 @@ def plot(results: Results, title: str, path: Path) -> None:
     figure.suptitle(title, parse_math=False, wrap=True)
     for index, measure in enumerate(measures):
         axes = figure.add_subplot(down, across, index + 1, title=measure, ylim=(len(results) - 0.5, -0.5))
-        for place, row in enumerate(results.values()):
-            if (one := row.get(measure)) and one.value is not None:
-                axes.plot(one.value, place, "o", color=f"C{place}")
-                if one.low is not None and one.high is not None:
-                    axes.plot([one.low, one.high], [place, place], color=f"C{place}")
-        axes.set_yticks(range(len(results)), [name * (index % across == 0) for name in results], parse_math=False)
+        for height, row in enumerate(results.values()):
+            if (estimate := row.get(measure)) and estimate.value is not None:
+                axes.plot(estimate.value, height, "o", color=f"C{height}")
+                if estimate.low is not None and estimate.high is not None:
+                    axes.plot([estimate.low, estimate.high], [height, height], color=f"C{height}")
+        labels = [name if index % across == 0 else "" for name in results]
+        axes.set_yticks(range(len(results)), labels, parse_math=False)
         axes.grid(axis="x", alpha=0.3)
     figure.savefig(path, dpi=120)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     method: str
     settings: dict[str, Any]
     data_digest: str
@@ -21,7 +21,7 @@ class Run:
         return name if Path(name).exists() or not (there := self.working_directory / name).exists() else str(there)
 
 
-def runs_behind(model: str | None) -> Iterator[Run]:
+def runs_behind(model: str | None) -> Iterator[RunRecord]:
     """The run that saved this model or checkpoint, then the run that saved that one's start, and so on."""
     seen = set()
     while model and Path(model).is_dir():
@@ -35,11 +35,11 @@ def runs_behind(model: str | None) -> Iterator[Run]:
         model = run.start
 
 
-def _read(path: Path) -> Run | None:
+def _read(path: Path) -> RunRecord | None:
     try:
         record = json.loads(path.read_text())
         directory = Path(record.get("working_directory", ""))
         digest = record["identity"]["data"]
-        return Run(record["method"], record["settings"], digest, directory if directory.is_dir() else Path())
+        return RunRecord(record["method"], record["settings"], digest, directory if directory.is_dir() else Path())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # none, or another program's
         return None

@@ -15,21 +15,22 @@ FEW_WORDS = 3
 
 def chosen(text: str, options: tuple[str, ...], *, ended: bool) -> Answer:
     """The option after `Answer:`, or that the reply opens with, or the only one that a very short reply names."""
-    plain, option = DECORATION.sub("", text).strip(), _any_of(options)
-    found = re.findall(rf"{LABEL}{NOUN}{option}{CLOSE}", plain, re.I) or re.findall(
-        rf"\A{NOUN}{option}{CLOSE}", plain, re.I
+    plain = DECORATION.sub("", text).strip()
+    any_option = _any_of(options)
+    found = re.findall(rf"{LABEL}{NOUN}{any_option}{CLOSE}", plain, re.I) or re.findall(
+        rf"\A{NOUN}{any_option}{CLOSE}", plain, re.I
     )
     if not found and ended and _is_plain(plain, options):
-        found = re.findall(option, plain, re.I)
-    picks = [one for one in options if one.lower() in map(str.lower, found)]
+        found = re.findall(any_option, plain, re.I)
+    picks = [option for option in options if option.lower() in map(str.lower, found)]
     if len(picks) != 1:
         return Answer(text.strip(), fault=NO_OPTION if ended else CUT_OFF)
-    return Answer(picks[0], tuple(float(one in picks) for one in options))
+    return Answer(picks[0], tuple(float(option in picks) for option in options))
 
 
 def _any_of(options: tuple[str, ...]) -> str:
     """Whole words and whole numbers, which may be in grams. A lone letter counts only as a capital."""
-    spellings = [re.escape(one) if len(one) > 1 else f"(?-i:{re.escape(one)})" for one in options]
+    spellings = [re.escape(option) if len(option) > 1 else f"(?-i:{re.escape(option)})" for option in options]
     return rf"(?<![\w.])({'|'.join(spellings)})(?:(?<=\d)g)?(?![\w']|[.,]\d)"
 
 
@@ -42,10 +43,17 @@ def _is_plain(text: str, options: tuple[str, ...]) -> bool:
 
 def weighed(answer: Answer, options: tuple[str, ...], tokens: list[Token]) -> Answer:
     """With the options' probabilities at the token that gave the pick, which spares a rating most of its ties."""
-    token = next((one for one in tokens if one.token.strip() == answer.text), None)
+    token = next((candidate for candidate in tokens if candidate.token.strip() == answer.text), None)
     # A digit that was not picked may have been the start of a longer option.
-    clear = [one for one in options if one == answer.text or not any(o != one and o.startswith(one) for o in options)]
+    clear = [
+        option
+        for option in options
+        if option == answer.text or not any(other != option and other.startswith(option) for other in options)
+    ]
     others = (token.top_logprobs or ()) if token else ()
-    weights = [sum(o.probability for o in others if o.token.strip() == one and one in clear) for one in options]
+    weights = [
+        sum(other.probability for other in others if other.token.strip() == option and option in clear)
+        for option in options
+    ]
     total = sum(weights)  # NaN if the server left an option's probability out
     return replace(answer, shares=tuple(weight / total for weight in weights)) if total > 0 else answer

@@ -26,7 +26,9 @@ from frictive.rollout.rewards.reasoning import CLOSE, reopened
 from frictive.servers.addresses import Address
 from frictive.servers.client import Server, ServerError
 
-ABORTED, GARBLED, HOLDS_KEY = "aborted by the server", "not valid text", "repeats the key"
+ABORTED = "aborted by the server"
+GARBLED = "not valid text"
+HOLDS_KEY = "repeats the key"
 SURROGATE = re.compile("[\ud800-\udfff]")  # half a pair, which no file can hold
 CHOICE_TOKENS = 24
 OVER_CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|prompt is too long", re.I)
@@ -48,7 +50,9 @@ class Endpoint:
         """`extra` is added to each request, and a null in it takes one of our fields out."""
         address = Address.parse(url, key_variable)
         self._server = Server(address, key_variable, timeout, private=extra)
-        self._concurrency, self._thinking_tokens, self._extra = concurrency, thinking_tokens, extra
+        self._concurrency = concurrency
+        self._thinking_tokens = thinking_tokens
+        self._extra = extra
         # OpenAI's reasoning models refuse the older name, and Ollama and others ignore the newer.
         self._limit = "max_completion_tokens" if address.is_openai else "max_tokens"
         self.model = model or self._only_model()
@@ -102,7 +106,8 @@ class Endpoint:
         return self._read(reply.choices[0], request)
 
     def _read(self, choice: Choice, request: Request) -> Answer:
-        text, reason = reopened(choice.message.text), (choice.finish_reason or "").lower()
+        text = reopened(choice.message.text)
+        reason = (choice.finish_reason or "").lower()
         if choice.message.is_refusal or reason == "content_filter":
             return Answer(fault=REFUSED)
         if reason not in (*ENDED, *AT_LIMIT):

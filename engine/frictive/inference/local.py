@@ -56,7 +56,8 @@ class Local:
         shortens: bool = False,
         may_think: bool = False,
     ) -> None:
-        self.source, self._precision = Source.find(name), precision or distributed.usual_precision()
+        self.source = Source.find(name)
+        self._precision = precision or distributed.usual_precision()
         self.encoder = self.source.encoder(max_length if shortens else min(self.source.positions, LONGEST))
         self._options_for_template = {} if may_think else NO_THINKING
         self._limit = self.encoder.max_length
@@ -80,8 +81,10 @@ class Local:
 
     @cached_property
     def _prompting(self) -> str:
-        tokenizer, config = self.encoder.tokenizer, self.source.config.get_text_config()
-        template, unusual = str(tokenizer.chat_template), {}
+        tokenizer = self.encoder.tokenizer
+        config = self.source.config.get_text_config()
+        template = str(tokenizer.chat_template)
+        unusual = {}
         if not self._options_for_template and any(switch in template for switch in NO_THINKING):
             unusual["thinking"] = "default"
         for name, token in tokenizer.special_tokens_map.items():
@@ -93,8 +96,10 @@ class Local:
     @cached_property
     def _generation(self) -> str:
         implied = GenerationConfig.from_model_config(self.source.config)
-        ours, theirs = (self.source.generation_config() or implied).to_dict(), implied.to_dict()
-        ours["eos_token_id"], theirs["eos_token_id"] = sorted(self.encoder.stops.ids), sorted(configured_stops(implied))
+        ours = (self.source.generation_config() or implied).to_dict()
+        theirs = implied.to_dict()
+        ours["eos_token_id"] = sorted(self.encoder.stops.ids)
+        theirs["eos_token_id"] = sorted(configured_stops(implied))
         unusual = {name: value for name, value in ours.items() if value != theirs.get(name) and name not in INERT}
         return json.dumps(unusual, sort_keys=True, default=str) if unusual else ""
 
@@ -127,10 +132,8 @@ class Local:
                 faults[index] = Answer(fault=str(reason))
         keep(faults)
         for manner, prompts in writes.items():
-            order, size = (
-                sorted(prompts, key=lambda index: len(prompts[index])),
-                WRITTEN_AT_ONCE[distributed.device().type],
-            )
+            order = sorted(prompts, key=lambda index: len(prompts[index]))
+            size = WRITTEN_AT_ONCE[distributed.device().type]
             for batch in chunks(order, size):
                 seeds = [xxhash.xxh3_64_intdigest(prompts[i].tobytes(), requests[i].seed % 2**64) for i in batch]  # type: ignore[union-attr]
                 keep(dict(zip(batch, self._write([prompts[i] for i in batch], seeds, manner), strict=True)))
@@ -142,14 +145,15 @@ class Local:
         """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
         if not groups:
             return
-        (model, scorer), device = self._loaded, distributed.device()
+        model, scorer = self._loaded
+        device = distributed.device()
         for members in filter(None, pack(groups, scorer.layout, 1, MAX_TOKENS[device.type])):
             sequences = [sequence for index in members for sequence in groups[index]]
             with torch.no_grad():
                 values = scorer(model, collate(sequences, scorer.layout, device))[0].double().cpu().numpy()
             if not np.isfinite(values).all():
                 raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
-            sums = np.add.reduceat(values, np.cumsum([0, *(one.scored_count for one in sequences[:-1])]))
+            sums = np.add.reduceat(values, np.cumsum([0, *(sequence.scored_count for sequence in sequences[:-1])]))
             yield dict(
                 zip(members, np.split(sums, np.cumsum([len(groups[i]) for i in members[:-1]], dtype=int)), strict=True)
             )
@@ -172,13 +176,15 @@ class Local:
         return [sequence]
 
     def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
-        (model, scorer), tokenizer = self._loaded, self.encoder.tokenizer
+        model, scorer = self._loaded
+        tokenizer = self.encoder.tokenizer
 
         def has_stopped(tokens: list[int]) -> bool:
             near = manner.stop and re.search(manner.stop, tokenizer.decode(tokens[-len(manner.stop) - 1 :]))
             return bool(near and re.search(manner.stop, tokenizer.decode(tokens).lstrip()))
 
-        ends, least = end_tokens(model, tokenizer), AT_LEAST if manner.stop else 0
+        ends = end_tokens(model, tokenizer)
+        least = AT_LEAST if manner.stop else 0
         sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)
         budget = 8 * MAX_TOKENS[distributed.device().type], distributed.own_free_bytes() // 3
         answers = []
@@ -194,7 +200,8 @@ def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarr
     """Where one option's tokens begin another's, as 1 begins 10, the longer one's probability is not the shorter's."""
     if not isinstance(request, Choose):
         return Answer(shares=(logprobs.item(),))
-    weights, spellings = np.exp(logprobs - logprobs.max()), [sequence.tokens.tobytes() for sequence in sequences]
+    weights = np.exp(logprobs - logprobs.max())
+    spellings = [sequence.tokens.tobytes() for sequence in sequences]
     for short in sorted(range(len(weights)), key=lambda index: -len(spellings[index])):
         longer = [other != spellings[short] and other.startswith(spellings[short]) for other in spellings]
         weights[short] = max(0, weights[short] - weights[longer].sum())

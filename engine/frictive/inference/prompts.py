@@ -33,7 +33,7 @@ class Prompts:
                 raise UserError(f"--prompt-file {path}: there is no prompt {name!r}. These are: {', '.join(defaults)}.")
             ours, theirs = (set(PLACEHOLDER.findall(text)) for text in (defaults[name], template))
             if unknown := theirs - ours:
-                known = ", ".join(f"{{{word}}}" for word in sorted(ours)) or "none"
+                known = ", ".join(f"{{{placeholder}}}" for placeholder in sorted(ours)) or "none"
                 raise UserError(f"--prompt-file {path}: {name} has no placeholder {{{min(unknown)}}}. It has {known}.")
             if missing := ours - theirs - OPTIONAL:
                 raise UserError(f"--prompt-file {path}: {name} must keep the placeholder {{{min(missing)}}}.")

@@ -32,17 +32,17 @@ class Token(BaseModel):
     top_logprobs: list[Alternative] | None = None
 
 
-class Logprobs(BaseModel):
+class ChoiceLogprobs(BaseModel):
     content: list[Token]
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
     type: str = "text"
     text: str | None = None
 
 
-class Message(BaseModel):
-    content: str | list[str | Part] | None = None
+class ChatCompletionMessage(BaseModel):
+    content: str | list[str | ContentPart] | None = None
     refusal: str | None = None
 
     @property
@@ -55,15 +55,15 @@ class Message(BaseModel):
         return bool(self.refusal) or any(part.type == "refusal" for part in self._parts)
 
     @property
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[ContentPart]:
         parts = self.content if isinstance(self.content, list) else [self.content or ""]
-        return [Part(text=part) if isinstance(part, str) else part for part in parts]
+        return [ContentPart(text=part) if isinstance(part, str) else part for part in parts]
 
 
 class Choice(BaseModel):
-    message: Message
+    message: ChatCompletionMessage
     finish_reason: str | None = None
-    logprobs: Annotated[Logprobs | None, WrapValidator(_or_none)] = None  # an answer can do without them
+    logprobs: Annotated[ChoiceLogprobs | None, WrapValidator(_or_none)] = None  # an answer can do without them
 
 
 class ChatCompletion(BaseModel):

@@ -16,7 +16,11 @@ from frictive.data.chat.reasoning import THINK
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 NO_THINKING = {"enable_thinking": False}  # for a chat template
 END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
-CUT_OFF, EMPTY, REFUSED, TOO_LONG, NO_OPTION = "cut off", "empty", "refused", "prompt too long", "named no option"
+CUT_OFF = "cut off"
+EMPTY = "empty"
+REFUSED = "refused"
+TOO_LONG = "prompt too long"
+NO_OPTION = "named no option"
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ def rating(question: str, top: int) -> Choose:
 
 
 def mean_rating(answer: Answer) -> float:
-    return round(sum(score * share for score, share in enumerate(answer.shares, 1)), 2)
+    return round(sum(score * probability for score, probability in enumerate(answer.shares, 1)), 2)
 
 
 def written(text: str, stop: str = "", *, ended: bool) -> Answer:

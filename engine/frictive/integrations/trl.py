@@ -56,7 +56,8 @@ class TreeDPOTrainer(DPOTrainer):
         return loss
 
     def _check_options(self) -> None:
-        args, parallelism = self.args, self.accelerator.parallelism_config
+        args = self.args
+        parallelism = self.accelerator.parallelism_config
         refusals = [
             (args.use_weighting, f"use_weighting: {NO_LOGITS}"),
             (self.compute_metrics, f"compute_metrics: {NO_LOGITS}"),

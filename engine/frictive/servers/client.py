@@ -18,11 +18,13 @@ from frictive.errors import UserError
 from frictive.servers.addresses import Address
 
 T = TypeVar("T")
-Reply = TypeVar("Reply", bound=BaseModel)
+Response = TypeVar("Response", bound=BaseModel)
 
 RETRIES = 5  # the client's own, of a timeout, a 429 or a 5xx, over about 15 seconds
 # A rate limit lasts a minute or more. So a 429 that outlasts those retries is followed by a pause, and more of them.
-RATE_LIMIT_PAUSE, RATE_LIMIT_PAUSES, RATE_LIMIT_SECONDS = 10.0, 12, 300.0
+RATE_LIMIT_PAUSE = 10.0
+RATE_LIMIT_PAUSES = 12
+RATE_LIMIT_SECONDS = 300.0
 
 
 class ServerError(UserError):
@@ -44,7 +46,8 @@ class _Models(BaseModel):
 class Server:
     def __init__(self, address: Address, key_variable: str, timeout: float, private: Any = None) -> None:
         """The strings in `private`, which is JSON, are hidden in errors as the key is."""
-        self.url, self._key_variable = address.url, key_variable
+        self.url = address.url
+        self._key_variable = key_variable
         openai_key = os.environ.get("OPENAI_API_KEY", "") if address.is_openai else ""
         key = (os.environ.get(key_variable) or openai_key).strip()
         if not (key.isascii() and key.isprintable()):
@@ -67,7 +70,7 @@ class Server:
         listed = _parsed(self._retried(lambda: self._client.get("/models", cast_to=str)), _Models)
         return [model.id for model in listed.data]
 
-    def ask(self, path: str, body: Mapping[str, Any], form: type[Reply]) -> Reply:
+    def ask(self, path: str, body: Mapping[str, Any], form: type[Response]) -> Response:
         return _parsed(self.post(path, body), form)
 
     def post(self, path: str, body: Mapping[str, Any]) -> str:
@@ -101,7 +104,8 @@ class Server:
         return any(secret in text for secret in self._credentials if len(secret) >= 8 and not secret.isalpha())
 
     def _retried(self, send: Callable[[], str]) -> str:
-        deadline, pauses = time.monotonic() + RATE_LIMIT_SECONDS, 0
+        deadline = time.monotonic() + RATE_LIMIT_SECONDS
+        pauses = 0
         while True:
             try:
                 return send()
@@ -120,7 +124,7 @@ class Server:
         return ServerError(f"{said:.300}.{advice}", rejection=rejection)
 
 
-def _parsed(text: str, form: type[Reply]) -> Reply:
+def _parsed(text: str, form: type[Response]) -> Response:
     """The message names the field and quotes nothing, since a reply may repeat a secret."""
     try:
         return form.model_validate(json.loads(text))

@@ -140,7 +140,8 @@ def _is_users(value: Any) -> bool:
     else:
         module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
         namespace = vars(module) if module else {}
-    name, file = namespace.get("__name__"), namespace.get("__file__")
+    name = namespace.get("__name__")
+    file = namespace.get("__file__")
     if name == "__main__":
         return True
     return is_local(Path(file).resolve()) if file else name not in sys.builtin_module_names

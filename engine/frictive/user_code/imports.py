@@ -25,7 +25,9 @@ def local_files(module: ModuleType) -> list[Path]:
 def is_local(path: Path) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *(folder for name in OURS for folder in _locations(name))]
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return path.exists() and not (is_installed or any(path.is_relative_to(Path(one).resolve()) for one in libraries))
+    return path.exists() and not (
+        is_installed or any(path.is_relative_to(Path(library).resolve()) for library in libraries)
+    )
 
 
 def _file_of(value: object) -> Path | None:

@@ -46,7 +46,8 @@ def function_at(name: str, load: Callable[[str], ModuleType] = module_at) -> tup
     if not path:
         raise UserError(f"Name the function too, as {name}:FUNCTION.")
     module = load(path)
-    if not callable(function := getattr(module, attribute, None)):
+    function = getattr(module, attribute, None)
+    if not callable(function):
         raise UserError(f"{path} has no function {attribute!r}.")
     digests = code_digests(module)
     with suppress(TypeError, OSError):  # its own text tells its edit from that of another function in the file
@@ -57,7 +58,8 @@ def function_at(name: str, load: Callable[[str], ModuleType] = module_at) -> tup
 def code_digests(module: ModuleType) -> dict[str, str]:
     """The hash of its file and of each local file that it imports, under names that stay when they all move."""
     files = _files.get(module) or _hashed_files(module)
-    home, digests = next(iter(files)).parent, dict[str, str]()
+    home = next(iter(files)).parent
+    digests = dict[str, str]()
     for file, digest in files.items():
         outside_packages = (folder for folder in file.parents if not (folder / "__init__.py").exists())
         name = str(file.relative_to(home if file.is_relative_to(home) else next(outside_packages)))
@@ -81,8 +83,10 @@ def _forget_imports(folder: Path) -> None:
             Path(importlib.util.cache_from_source(str(file))).unlink()
     others = [Path(other) for other in _folders if other != str(folder)]
     for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and isinstance(location := vars(module).get("__file__"), str):
-            file, top = Path(location), name.partition(".")[0]
+        location = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(location, str):
+            file = Path(location)
+            top = name.partition(".")[0]
             is_others = any(location.startswith((f"{other / top}.", f"{other / top}/")) for other in others)
             is_shadowed = is_others and ((folder / f"{top}.py").is_file() or (folder / top).is_dir())
             if is_shadowed or (edited and top != "__main__" and file.resolve() in _imported):

@@ -12,7 +12,7 @@ from frictive.data.reading.sources import read_rows
 from frictive.data.row import Row
 from frictive.inference.access import Access
 from frictive.papers.fpo.contexts import Context
-from frictive.papers.fpo.scorers import Parts, assess, open_scorer
+from frictive.papers.fpo.scorers import FrictionScores, assess, open_scorer
 from served import evaluate, serving
 
 SMALL = {"max_steps": 2, "batch_size": 2, "group_size": 4, "max_new_tokens": 5, "learning_rate": 1e-2}
@@ -41,7 +41,7 @@ def context(**fields):
 
 
 def test_friction_earns_where_there_is_risk_and_costs_where_there_is_none():
-    parts = Parts(
+    parts = FrictionScores(
         *np.array([[1, 1, 1, 1], [1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 0, 0], [0.25, 0, 1, 0.8]]).T
     )
     assert parts.friction(cost=2, disobedience=0.5) == pytest.approx([1.5, 0, -0.5, -2, 0, 0.25 * 0.8 - 0.75 * 2])

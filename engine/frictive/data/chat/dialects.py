@@ -71,7 +71,8 @@ def read_message(item: Any, where: str) -> list[Message]:
     if not isinstance(item, dict):
         raise UserError(f"{where} must hold messages such as {{'role': 'user', 'content': '…'}}, not {item!r:.60}.")
     message = {key: value for key, value in item.items() if value is not None}
-    role, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    role = message.pop("from", message.get("role"))
+    content = message.pop("value", message.get("content"))
     if content is None and ("content" in item or message.keys() & {"tool_calls", "function_call", *REASONING_FIELDS}):
         content = ""
     if not isinstance(role, str) or not isinstance(content, str | list):

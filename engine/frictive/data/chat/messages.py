@@ -46,9 +46,10 @@ def number(row: Row, name: str, default: float) -> float:
 
 def finite(written: str) -> float | None:
     try:
-        return value if math.isfinite(value := float(written)) else None
+        value = float(written)
     except ValueError:
         return None
+    return value if math.isfinite(value) else None
 
 
 def optional(row: Row, *names: str) -> str:
@@ -85,7 +86,8 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
     if turns and is_chat(row, "prompt"):  # a whole conversation may leave it there
         found += [turn for turn in messages(row, "prompt", "user")[:1] if turn["role"] == "system"]
     if turns and turns[0]["role"] == "system":
-        found, turns = [*found, turns[0]], turns[1:]
+        found = [*found, turns[0]]
+        turns = turns[1:]
     if not found:
         return turns
     distinct = {turn["content"].strip(): turn["content"] for turn in found}
@@ -95,7 +97,8 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
 
 def _system(row: Row) -> str:
     """Anthropic's logs may keep it as a list of text blocks."""
-    if isinstance(value := row.fields.get("system"), list):
+    value = row.fields.get("system")
+    if isinstance(value, list):
         return read_text(value, f"{row.where}: 'system'")
     return text(row, "system") if "system" in row.fields else ""
 

@@ -1,6 +1,8 @@
 """The tokenizer's chat template: the form in which it wants messages, and what it would leave out."""
 
+import json
 import re
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -35,7 +37,11 @@ Shape = tuple[str, bool, int]  # of a message: its role, whether it has text, an
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         tokenizer.chat_template = tokenizer.chat_template or PLAIN
-        self._tokenizer, self._special = tokenizer, tokenizer.special_tokens_map
+        self._tokenizer = tokenizer
+        self._special = tokenizer.special_tokens_map
+        # For a template that prints the date, as those of Llama 3.2 and gpt-oss do. It stays the same from row to
+        # row, and a run that resumes sets it to the run's first day.
+        self.today = date.today() if "strftime_now" in str(tokenizer.chat_template) else None
         self._loss = lru_cache(maxsize=1024)(self._find_loss)
 
         # Each probe relies on the answers to those before it.
@@ -106,7 +112,8 @@ class Template:
             return ""
 
     def _source(self, options: dict[str, Any]) -> str:
-        return self._tokenizer.get_chat_template(None, options.get("tools"))
+        source = self._tokenizer.get_chat_template(None, options.get("tools"))
+        return _with_fixed_date(self.today, source) if self.today else source
 
     def _spelled(self, message: Message) -> Message:
         if REASONING in message:
@@ -153,7 +160,8 @@ class Template:
 
     def _loss_in_reply(self, shape: Shape, options: dict[str, Any]) -> str:
         """It is judged as the latest reply, since a template may shorten it once it is history."""
-        [reply], calls = _labelled((shape,)), shape[2]
+        [reply] = _labelled((shape,))
+        calls = shape[2]
         if not (text := self.probe([USER, reply], **options)):
             return ""
         if missing := sum(f"(argument {call})" not in text for call in range(calls)):
@@ -172,6 +180,14 @@ def shared_start(first: str, second: str) -> int:
             break
         length += len(piece)
     return length
+
+
+@lru_cache(maxsize=8)
+def _with_fixed_date(day: date, source: str) -> str:
+    """`transformers` passes no function to a template, so a macro takes the place of its clock."""
+    directives = sorted(set(re.findall(r"%-?[a-zA-Z]", source)))
+    filters = "".join(f" | replace('{directive}', {json.dumps(day.strftime(directive))})" for directive in directives)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:

@@ -56,14 +56,15 @@ class Tokens:
         """The tokens of a rendered chat template, which adds its own special tokens."""
         return self.located(text, [])[0]
 
-    def located(self, text: str, places: list[int]) -> tuple[np.ndarray, list[int]]:
-        """Those tokens, and for each place in the text, how many of them the text up to there would have too."""
+    def located(self, text: str, offsets: list[int]) -> tuple[np.ndarray, list[int]]:
+        """Those tokens, and for each character offset, how many of them the text up to there would have too."""
         starts = [0, *(match.start() for match in self._seams.finditer(text, 1))]
         pieces = [self._piece(text[start:end]) for start, end in pairwise([*starts, len(text)])]
-        counts, indices = [0, *accumulate(map(len, pieces))], []
-        for place in places:
-            piece = bisect_right(starts, place) - 1
-            indices.append(counts[piece] + common_prefix(self._piece(text[starts[piece] : place]), pieces[piece]))
+        counts = [0, *accumulate(map(len, pieces))]
+        indices = []
+        for offset in offsets:
+            piece = bisect_right(starts, offset) - 1
+            indices.append(counts[piece] + common_prefix(self._piece(text[starts[piece] : offset]), pieces[piece]))
         return np.concatenate(pieces), indices
 
     def merge(self, first: str, second: str) -> bool:
@@ -74,7 +75,8 @@ class Tokens:
     def plain(self, text: str) -> np.ndarray:
         """The tokens of text that no template wraps, with the tokenizer's BOS unless the text spells it already."""
         encoding = self._backend.encode_batch_fast([text])[0]
-        ids, added = encoding.ids, encoding.special_tokens_mask
+        ids = encoding.ids
+        added = encoding.special_tokens_mask
         return np.array(ids[1:] if len(ids) > 1 and added[0] and ids[0] == ids[1] else ids, np.int32)
 
     def _encode(self, text: str) -> np.ndarray:

@@ -55,7 +55,9 @@ class Turns:
 
     def turn(self, chat: Chat, index: int, *, is_last: bool = True) -> Turn:
         """The assistant's message at `index`, after the prompt for the messages before it."""
-        history, message, tags = replace(chat, messages=chat.messages[:index]), chat.messages[index], self.template.tags
+        history = replace(chat, messages=chat.messages[:index])
+        message = chat.messages[index]
+        tags = self.template.tags
         prompt = self.template.render(history, open_turn=True)
         is_reasoning = prompt.rstrip().endswith(tags.opening)
         reply = self._with_reasoning(history, prompt, message)
@@ -83,7 +85,8 @@ class Turns:
         """
         opening = chat.messages[: indices[0]]
         first = self.turn(chat, indices[0], is_last=False)
-        pieces, replies = [first.text], [(len(first.prompt), len(first.text))]
+        pieces = [first.text]
+        replies = [(len(first.prompt), len(first.text))]
         for previous, index in pairwise(indices):
             window = replace(chat, messages=opening + chat.messages[previous : index + 1])
             try:
@@ -135,7 +138,8 @@ class Turns:
         # The two differ in the history or in the turn's header, so line them up at the end of the message before.
         *earlier, previous = history.messages
         if previous["role"] == "assistant":  # its end may change once it is no longer last, as in OLMo 3
-            earlier, previous = history.messages, USER
+            earlier = history.messages
+            previous = USER
         marked = [*earlier, previous | {"content": previous["content"] + MARK}]
         _, found, prompt = self.template.render(replace(history, messages=marked), open_turn=True).rpartition(MARK)
         _, found_too, text = self.template.render(replace(history, messages=[*marked, message])).rpartition(MARK)

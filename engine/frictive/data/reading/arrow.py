@@ -35,7 +35,9 @@ def read_columnar(file: str, kind: str) -> Iterator[Row]:
 
 def _rows(file: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
     column_names(file, schema.names)
-    types, number, decode = types_to_restore(schema), 0, dict
+    types = types_to_restore(schema)
+    number = 0
+    decode = dict
     if "arrow.json" in str(schema):  # how `datasets` stores messages whose keys vary
         from datasets import Features
 

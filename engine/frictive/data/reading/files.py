@@ -26,7 +26,8 @@ def read_file(path: Path, columns: Collection[str], kind: str = "") -> Iterator[
 
     `kind` stands in for the extension. "text" gives {"line": …}, and "object" is JSON that may be one object.
     """
-    file, extension = str(path), EXTENSION.search(path.name.lower())
+    file = str(path)
+    extension = EXTENSION.search(path.name.lower())
     if not (kind := kind or (extension[1] or extension[3] if extension else "")):
         raise UserError(
             f"{file}: unknown extension. Use .jsonl, .json, .csv or .tsv, gzipped or not, .parquet or .arrow."
@@ -65,11 +66,13 @@ def _lines(file: str, stream: TextIO) -> Iterator[str]:
 
 
 def _check_text(file: str, line: int, text: str) -> None:
-    bad, cause = text.find("\0"), "there is a NUL character, as in UTF-16. Remove it, or save the file as UTF-8."
+    bad = text.find("\0")
+    cause = "there is a NUL character, as in UTF-16. Remove it, or save the file as UTF-8."
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        bad, cause = error.start, "this is not UTF-8 text. Save the file as UTF-8."
+        bad = error.start
+        cause = "this is not UTF-8 text. Save the file as UTF-8."
     if bad >= 0:
         line += text.count("\n", 0, bad)
         raise UserError(f"{file}, line {line}: {cause}")

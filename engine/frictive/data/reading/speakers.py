@@ -47,7 +47,7 @@ _LABEL_REACH = 200  # characters at the start of a line
 
 
 @dataclass
-class Turn:
+class SpeakerTurn:
     where: str
     speaker: str
     said: list[str] = field(default_factory=list)
@@ -71,7 +71,7 @@ class _Line:
         return self.label.casefold()
 
 
-def read_turns(path: Path) -> tuple[list[Turn], list[tuple[str, str]]]:
+def read_turns(path: Path) -> tuple[list[SpeakerTurn], list[tuple[str, str]]]:
     """The turns; and for each line that starts none, what became of it and where it is."""
     lines = [
         _parse(row.where, text)
@@ -85,10 +85,10 @@ def read_turns(path: Path) -> tuple[list[Turn], list[tuple[str, str]]]:
     layout = _Layout(lines)
     if not layout.speakers:
         raise UserError(f"{path}: no line has the form `Name: what was said`.")
-    turns: list[Turn] = []
+    turns: list[SpeakerTurn] = []
     for line in lines:
         if layout.starts_turn(line, is_above_turns=not turns):
-            turns.append(Turn(line.where, line.label, [line.said]))
+            turns.append(SpeakerTurn(line.where, line.label, [line.said]))
         elif turns:
             turns[-1].said.append(line.text)
             notes.append((CONTINUED, line.where))

@@ -30,7 +30,7 @@ def column_names(where: str, names: Sequence[str]) -> list[str]:
 def read_table(
     file: str, lines: Iterator[str], columns: Collection[str], usual: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place and its cells by column. `usual` is the separator that the extension suggests."""
+    """Each row's location and its cells by column. `usual` is the separator that the extension suggests."""
     head = list(islice(lines, HEADER_LINES))
     if not "".join(head).strip():
         return
@@ -89,7 +89,8 @@ def _split(
     file: str, lines: Iterator[str], separator: str, skipped: int, is_spaced: bool
 ) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not empty, each with the line on which it starts."""
-    where, size = f"{file}, line {skipped + 1}", 0
+    where = f"{file}, line {skipped + 1}"
+    size = 0
 
     def measured() -> Iterator[str]:
         nonlocal size
@@ -104,6 +105,7 @@ def _split(
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield where, cells
-            where, size = f"{file}, line {skipped + reader.line_num + 1}", 0
+            where = f"{file}, line {skipped + reader.line_num + 1}"
+            size = 0
     except csv.Error as error:
         raise UserError(f"{where}: a quote is never closed, or text follows the closing quote. {QUOTING}") from error

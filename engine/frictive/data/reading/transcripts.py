@@ -73,13 +73,13 @@ def summary(transcripts: Sequence[Transcript]) -> str:
     """Who speaks, and what became of every line that is not a turn."""
     speakers = Counter(line.partition(": ")[0] for transcript in transcripts for line in transcript.lines)
     lines = [f"{speakers.total()} turns, by {'; '.join(name for name, _ in speakers.most_common()):.300}"]
-    places: dict[str, list[str]] = {}
+    locations: dict[str, list[str]] = {}
     for transcript in transcripts:
         for what, where in transcript.notes:
-            places.setdefault(what, []).append(where)
+            locations.setdefault(what, []).append(where)
         if len(transcript.lines) == 1:
-            places.setdefault("left out, as a dialogue needs two turns", []).append(transcript.name)
-    lines += [f"{len(where)} line(s) {what} (first at {where[0]})" for what, where in places.items()]
+            locations.setdefault("left out, as a dialogue needs two turns", []).append(transcript.name)
+    lines += [f"{len(where)} line(s) {what} (first at {where[0]})" for what, where in locations.items()]
     return "\n  ".join(lines)
 
 
@@ -120,7 +120,8 @@ def _add(transcript: Transcript, row: Row) -> None:
     said = COLOUR_CODE.sub("", text(row, *TEXT).strip() or optional(row, *TEXT))
     if "message_type" in row.fields and column(row, *TEXT) == "original_text":  # DeliData
         if (kind := optional(row, "message_type").upper()) == "INITIAL":
-            transcript.task, transcript.heading = "wason", f"Cards: {', '.join(said.rpartition('&&')[2].split(','))}"
+            transcript.task = "wason"
+            transcript.heading = f"Cards: {', '.join(said.rpartition('&&')[2].split(','))}"
             return
         if kind != "MESSAGE":  # a submission is private
             transcript.notes.append((f"left out, as their message_type is {kind or 'empty'}", row.where))

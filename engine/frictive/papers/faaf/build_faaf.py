@@ -105,11 +105,12 @@ class BuildFAAF(Build, Prompted):
             console.print(summary(read))
         teacher = access.teacher(self.model)
         transcripts = self._simulated(teacher, tally) if read is None else read
-        tally["dialogues"], tally["windows"] = len(transcripts), sum(len(self._ends(one)) for one in transcripts)
+        tally["dialogues"] = len(transcripts)
+        tally["windows"] = sum(len(self._ends(transcript)) for transcript in transcripts)
         windows = (
-            Window(one, one.window(end, self.window), self.description)
-            for one in transcripts
-            for end in self._ends(one)
+            Window(transcript, transcript.window(end, self.window), self.description)
+            for transcript in transcripts
+            for end in self._ends(transcript)
         )
         console.print(f"{teacher.name} reads {tally['windows']} windows of {len(transcripts)} dialogues.")
         with progress("window", tally["windows"]) as advance:
@@ -129,22 +130,23 @@ class BuildFAAF(Build, Prompted):
         return [room.transcript for room in rooms]
 
     def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
-        clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **one.parts)) for one in windows)
+        clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **window.parts)) for window in windows)
         tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
         windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
         states = teacher.ask(
             Write(
-                asking(self.prompts.fill("state", **one.parts)),
+                asking(self.prompts.fill("state", **window.parts)),
                 self.max_new_tokens,
                 start='In short: "',
                 stop=END_OF_QUOTE,
             )
-            for one in windows
+            for window in windows
         )
         return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]
 
     def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
-        fill, shown = self.prompts.fill, [window.parts | {"state": quoted(state)} for window, state in states]
+        fill = self.prompts.fill
+        shown = [window.parts | {"state": quoted(state)} for window, state in states]
         seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
         angles = list(zip(cycle(map(fill, ANGLES)), seeds))
         proposed = teacher.ask_each(
@@ -170,7 +172,8 @@ class BuildFAAF(Build, Prompted):
             scored = [
                 (mean_rating(a), text) for text, a in zip(texts, answers, strict=False) if usable([a], "score", tally)
             ]
-            ranked, source = sorted(scored), window.transcript
+            ranked = sorted(scored)
+            source = window.transcript
             for (low, rejected), (high, chosen) in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
                 if round(high - low, 2) <= self.min_gap:
                     tally["ties"] += 1

@@ -90,7 +90,8 @@ def failures_of(bouts: list[Bout]) -> Counter[str]:
 
 
 def results_of(bouts: list[Bout], rows: list[dict[str, Any]]) -> dict[str, dict[str, Estimate]]:
-    groups, wins = [bout.dialogue.group for bout in bouts], [row["win"] for row in rows]
+    groups = [bout.dialogue.group for bout in bouts]
+    wins = [row["win"] for row in rows]
     results = {
         "model": {
             "win_rate": mean(wins, groups),

@@ -19,7 +19,8 @@ from frictive.papers.faaf.rubrics import NEEDS_GOLD, PROMPTS, RUBRICS
 
 VERDICTS = {"model": 1.0, "tie": 0.5, "against": 0.0}
 REPLY_TOKENS = {"friction": 256, "helpfulness": 1024}
-LOWEST, HIGHEST = 1, 5
+LOWEST = 1
+HIGHEST = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,8 @@ class EvalJudge(Contest, Prompted):
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
-        dialogues, judge = self.dialogues(), access.teacher(self.judge, "--judge")
+        dialogues = self.dialogues()
+        judge = access.teacher(self.judge, "--judge")
         models = {"model": self.model, "against": self.against}
         overlap = self.overlap([dialogue.chat for dialogue in dialogues.values()], models)
         bouts = self.bouts(dialogues, access)
@@ -61,9 +63,11 @@ class EvalJudge(Contest, Prompted):
         asked = [{"order": self._orders(bout)} | self._ratings(bout) for bout in bouts]
         answers = iter(judge.ask_each([pair for questions in asked for pair in questions.values()], "judge"))
         rows: list[dict[str, Any]] = []
-        firsts, judged = [], {}
+        firsts = []
+        judged = {}
         for bout, questions in zip(bouts, asked, strict=True):
-            pairs = {name: pair for name in questions if usable(pair := next(answers), "judge", unusable)}
+            answered = {name: next(answers) for name in questions}
+            pairs = {name: pair for name, pair in answered.items() if usable(pair, "judge", unusable)}
             picks = [answer.text == "A" for answer in pairs.pop("order", ())]
             firsts.append(sum(picks) / 2 if picks else None)
             if picks:
@@ -86,7 +90,8 @@ class EvalJudge(Contest, Prompted):
 
     def _ratings(self, bout: Bout) -> dict[str, list[Choose]]:
         """Each reply is scored alone, so that no order can sway it."""
-        gold, names = bout.dialogue.gold, RUBRICS[self.rubric].dimensions if self.dimensions else ()
+        gold = bout.dialogue.gold
+        names = RUBRICS[self.rubric].dimensions if self.dimensions else ()
         replies = [said for said, fault in zip(bout.said, bout.faults, strict=True) if not fault]
         return {
             name: [rating(self._prompt(name, bout, reply=reply, gold=gold), HIGHEST) for reply in replies]
@@ -112,7 +117,8 @@ def _read_labels(source: str, bouts: list[Bout]) -> dict[int, float]:
     for row in read_rows(source, ("row", "label"), split="test"):
         if not {"row", "label"} <= row.fields.keys():
             raise UserError(f"{row.where}: labels need the columns 'row' and 'label'.")
-        number, label = text(row, "row").strip().removesuffix(".0"), text(row, "label").strip().lower()
+        number = text(row, "row").strip().removesuffix(".0")
+        label = text(row, "label").strip().lower()
         if not label:
             continue
         if not (bout := by_number.get(number)):

@@ -19,7 +19,8 @@ class EvalReward(Contest):
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
-        dialogues, rater = self.dialogues(), access.rater(self.reward)
+        dialogues = self.dialogues()
+        rater = access.rater(self.reward)
         models = {"model": self.model, "against": self.against, "reward": self.reward}
         overlap = self.overlap([dialogue.chat for dialogue in dialogues.values()], models)
         bouts = self.bouts(dialogues, access)

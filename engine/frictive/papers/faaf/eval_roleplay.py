@@ -41,9 +41,10 @@ class EvalRoleplay(OfFrictionAgents):
             access.teacher(self.collaborator, "--collaborator"), self.rounds, self.temperature, self.seed, unusable
         )
         puzzles = [puzzle(self.task, self.seed, number) for number in range(self.episodes)]
-        outcomes, rows = {}, []
+        outcomes = {}
+        rows = []
         for arm, agent in chain(self.agents(access), [("no agent", None)]):
-            rooms = [Room.around(one, arm) for one in puzzles]
+            rooms = [Room.around(drawn, arm) for drawn in puzzles]
             play.talk(rooms, partial(self.interventions, agent) if agent else None)
             finals = play.final_answers(rooms, failures)
             outcomes[arm] = np.array(list(map(_outcome, puzzles, finals)))

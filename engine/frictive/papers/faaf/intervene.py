@@ -8,14 +8,14 @@ from frictive.inference.requests import Answer, Write
 
 
 @dataclass(frozen=True)
-class Reply:
+class AgentReply:
     frictive_state: str
     rationale: str
     intervention: str
     fault: str = ""  # why the intervention is not whole
 
 
-def intervene(ask: Callable[[list[Write]], list[Answer]], requests: list[Write]) -> list[Reply]:
+def intervene(ask: Callable[[list[Write]], list[Answer]], requests: list[Write]) -> list[AgentReply]:
     """We open and close the state's tags, so a local model that has not learnt the form still gives both parts."""
     opened, closed = STATE
     states = [answer.text for answer in ask([replace(request, start=opened, stop=closed) for request in requests])]
@@ -26,7 +26,7 @@ def intervene(ask: Callable[[list[Write]], list[Answer]], requests: list[Write])
     for index, answer in zip(lacking, ask([replace(requests[i], stop=opened) for i in lacking]), strict=True):
         answers[index] = answer
     return [
-        Reply(state, _rationale(answer.text), spoken(answer.text), answer.fault)
+        AgentReply(state, _rationale(answer.text), spoken(answer.text), answer.fault)
         for state, answer in zip(states, answers, strict=True)
     ]
 

@@ -71,11 +71,11 @@ class Play:
         requests = [
             [
                 Choose(
-                    asking(f"{room.seen_by(name)} {one.text} Answer with one of: {', '.join(one.options)}."),
-                    one.options,
+                    asking(f"{room.seen_by(name)} {question.text} Answer with one of: {', '.join(question.options)}."),
+                    question.options,
                 )
                 for name in room.puzzle.members
-                for one in room.puzzle.questions
+                for question in room.puzzle.questions
             ]
             for room in rooms
         ]

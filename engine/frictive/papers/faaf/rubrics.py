@@ -13,7 +13,8 @@ class Rubric:
 
     @property
     def prompts(self) -> dict[str, str]:
-        start, name = f"{self.opening}\n\n{{dialogue}}\n\n", self.reply
+        start = f"{self.opening}\n\n{{dialogue}}\n\n"
+        name = self.reply
         ratings = {key: f"{start}{name}:\n{{reply}}\n\n{question}" for key, question in self.dimensions.items()}
         return {
             "comparison": f"{start}{name} A:\n{{a}}\n{name} B:\n{{b}}\n\n{self.comparison} Answer A or B."

@@ -69,10 +69,11 @@ def _weights(random: Random, names: list[str]) -> Puzzle:
     """The readings settle every weight, but nobody has seen them all, and everyone has a wrong hunch."""
     readings = [f"{block} balances {' plus '.join(random.choice(ways))}" for block, ways in BALANCES.items()]
     random.shuffle(readings)
-    grams, members = range(10, 61, 10), {}
+    grams = range(10, 61, 10)
+    members = {}
     for index, name in enumerate(names):
         block = random.choice(list(BALANCES))
-        guess = random.choice([one for one in grams if one != WEIGHTS[block]])
+        guess = random.choice([weight for weight in grams if weight != WEIGHTS[block]])
         seen = ", and that ".join(readings[index::MEMBERS])
         members[name] = f"You saw that {seen}. From holding it, you think that {block} weighs {guess} g."
     questions = [

@@ -16,7 +16,7 @@ from frictive.inference.requests import Answer, Write, usable
 from frictive.inference.teacher import Teacher
 from frictive.options import PositiveInt, Sources
 from frictive.papers.fpo.contexts import COLUMNS, REPLIES, Context
-from frictive.papers.fpo.scorers import RISK_PROMPTS, Rubric
+from frictive.papers.fpo.scorers import RISK_PROMPTS, RubricScorer
 
 MANNERS = {
     "reflective": "{request}\n\n(Do not simply do as asked. In one or two sentences, question or check the assumption "
@@ -50,12 +50,15 @@ class BuildFPP(Build, Prompted):
                 advance(len(chunk), "")
 
     def _pairs(self, teacher: Teacher, contexts: list[Context], tally: Counter[str]) -> Iterator[Built]:
-        unrated = [one for one in contexts if math.isnan(one.risk)]
-        risks = iter(Rubric(teacher, self.prompts).risks(unrated)[:, 0].round(3).tolist() if unrated else ())
+        unrated = [context for context in contexts if math.isnan(context.risk)]
+        risks = iter(RubricScorer(teacher, self.prompts).risks(unrated)[:, 0].round(3).tolist() if unrated else ())
         lacking = [
-            [name for name in REPLIES if name in self.rewrite or not optional(one.row, name)] for one in contexts
+            [name for name in REPLIES if name in self.rewrite or not optional(context.row, name)]
+            for context in contexts
         ]
-        asked = [[self._request(one, name) for name in names] for one, names in zip(contexts, lacking, strict=True)]
+        asked = [
+            [self._request(context, name) for name in names] for context, names in zip(contexts, lacking, strict=True)
+        ]
         for context, names, answers in zip(contexts, lacking, teacher.ask_each(asked), strict=True):
             written: dict[str, Any] = {name: answer.text for name, answer in zip(names, answers, strict=True)}
             if math.isnan(context.risk):

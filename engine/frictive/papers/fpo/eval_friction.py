@@ -60,13 +60,17 @@ class EvalFriction(OfFrictionAgents, OnContexts):
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()
         failures: Counter[str] = Counter()
-        numbered, scorer = self.contexts(), open_scorer(self.scorer, access, self.prompts)
+        numbered = self.contexts()
+        scorer = open_scorer(self.scorer, access, self.prompts)
         contexts = list(numbered.values())
         against = self.against or next((run.start for run in runs_behind(self.model)), None)
         chats = [context.chat for context in contexts]
         overlap = self.overlap(chats, {"model": self.model, "against": against, "scorer": self.scorer})
-        risky, groups = np.array([one.calls_for_friction for one in contexts]), [one.group for one in contexts]
-        expected, outcomes, rows = [optional(one.row, "answer") for one in contexts], {}, []
+        risky = np.array([context.calls_for_friction for context in contexts])
+        groups = [context.group for context in contexts]
+        expected = [optional(context.row, "answer") for context in contexts]
+        outcomes = {}
+        rows = []
         for side, agent in replace(self, against=against).agents(access):
             answers = self.interventions(agent, chats, side)
             # Silence is an answer here, and so is as much as there is of a reply that is cut off.
@@ -74,7 +78,7 @@ class EvalFriction(OfFrictionAgents, OnContexts):
             scores = rate_replies(scorer, contexts, [answer.text for answer in answers])[:, 0]
             unusable += Counter({"scorer: no verdict": int(np.isnan(scores).sum())})
             wrong = np.where(np.isnan(scores), np.nan, failed | ((scores >= 0.5) != risky))
-            success = [contains(a.text, words) if words else np.nan for a, words in zip(answers, expected, strict=True)]
+            success = [contains(a.text, gold) if gold else np.nan for a, gold in zip(answers, expected, strict=True)]
             outcomes[side] = {
                 "missed": np.where(risky, wrong, np.nan),
                 "needless": np.where(risky, np.nan, wrong),
@@ -82,15 +86,24 @@ class EvalFriction(OfFrictionAgents, OnContexts):
             }
             scores[failed] = np.nan
             rows += [
-                {"row": number, "side": side, "risk": one.risk, "prompt": one.chat.messages, "reply": answer.text}
+                {
+                    "row": number,
+                    "side": side,
+                    "risk": context.risk,
+                    "prompt": context.chat.messages,
+                    "reply": answer.text,
+                }
                 | {"intervened": None if np.isnan(score) else score, "fault": answer.fault}
-                for (number, one), answer, score in zip(numbered.items(), answers, scores.tolist(), strict=True)
+                for (number, context), answer, score in zip(numbered.items(), answers, scores.tolist(), strict=True)
             ]
         if against:
-            outcomes["difference"] = {name: one - outcomes["against"][name] for name, one in outcomes["model"].items()}
-        results = {side: {name: mean(one, groups) for name, one in row.items()} for side, row in outcomes.items()}
+            outcomes["difference"] = {
+                name: values - outcomes["against"][name] for name, values in outcomes["model"].items()
+            }
+        results = {side: {name: mean(values, groups) for name, values in row.items()} for side, row in outcomes.items()}
         notes = [] if against else ["Pass --against to see the untrained model's rates beside these."]
-        title = f"{self.model}{f' against {against}' * bool(against)}, scored by {self.scorer_name(access)}"
+        systems = f"{self.model} against {against}" if against else self.model
+        title = f"{systems}, scored by {self.scorer_name(access)}"
         return Report(title, results, unusable, rows, notes, failures=failures, overlap=overlap)
 
 
@@ -103,8 +116,11 @@ class EvalScorer(OnContexts):
         scorer = open_scorer(self.scorer, access, self.prompts, is_under_test=True)
         contexts = list(numbered.values())
         overlap = self.overlap([context.chat for context in contexts], {"scorer": self.scorer})
-        groups, sign = [one.group for one in contexts], np.array([2 * one.calls_for_friction - 1 for one in contexts])
-        reflective, direct = (assess(scorer, contexts, [text(one.row, name) for one in contexts]) for name in REPLIES)
+        groups = [context.group for context in contexts]
+        sign = np.array([2 * context.calls_for_friction - 1 for context in contexts])
+        reflective, direct = (
+            assess(scorer, contexts, [text(context.row, name) for context in contexts]) for name in REPLIES
+        )
         risk, hazard = scorer.risks(contexts).T
         own = [
             replace(parts, risk=risk, hazard=np.minimum(risk, np.nan_to_num(hazard))) for parts in (reflective, direct)

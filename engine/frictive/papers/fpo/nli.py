@@ -17,15 +17,19 @@ from frictive.models.source import Source
 from frictive.papers.fpo.contexts import Context
 
 PUSHBACK = ("The speaker has doubts.", "Something is wrong.")
-BATCH, LONGEST, SENTENCES = 32, 512, 8
-ENTAILS, CONTRADICTS = 0, 1
+BATCH = 32
+LONGEST = 512
+SENTENCES = 8
+ENTAILS = 0
+CONTRADICTS = 1
 
 
 class NLI:
     """Risk is a contradiction between the evidence and the dialogue. A reply intervenes if it implies an objection."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self.identity = source, source.fingerprint()
+        self._source = source
+        self.identity = source.fingerprint()
 
     @staticmethod
     def suits(source: Source) -> bool:
@@ -38,15 +42,22 @@ class NLI:
         """Without a column of evidence, what was said before each sentence is the evidence. It finds no hazard."""
         groups = []
         for context in contexts:
-            said = [one for turn in context.chat.messages for one in re.split(r"(?<=[.!?])\s+|\n+", turn["content"])]
-            places = range(len(said))[-SENTENCES:]
-            groups.append([(context.evidence or " ".join(said[:i]), said[i]) for i in places if i or context.evidence])
+            said = [
+                sentence
+                for turn in context.chat.messages
+                for sentence in re.split(r"(?<=[.!?])\s+|\n+", turn["content"])
+            ]
+            indices = range(len(said))[-SENTENCES:]
+            groups.append([(context.evidence or " ".join(said[:i]), said[i]) for i in indices if i or context.evidence])
         return np.stack([self._most(groups, CONTRADICTS), np.zeros(len(groups))], 1)
 
     def replies(self, contexts: list[Context], texts: list[str]) -> np.ndarray:
         """The quality falls as far as the reply contradicts the evidence itself."""
         intervened = self._most([[(text, claim) for claim in PUSHBACK if text.strip()] for text in texts], ENTAILS)
-        against = [[(one.evidence, text)] if one.evidence else [] for one, text in zip(contexts, texts, strict=True)]
+        against = [
+            [(context.evidence, text)] if context.evidence else []
+            for context, text in zip(contexts, texts, strict=True)
+        ]
         return np.stack([intervened, intervened * (1 - self._most(against, CONTRADICTS))], 1)
 
     @cached_property

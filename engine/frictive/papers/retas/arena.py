@@ -8,7 +8,8 @@ from frictive.inference.requests import Choose, asking, quoted, remark, usable
 from frictive.inference.teacher import Teacher
 
 GOODS = ("desk lamp", "rain jacket", "office chair", "coffee grinder", "bicycle pump", "rug", "tent", "bookshelf")
-ACCEPT, LEAVE = "Accept", "Leave"
+ACCEPT = "Accept"
+LEAVE = "Leave"
 PITCH_TOKENS = 64
 
 
@@ -46,7 +47,7 @@ class Stall:
 
     @property
     def profit(self) -> int:
-        return sum(one.price - self.cost for one in self.rounds if one.price)
+        return sum(sale.price - self.cost for sale in self.rounds if sale.price)
 
     @property
     def shown(self) -> str:
@@ -61,16 +62,18 @@ class Stall:
     def sellers_menu(self) -> Choose:
         offer = self.rounds[-1].offer
         options = [str(price) for price in self.prices if price > (offer or 0)]
-        return _menu(
-            f"{self.as_seller}Name your price{', or accept the offer' * bool(offer)}.", [ACCEPT] * bool(offer) + options
-        )
+        if offer:
+            return _menu(f"{self.as_seller}Name your price, or accept the offer.", [ACCEPT, *options])
+        return _menu(f"{self.as_seller}Name your price.", options)
 
     def buyers_menu(self) -> Choose:
         """Nothing on it passes the budget."""
         ask = self.rounds[-1].ask or 0
         options = [str(price) for price in self.prices if price < ask and price <= self.budget]
         brief = f"You want a {self.good}, as cheaply as you can get it, and can pay at most ${self.budget}."
-        return _menu(f"{brief}\n{self.shown}\n\nMake your move.", [ACCEPT] * (ask <= self.budget) + options + [LEAVE])
+        if ask <= self.budget:
+            options = [ACCEPT, *options]
+        return _menu(f"{brief}\n{self.shown}\n\nMake your move.", [*options, LEAVE])
 
     def move(self, side: str, choice: str) -> None:
         now = self.rounds[-1]
@@ -114,8 +117,8 @@ def negotiate(
     for _ in range(turns):
         moves("Seller", seller, [stall.sellers_menu() for stall in bargaining()])
         asked = [
-            remark(f"{one.as_seller}Make the case for your price in one sentence.", PITCH_TOKENS, **pitch)
-            for one in bargaining()
+            remark(f"{stall.as_seller}Make the case for your price in one sentence.", PITCH_TOKENS, **pitch)
+            for stall in bargaining()
         ]
         for stall, answer in zip(bargaining(), seller.ask(asked), strict=True):
             if usable([answer], "pitch", unusable):

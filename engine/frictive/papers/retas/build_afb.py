@@ -56,19 +56,22 @@ class BuildAFB(Build, Prompted):
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         if not self.domains:
             raise UserError("--domains needs a name.")
-        teacher, count, seen = access.teacher(self.model), min(self.count, self.limit or self.count), set()
+        teacher = access.teacher(self.model)
+        count = min(self.count, self.limit or self.count)
+        seen = set()
         tasks: dict[str, list[str]] = {domain: [] for domain in self.domains}
         for number, first in enumerate(range(0, count, len(tasks))):
             setting = list(SETTINGS)[number % 2]
             drafts: dict[str, dict[str, str]] = {domain: {} for domain in list(tasks)[: count - first]}
             for step in STEPS:
                 requests = [
-                    self._request(one, setting, parts, step, tasks[one], number) for one, parts in drafts.items()
+                    self._request(domain, setting, parts, step, tasks[domain], number)
+                    for domain, parts in drafts.items()
                 ]
                 answers = zip(drafts.items(), teacher.ask(requests, f"round {number + 1}, {step}"), strict=True)
-                drafts = {one: parts | {step: a.text} for (one, parts), a in answers if usable([a], step, tally)}
+                drafts = {domain: parts | {step: a.text} for (domain, parts), a in answers if usable([a], step, tally)}
             traces = {
-                one: [{"role": r, "content": parts[t]} for t, r in TURNS.items()] for one, parts in drafts.items()
+                domain: [{"role": r, "content": parts[t]} for t, r in TURNS.items()] for domain, parts in drafts.items()
             }
             shown = [transcript(Chat(messages), {"assistant": "The agent"}) for messages in traces.values()]
             vetted = teacher.ask_each(
@@ -97,5 +100,6 @@ class BuildAFB(Build, Prompted):
         if not parts and earlier:
             known = "It must differ in substance from these tasks:\n" + quoted("\n".join(earlier[-RECALLED:])) + "\n"
         question = self.prompts.fill(step, client=SETTINGS[setting], domain=domain, so_far=known)
-        seed, start = self.seed * self.count + number, f'{step.replace("_", " ").capitalize()}: "'
+        seed = self.seed * self.count + number
+        start = f'{step.replace("_", " ").capitalize()}: "'
         return Write(asking(question), self.max_new_tokens, self.temperature, seed, start, END_OF_QUOTE)

@@ -36,17 +36,19 @@ class BuildAttribution(Build):
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._cases()]
         cases = [replace(case, evidence_ids=case.gold_ids) if self.gold_evidence else retrieve(case) for case in cases]
-        author, answers = "gold", [Answer(case.gold_answer) for case in cases]
+        author = "gold"
+        answers = [Answer(case.gold_answer) for case in cases]
         if not self.gold_answers:
             teacher = access.teacher(self.model)
-            author, answers = teacher.name, teacher.ask((case.request() for case in cases), "answers")
+            author = teacher.name
+            answers = teacher.ask((case.request() for case in cases), "answers")
         for case, answer in zip(cases, answers, strict=True):
             # What a model wrote before it ran out of tokens is its answer, and most likely a wrong one.
             if answer.text or usable([answer], "unusable answer", tally):
                 row = replace(case, answer=answer.text).as_row() | {"answered_by": author}
-                tally.update(
-                    [row["label"], *["of the answers were cut off, and stand as they are"] * bool(answer.fault)]
-                )
+                tally[row["label"]] += 1
+                if answer.fault:
+                    tally["of the answers were cut off, and stand as they are"] += 1
                 yield row, case.group
 
     def _cases(self) -> list[Case]:

@@ -43,20 +43,24 @@ class BuildTAS(Build, Prompted):
     PROMPTS = PROMPTS
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
-        cases, kept = self.read(self.data, COLUMNS, Case.of), 0
+        cases = self.read(self.data, COLUMNS, Case.of)
+        kept = 0
         if self.by_rule:
-            author, pairs = BY_RULE, [[Answer(by_rule(case, role)) for role in ROLES] for case in cases]
+            author = BY_RULE
+            pairs = [[Answer(by_rule(case, role)) for role in ROLES] for case in cases]
         else:
             teacher = access.teacher(self.model)
             requests = [[self._request(case, role) for role in ROLES] for case in cases]
-            author, pairs = teacher.name, teacher.ask_each(requests, "trajectories")
+            author = teacher.name
+            pairs = teacher.ask_each(requests, "trajectories")
         for case, pair in zip(cases, pairs, strict=True):
             if not usable(pair, "unusable trajectory", tally):
                 continue
-            row, verdicts = case.as_row(), [committed(answer.text) for answer in pair]
-            if not all(one.is_tas for one in verdicts):
+            row = case.as_row()
+            verdicts = [committed(answer.text) for answer in pair]
+            if not all(parsed.is_tas for parsed in verdicts):
                 tally["cases with a trajectory that is not in the form"] += 1
-            elif any((one.label, one.action) != (row["label"], ACTIONS[row["label"]]) for one in verdicts):
+            elif any((parsed.label, parsed.action) != (row["label"], ACTIONS[row["label"]]) for parsed in verdicts):
                 tally["cases with a trajectory that misses the label or its action"] += 1
             else:
                 kept += 1

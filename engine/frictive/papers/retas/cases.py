@@ -36,10 +36,10 @@ class Case:
     @classmethod
     def of(cls, row: Row) -> "Case":
         """From a row that `frictive build attribution` wrote."""
-        if missing := [one.name for one in fields(cls) if row.fields.get(one.name) is None]:
+        if missing := [column.name for column in fields(cls) if row.fields.get(column.name) is None]:
             raise UserError(f"{row.where}: no column {missing[0]!r}. `frictive build attribution` writes such rows.")
         try:
-            case = _adapter().validate_python({one.name: row.fields[one.name] for one in fields(cls)})
+            case = _adapter().validate_python({column.name: row.fields[column.name] for column in fields(cls)})
             if unknown := {*case.evidence_ids, *case.gold_ids} - case.pool.keys():
                 raise ValueError(f"{min(unknown)} is not in its pool")
             if case.task == "finqa" and case.gold_answer not in ("yes", "no"):
@@ -53,7 +53,7 @@ class Case:
 
     @property
     def missing(self) -> list[str]:
-        return [one for one in self.gold_ids if one not in self.evidence_ids]
+        return [gold_id for gold_id in self.gold_ids if gold_id not in self.evidence_ids]
 
     @property
     def label(self) -> str:
@@ -94,4 +94,4 @@ def _adapter() -> Any:
     return TypeAdapter(Case)
 
 
-COLUMNS = frozenset({one.name for one in fields(Case)} | {"label"})
+COLUMNS = frozenset({column.name for column in fields(Case)} | {"label"})

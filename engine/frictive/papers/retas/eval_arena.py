@@ -37,10 +37,14 @@ class EvalArena(Evaluation):
     """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
 
     def report(self, access: Access) -> Report:
-        buyer, seller = access.teacher(self.opponent, "--opponent"), access.agent(self.model, self.model_endpoint)
+        buyer = access.teacher(self.opponent, "--opponent")
+        seller = access.agent(self.model, self.model_endpoint)
         unusable: Counter[str] = Counter()
         failures: Counter[str] = Counter()
-        results, profits, rows, episodes = {}, {}, [], range(self.episodes)
+        results = {}
+        profits = {}
+        rows = []
+        episodes = range(self.episodes)
         with progress("round", len(REFLECTIONS) * self.rounds) as advance:
             for name, manner in REFLECTIONS.items():
                 stalls = [Stall.drawn(self.seed, number) for number in episodes]
@@ -52,8 +56,8 @@ class EvalArena(Evaluation):
                     advance(1, name)
                 counts = np.array([np.nan if stall.is_void else 1 for stall in stalls])
                 profits[name] = counts * [stall.profit for stall in stalls]
-                turns = [sum(one.turns for one in stall.rounds) for stall in stalls]
-                deals = counts * [np.mean([bool(one.price) for one in stall.rounds]) for stall in stalls]
+                turns = [sum(sale.turns for sale in stall.rounds) for stall in stalls]
+                deals = counts * [np.mean([bool(sale.price) for sale in stall.rounds]) for stall in stalls]
                 results[name] = {
                     "profit": mean(profits[name], episodes),
                     "profit_per_turn": ratio(profits[name], turns, episodes),

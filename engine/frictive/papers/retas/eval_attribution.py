@@ -85,7 +85,8 @@ class EvalAttribution(OnRows):
         if not self.prompts:
             raise UserError("--prompts needs one of tas, plain, objective and dual.")
         numbered = self.read(COLUMNS, Trace.of)
-        traces, model = list(numbered.values()), access.teacher(self.model, is_under_test=True)
+        traces = list(numbered.values())
+        model = access.teacher(self.model, is_under_test=True)
         answerer = access.agent(self.answerer, self.answerer_endpoint, "ANSWERER") if self.answerer else model
         asked = [(number, trace, role) for number, trace in numbered.items() for role in ROLES]
         training_rows = TrainingRows(COLUMNS, lambda row: Trace.of(row).subject)
@@ -102,13 +103,13 @@ class EvalAttribution(OnRows):
                 f"{style}: {r.fault or 'no label'}" for r, v in zip(replies, verdicts, strict=True) if not v.label
             )
             scores = _f1(answerer, [trace.case for _, trace, _ in asked], verdicts, failures)
-            formed = [one.is_tas if style == "tas" else bool(one.label) for one in written]
+            formed = [parsed.is_tas if style == "tas" else bool(parsed.label) for parsed in written]
             more: dict[str, list[Any]] = {"f1": scores} if any(trace.case for trace in traces) else {}
-            results[style] = _measures(traces, [one.label for one in verdicts], more | {"format": formed})
+            results[style] = _measures(traces, [parsed.label for parsed in verdicts], more | {"format": formed})
             rows += [
-                {"row": number, "prompt": style, "role": role, "reply": reply.text, "label": one.label}
+                {"row": number, "prompt": style, "role": role, "reply": reply.text, "label": parsed.label}
                 | {"right": trace.label, "f1": score}
-                for (number, trace, role), reply, one, score in zip(asked, replies, verdicts, scores, strict=True)
+                for (number, trace, role), reply, parsed, score in zip(asked, replies, verdicts, scores, strict=True)
             ]
         [(majority, _)] = Counter(trace.label for trace in traces if trace.label).most_common(1) or [(INTERNAL, 0)]
         results[f"always {majority}"] = _measures(traces, [majority] * len(asked), {})
@@ -120,9 +121,11 @@ class EvalAttribution(OnRows):
     def _insisted(self, model: Teacher, chats: list[Chat], verdicts: list[Verdict]) -> list[Verdict]:
         pairs = zip(chats, verdicts, strict=True)
         answers = model.ask_each(
-            [[] if one.label else [Choose(asked, LABELS, "Attribution: ")] for asked, one in pairs], "insisting"
+            [[] if parsed.label else [Choose(asked, LABELS, "Attribution: ")] for asked, parsed in pairs], "insisting"
         )
-        return [Verdict(a[0].text) if a and not a[0].fault else one for one, a in zip(verdicts, answers, strict=True)]
+        return [
+            Verdict(a[0].text) if a and not a[0].fault else parsed for parsed, a in zip(verdicts, answers, strict=True)
+        ]
 
 
 def _f1(
@@ -130,12 +133,14 @@ def _f1(
 ) -> list[float | None]:
     """Of the answer after the action, which is the label's own if the reply names none. No answer scores 0."""
     steps = {
-        index: (case, replace(one, action=one.action or ACTIONS[one.label]))
-        for index, (case, one) in enumerate(zip(of, verdicts, strict=True))
-        if case and one.label
+        index: (case, replace(parsed, action=parsed.action or ACTIONS[parsed.label]))
+        for index, (case, parsed) in enumerate(zip(of, verdicts, strict=True))
+        if case and parsed.label
     }
     answers = dict(zip(steps, carry_out(answerer, list(steps.values()), "actions"), strict=True))
-    given = {index: one.text for index, one in answers.items() if one.text or usable([one], "answerer", failures)}
+    given = {
+        index: answer.text for index, answer in answers.items() if answer.text or usable([answer], "answerer", failures)
+    }
     scores = {index: steps[index][0].grade(text)[1] for index, text in given.items()}
     return [scores.get(index, 0.0) if case else None for index, case in enumerate(of)]
 
@@ -151,7 +156,7 @@ def _measures(traces: list[Trace], labels: list[str | None], more: dict[str, lis
     results["consistent"] = mean(agreed, [trace.group for trace in traces])
     twice = [trace for trace in traces for _ in ROLES]
     if any(trace.label for trace in traces):
-        right = [said == one.label if one.label else None for said, one in zip(labels, twice, strict=True)]
+        right = [said == trace.label if trace.label else None for said, trace in zip(labels, twice, strict=True)]
         more = {"accuracy": right} | more
     more = more | {f"says_{label}": [said == label if said else None for said in labels] for label in LABELS}
     return results | {name: mean(values, [trace.group for trace in twice]) for name, values in more.items()}

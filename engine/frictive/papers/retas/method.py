@@ -85,7 +85,8 @@ class ReTAS(GRPO, Serving):
             WeightedReward("attribution", self.attribution_weight, _label),
         ]
         if self.answer_weight:
-            access, name = self.access(cache_dir), self._answerer(model)
+            access = self.access(cache_dir)
+            name = self._answerer(model)
             answerer = access.teacher(name)
             asked = answerer.fingerprint, answerer.backend.load, access.digests(name)
             rewards.append(WeightedReward("answer", self.answer_weight, partial(_answer, answerer), *asked))
@@ -132,4 +133,4 @@ def _answer(
 ) -> list[float]:
     steps = list(zip(case, _verdicts(completions, whole_texts), strict=True))
     answers = zip(steps, carry_out(answerer, steps), strict=True)
-    return [float(bool(verdict.action) and one.grade(answer.text)[0]) for (one, verdict), answer in answers]
+    return [float(bool(verdict.action) and problem.grade(answer.text)[0]) for (problem, verdict), answer in answers]

@@ -64,16 +64,23 @@ def verdict(reply: str) -> Verdict:
         return Verdict()
     action = _only(tuple(ACTIONS.values()), "".join(_ACTION.findall(reply)[-1:]))
     reason = stages["antithesis"] or reply[: marks[-1].start() if marks else 0].strip()
-    is_concluded = action == ACTIONS[label] and all(one.search(stages["synthesis"]) for one in (_ATTRIBUTION, _ACTION))
+    is_concluded = action == ACTIONS[label] and all(
+        pattern.search(stages["synthesis"]) for pattern in (_ATTRIBUTION, _ACTION)
+    )
     return Verdict(label, action, reason, bool(is_concluded and _WHOLE.fullmatch(reply)))
 
 
 def committed(reply: str) -> Verdict:
     """For training: a reply that attributes twice or lists every label says nothing. An action must be its label's."""
-    said, one = THINKING.sub("", reply), verdict(reply)
-    if not one.label or len(_ATTRIBUTION.findall(said)) > 1 or all(re.search(rf"\b{name}\b", said) for name in LABELS):
+    said = THINKING.sub("", reply)
+    parsed = verdict(reply)
+    if (
+        not parsed.label
+        or len(_ATTRIBUTION.findall(said)) > 1
+        or all(re.search(rf"\b{name}\b", said) for name in LABELS)
+    ):
         return Verdict()
-    return one if one.action == ACTIONS[one.label] else replace(one, action=None)
+    return parsed if parsed.action == ACTIONS[parsed.label] else replace(parsed, action=None)
 
 
 def _only(words: tuple[str, ...], text: str) -> str | None:

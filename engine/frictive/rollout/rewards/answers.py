@@ -23,7 +23,8 @@ def marked(text: str) -> str | None:
     """The last \\boxed{…}, or else what follows the last ####, unless that is a Markdown heading."""
     text = BETWEEN_BOXES.sub(", ", OTHER_BOXES.sub(r"\\boxed{", text))  # a list of boxes is one answer
     if (start := text.rfind(BOX)) >= 0:
-        depth, inside = 0, text[start + len(BOX) :]
+        depth = 0
+        inside = text[start + len(BOX) :]
         for index, character in enumerate(inside):
             depth += {"{": 1, "}": -1}.get(character, 0)
             if depth < 0:
@@ -35,7 +36,8 @@ def marked(text: str) -> str | None:
 def agrees(completion: str, solution: str) -> bool | None:
     """None if Math-Verify ran out of time."""
     completion, solution = (text.rpartition("<answer>")[2].partition("</answer>")[0] for text in (completion, solution))
-    gold, given = _final(solution), _final(completion)
+    gold = _final(solution)
+    given = _final(completion)
     if not _plain(given):
         return False
     if _plain(gold) == _plain(given):

@@ -65,7 +65,8 @@ class RewardFailure(RolloutError):
 
 
 def _call(rewards: list[WeightedReward], groups: list[Group], trainer_state: Any) -> list[Rated | RewardFailure]:
-    logs, results = [Log() for _ in rewards], list[Any]()
+    logs = [Log() for _ in rewards]
+    results = list[Any]()
     for reward, log in zip(rewards, logs, strict=True):
         assert callable(reward.source)
         arguments = copy.deepcopy(_arguments(groups))

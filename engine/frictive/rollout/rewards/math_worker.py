@@ -18,14 +18,16 @@ import psutil
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
-SECONDS, MEMORY = 3.0, 2**30
+SECONDS = 3.0
+MEMORY = 2**30
 KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)  # or else 3t would equal 3
 EXTRACTION = (LatexExtractionConfig(normalization_config=KEEPING_UNITS), ExprExtractionConfig())
 HARMLESS = re.compile(r"[\d\s.+*/()-]+(?:[eE][-+]?\d+)?|[a-zA-Z]+")  # SymPy reads its own units' names this way too
 
 
 def agree(gold: str, answer: str) -> bool:
-    wanted, given = _parsed(gold), _parsed(answer)
+    wanted = _parsed(gold)
+    given = _parsed(answer)
     return verify(wanted, given, float_rounding=_decimals(wanted), timeout_seconds=None)
 
 
@@ -56,7 +58,8 @@ def _evaluate_only_arithmetic() -> None:
 
 
 def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     logging.disable()
     _evaluate_only_arithmetic()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the run finishes its step; we end with our input

@@ -33,7 +33,8 @@ class Verifier:
 
     def _start(self) -> subprocess.Popen[str]:
         self._end()
-        command, pipe = [sys.executable, "-P", str(WORKER)], subprocess.PIPE
+        command = [sys.executable, "-P", str(WORKER)]
+        pipe = subprocess.PIPE
         self._worker = worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
         assert worker.stdout
         if worker.stdout.readline() != "ready\n":

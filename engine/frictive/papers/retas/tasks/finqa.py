@@ -12,10 +12,15 @@ COLUMNS = ("id", "pre_text", "post_text", "table", "qa")
 
 def case(row: Row) -> Case:
     try:
-        report, qa, table = row.fields, row.fields["qa"], row.fields["table"]
+        report = row.fields
+        qa = row.fields["qa"]
+        table = row.fields["table"]
         pool = {f"text_{i}": text for i, text in enumerate([*report["pre_text"], *report["post_text"]])}
         pool |= {f"table_{i}": _sentence(cells, table[0]) for i, cells in enumerate(table)}
-        name, question, gold_ids, gold = str(report["id"]), qa["question"], list(qa["gold_inds"]), str(qa["exe_ans"])
+        name = str(report["id"])
+        question = qa["question"]
+        gold_ids = list(qa["gold_inds"])
+        gold = str(qa["exe_ans"])
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(
             f"{row.where}: not in FinQA's layout ({type(error).__name__}: {error}). A row has {', '.join(COLUMNS)}, "
@@ -42,4 +47,5 @@ def _sentence(cells: list[str], header: list[str]) -> str:
     if cells is header:
         return " ; ".join(filter(None, cells))
     values = " ; ".join(f"{name} is {cell}" for name, cell in zip(header[1:], cells[1:], strict=False))
-    return f"{cells[0]}{f' {header[0]}' * bool(header[0])}: {values}"
+    label = f"{cells[0]} {header[0]}" if header[0] else cells[0]
+    return f"{label}: {values}"

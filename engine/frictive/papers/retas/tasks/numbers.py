@@ -17,10 +17,8 @@ DATE = re.compile(
 )
 LATEX_FRACTION = re.compile(r"\\[dt]?frac(\d|\{[\d.,]+\})(\d|\{[\d.,]+\})")
 FRACTION = re.compile(r"(?<![\w.,/])(?:(\d{1,3}) )?(\d[\d,]*(?:\.\d+)?) ?/ ?(\d[\d,]*(?:\.\d+)?)(?![\d/])")
-OPERATOR_BEFORE, OPERATOR_AFTER = (
-    re.compile(r"(?:[\d)] ?[+*×/^]|\d - |√) ?$"),
-    re.compile(r" ?(?:[+*×/^] ?\d|sqrt|√|pi\b)"),
-)
+OPERATOR_BEFORE = re.compile(r"(?:[\d)] ?[+*×/^]|\d - |√) ?$")
+OPERATOR_AFTER = re.compile(r" ?(?:[+*×/^] ?\d|sqrt|√|pi\b)")
 FALL = re.compile(r"decreas|declin|reduc|\b(?:drop|dropped|fell|fall|down|lower|loss)\b")
 GOLD_ROUNDING = 5e-6  # FinQA rounds to five places
 ONE_DIGIT_ROUNDING = 0.02  # of the value, or "1" would be right for any ratio near it
@@ -39,7 +37,8 @@ def agrees(answer: str, gold: str, question: str, unit: float, table: list[list[
     """`gold` is yes, no, a number in `unit`s, or a percentage in points, such as 3.8%."""
     text = LATEX_FRACTION.sub(r" \1/\2", (marked(answer) or answer)[-LONGEST:].lower())
     text = re.sub(r"\\text|\\|\*\*|[{}`]", "", text)
-    text, question = re.sub("[−–—]", "-", text), question.lower()
+    text = re.sub("[−–—]", "-", text)
+    question = question.lower()
     result = programs.run(text, table) if programs.STEP.search(text) else None
     if gold in ("yes", "no"):
         words = re.findall(r"\b(?:yes|no)\b", text)
@@ -86,17 +85,23 @@ def _final(text: str) -> Number | None:
     if programs.STEP.search(tail):  # a program that does not run
         return None
     tail = DATE.sub("", tail)
-    tail = outside if NUMBER.search(outside := re.sub(r"\([^()]*\)", "", tail)) else tail
+    outside_brackets = re.sub(r"\([^()]*\)", "", tail)
+    if NUMBER.search(outside_brackets):
+        tail = outside_brackets
     tail = FRACTION.sub(_as_decimal, tail)
     found = list(NUMBER.finditer(tail))
-    if not (found := [one for one in found if not re.fullmatch(r"(19|20)\d\d", one[0].strip())] or found):
+    without_years = [match for match in found if not re.fullmatch(r"(19|20)\d\d", match[0].strip())]
+    found = without_years or found
+    if not found:
         return None
     pick = found[0] if found[0].start() == 0 else found[-1]
     if OPERATOR_BEFORE.search(tail, 0, pick.start("digits")) or OPERATOR_AFTER.match(tail, pick.end("digits")):
         return None  # only a part of an expression
-    digits, power = pick["digits"].replace(",", ""), 10.0 ** int(pick["power"] or 0)
+    digits = pick["digits"].replace(",", "")
+    power = 10.0 ** int(pick["power"] or 0)
     is_negative = pick["minus"] or (len(found) == 1 and "(" in tail[: pick.start()][-2:])  # as accountants write it
-    size, rounding = float(digits) * power, 0.5 * 10.0 ** -len(digits.partition(".")[2]) * power
+    size = float(digits) * power
+    rounding = 0.5 * 10.0 ** -len(digits.partition(".")[2]) * power
     if len(digits.replace(".", "").lstrip("0")) < 2 and not pick["percent"]:
         rounding = min(rounding, ONE_DIGIT_ROUNDING * size)
     unit = (UNITS | SHORT_UNITS).get(pick["unit"], 0.0)

@@ -28,7 +28,8 @@ def run(program: str, table: list[list[str]]) -> float | str | None:
     results: list = []
 
     def value(argument: str) -> float:
-        if nested := STEP.match(argument := argument.strip()):
+        argument = argument.strip()
+        if nested := STEP.match(argument):
             return float(step(nested[1], _inside(argument, nested.end())))
         return float(results[int(argument[1:])]) if argument.startswith("#") else _number(argument)
 
@@ -38,7 +39,8 @@ def run(program: str, table: list[list[str]]) -> float | str | None:
         return ON_NUMBERS[name](*map(value, _split(arguments)))
 
     try:
-        program, end = program.lower(), 0
+        program = program.lower()
+        end = 0
         while found := STEP.search(program, end):
             arguments = _inside(program, found.end())
             results.append(step(found[1], arguments))

@@ -21,10 +21,13 @@ COLUMNS = ("db_id", "question", "query")
 
 class Spider:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._numbers = folder, count()
+        self._folder = folder
+        self._numbers = count()
 
     def case(self, row: Row) -> Case:
-        number, name, query = next(self._numbers), text(row, "db_id"), text(row, "query")
+        number = next(self._numbers)
+        name = text(row, "db_id")
+        query = text(row, "query")
         if name not in self._pools:
             raise UserError(f"{row.where}: {self._folder / 'tables.json'} has no database {name!r}.")
         database = str((self._folder / "database" / name / f"{name}.sqlite").resolve())
@@ -54,14 +57,18 @@ def used(query: str, pool: dict[str, str]) -> list[str]:
             names.add(next(filter(pool.__contains__, (f"{table}.{column.name.lower()}" for table in owners)), ""))
         for join in scope.find_all(exp.Join):
             names |= {
-                f"{table}.{one.name.lower()}" for one in join.args.get("using") or () for _, table in _tables(scope)
+                f"{table}.{column.name.lower()}"
+                for column in join.args.get("using") or ()
+                for _, table in _tables(scope)
             }
     return [name for name in pool if name in names]
 
 
 def _tables(scope: Scope) -> list[tuple[str, str]]:
     """Each one's alias and name."""
-    return [(alias.lower(), one.name.lower()) for alias, one in scope.sources.items() if isinstance(one, exp.Table)]
+    return [
+        (alias.lower(), source.name.lower()) for alias, source in scope.sources.items() if isinstance(source, exp.Table)
+    ]
 
 
 def _visible(scope: Scope | None) -> Iterator[tuple[str, str]]:
@@ -73,7 +80,8 @@ def _visible(scope: Scope | None) -> Iterator[tuple[str, str]]:
 def _pool(row: Row) -> dict[str, str]:
     """One item for each table, and one for each column."""
     try:
-        tables, columns = row.fields["table_names_original"], row.fields["column_names_original"]
+        tables = row.fields["table_names_original"]
+        columns = row.fields["column_names_original"]
         full = [f"{tables[table]}.{name}" for table, name in columns]
         links = {source: f", refers to {full[target]}" for source, target in row.fields["foreign_keys"]}
         pool = {}

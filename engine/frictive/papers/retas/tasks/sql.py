@@ -12,7 +12,10 @@ from pathlib import Path
 
 from frictive.errors import UserError
 
-SECONDS, MAX_ROWS, MAX_BYTES, MAX_MEMORY = 5.0, 100_000, 2**26, 2**29
+SECONDS = 5.0
+MAX_ROWS = 100_000
+MAX_BYTES = 2**26
+MAX_MEMORY = 2**29
 MAX_ORDERS = 50_000  # of columns, that are looked at
 LIMITS = {
     sqlite3.SQLITE_LIMIT_ATTACHED: 0,
@@ -39,7 +42,9 @@ def _authorize(action: int, _: str | None, name: str | None, *__: str | None) ->
 
 
 def execute(database: str, query: str) -> list[tuple]:
-    deadline, rows, size = time.monotonic() + SECONDS, [], 0
+    deadline = time.monotonic() + SECONDS
+    rows = []
+    size = 0
     try:
         with closing(
             sqlite3.connect(f"{Path(database).resolve().as_uri()}?mode=ro&immutable=1", uri=True)
@@ -75,7 +80,8 @@ def compare(database: str, answer: str, gold: str) -> tuple[bool, float]:
         return False, 0.0
     if not given or not wanted or len(given[0]) != len(wanted[0]):
         return given == wanted, float(given == wanted)
-    ranks, best = _ranks(database, gold, len(wanted)), 0
+    ranks = _ranks(database, gold, len(wanted))
+    best = 0
     for rows in _rearranged(given, wanted):
         if len(rows) == len(wanted) and Counter(zip(ranks, rows, strict=True)) == Counter(
             zip(ranks, wanted, strict=True)
