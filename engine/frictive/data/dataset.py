@@ -160,6 +160,6 @@ def _store(example: Example) -> _Stored:
 def _digest(example: Example) -> bytes:
     digest = xxhash.xxh3_128()
     for sequence in example.sequences.values():
-        digest.update(f"{len(sequence.tokens)} {sequence.lead} {sequence.continues:d};".encode())
+        digest.update(f"{len(sequence.tokens)} {sequence.preamble_length} {sequence.continues:d};".encode())
         digest.update(sequence.tokens.astype("<i4").tobytes() + sequence.scored.astype(bool).tobytes())
     return digest.digest()

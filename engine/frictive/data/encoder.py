@@ -97,10 +97,10 @@ class Encoder:
             else {key: replace(sequence, shortened=True) for key, sequence in sequences.items()}
         )
 
-    def chat(self, prompt: Chat, replies: Mapping[str, list[Message]], leads: Mapping[str, str] = {}) -> Sequences:
-        """`leads` gives, for any reply, the text of a preamble that it starts with."""
+    def chat(self, prompt: Chat, replies: Mapping[str, list[Message]], preambles: Mapping[str, str] = {}) -> Sequences:
+        """`preambles` gives, for any reply, the text of a preamble that it starts with."""
         prompt, replies = self._prepared_replies(prompt, replies)
-        leads = self.tokens.escape(dict(leads))
+        preambles = self.tokens.escape(dict(preambles))
 
         def encode(part: Chat) -> Sequences:
             rendered = {name: _joined(part, reply) for name, reply in replies.items()}
@@ -109,8 +109,8 @@ class Encoder:
                 for name, whole in rendered.items()
             }
             sequences = self._encoded(branches)
-            for name, lead in leads.items():
-                sequences[name] = self._with_lead(sequences[name], branches[name][0], lead)
+            for name, preamble in preambles.items():
+                sequences[name] = self._with_preamble(sequences[name], branches[name][0], preamble)
             return sequences
 
         return self._fitted(prompt, encode)
@@ -186,11 +186,11 @@ class Encoder:
             for index, branch in enumerate(branches)
         }
 
-    def _with_lead(self, sequence: TokenSequence, branch: Branch, lead: str) -> TokenSequence:
-        if (start := branch.text.rfind(lead, branch.replies[0][0])) < 0:
+    def _with_preamble(self, sequence: TokenSequence, branch: Branch, preamble: str) -> TokenSequence:
+        if (start := branch.text.rfind(preamble, branch.replies[0][0])) < 0:
             raise UnusableRow("the chat template rewrites the start of the reply")
-        _, [end] = self.tokens.located(branch.text, [start + len(lead)])
-        return replace(sequence, lead=int(sequence.scored[:end].sum()))
+        _, [end] = self.tokens.located(branch.text, [start + len(preamble)])
+        return replace(sequence, preamble_length=int(sequence.scored[:end].sum()))
 
     def _fitted(self, chat: Chat, encode: Callable[[Chat], Sequences], room: int = 0) -> Sequences:
         """Drops the oldest exchanges, and then the start of the user's text, until every sequence fits."""

@@ -10,7 +10,7 @@ import numpy as np
 class TokenSequence:
     tokens: np.ndarray  # int32 [L]
     scored: np.ndarray  # bool [L]; never the first token, which nothing predicts
-    lead: int = 0  # how many of the scored tokens, from the first, are a preamble such as FAAF's φ
+    preamble_length: int = 0  # how many of the first scored tokens are a preamble, such as FAAF's φ
     shortened: bool = False  # some of it was dropped to fit
     templated: bool = False  # it went through the chat template
     continues: bool = False  # it holds further turns of the sequence before it, and its scored tokens count with that

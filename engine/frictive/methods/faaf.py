@@ -55,7 +55,7 @@ class FAAF(Method):
             replies |= {side: [one.turn] for side, one in sides.items()}
         if [*replies.values()][::2] == [*replies.values()][1::2]:
             raise UnusableRow("the two replies are identical")
-        sequences = encoder.chat(prompt, replies, leads=states)
+        sequences = encoder.chat(prompt, replies, preambles=states)
         return sequences if self.score_state else {name: _without_lead(one) for name, one in sequences.items()}
 
     def objective(self, scores: Scores) -> Loss:
@@ -65,7 +65,7 @@ class FAAF(Method):
         unconditioned = scores.pair() if self.terms != "conditioned" else None
         losses, metrics = kernels.objectives.faaf(conditioned, unconditioned, beta=self.beta, reduction=self.reduction)
         if conditioned and self.score_state:
-            metrics["state_logratio"] = scores.lead_logratio("chosen_conditioned")
+            metrics["state_logratio"] = scores.preamble_logratio("chosen_conditioned")
         if pair := unconditioned or conditioned:  # what always picking by length would score; a tie is half right
             metrics["accuracy_longer"] = ((pair.chosen_length - pair.rejected_length).sign() + 1) / 2
             metrics["accuracy_shorter"] = 1 - metrics["accuracy_longer"]
@@ -73,4 +73,6 @@ class FAAF(Method):
 
 
 def _without_lead(sequence: TokenSequence) -> TokenSequence:
-    return replace(sequence, scored=sequence.scored & (sequence.scored.cumsum() > sequence.lead), lead=0)
+    return replace(
+        sequence, scored=sequence.scored & (sequence.scored.cumsum() > sequence.preamble_length), preamble_length=0
+    )

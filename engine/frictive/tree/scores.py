@@ -26,7 +26,7 @@ class Scores:
     names: list[str]
     token_logprobs: Tensor  # [M], example after example, and name after name within one
     token_reference: Tensor | None  # [M]
-    offsets: Tensor  # two segments a sequence: its lead, and the rest
+    offsets: Tensor  # two segments a sequence: its preamble, and the rest
     mean_lengths: dict[str, float]  # over the whole step, for losses that weigh every token of a step alike
     numbers: dict[str, Tensor]  # the examples' numeric columns
     per_token: dict[str, Tensor]  # constants, each [M], which stay with the micro-batch from one update to the next
@@ -46,7 +46,7 @@ class Scores:
         """log π - log π_ref, or log π alone for a method that uses no reference."""
         return self._of(name, self._logratios).sum(-1)
 
-    def lead_logratio(self, name: Names) -> Tensor:
+    def preamble_logratio(self, name: Names) -> Tensor:
         return self._of(name, self._logratios)[..., 0]
 
     def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
@@ -65,7 +65,7 @@ class Scores:
         return segment_sums(self.token_logprobs, self.offsets, self.token_reference)
 
     def _of(self, name: Names, segments: Tensor) -> Tensor:
-        """The values of the lead and of the rest: [B, 2], or [B, K, 2] for K names."""
+        """The values of the preamble and of the rest: [B, 2], or [B, K, 2] for K names."""
         if not isinstance(name, str):
             return torch.stack([self._of(each, segments) for each in name], 1)
         if name not in self.names:
@@ -93,6 +93,6 @@ def segment_offsets(examples: list[Example], device: torch.device) -> Tensor:
     lengths = [0]
     for example in examples:
         for branches in example.branches.values():
-            lead = branches[0].lead if branches else 0
-            lengths += [lead, sum(sequence.scored_count for sequence in branches) - lead]
+            preamble = branches[0].preamble_length if branches else 0
+            lengths += [preamble, sum(sequence.scored_count for sequence in branches) - preamble]
     return on_device(np.cumsum(lengths), device)
