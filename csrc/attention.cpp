@@ -16,7 +16,7 @@ namespace {
 
 constexpr int KEYS = 64;  // taken at once
 
-// Up to LANES queries of one run. They are numbered along its path, and within a node by the heads of a group.
+// Up to LANES queries of one segment. They are numbered along its path, and within a node by the heads of a group.
 struct Tile {
   const int64_t* path;
   int64_t first, count;
@@ -162,7 +162,7 @@ class Worker {
   }
 };
 
-// Calls work(worker, tile, share) for every tile and head of keys. Tiles are dealt to the shares in turn.
+// Calls work(worker, tile, share) for every tile and head of keys. Tiles are dealt in turn to the gradients' copies.
 template <typename Work>
 void in_parallel(const Attention& a, int64_t shares, Work work) {
   const std::vector<Tile> tiles = tiles_of(a);

@@ -25,12 +25,12 @@ struct Attention {
   Heads normaliser;  // of size 1: the log of each softmax's sum
   int64_t heads, kv_heads, size;
   const int64_t *paths, *cu_seqlens_k, *cu_seqlens_q;  // as in `Tree`
-  int64_t runs, window;                               // a query sees `window` keys, its own included
+  int64_t runs, window;  // `runs` counts segments; a query sees `window` keys, its own included
   float scale;
   int threads;
 };
 
-// Threads never add to one place, so the result does not depend on their timing: keys and values have `shares` zeroed
+// Threads never add to one address, so the result does not depend on their timing: keys and values have `shares` zeroed
 // gradients for each head, side by side, which the caller sums.
 struct Gradients {
   Heads out, query, key, value;

@@ -6,7 +6,7 @@ namespace frictive {
 namespace {
 
 struct Example {
-  int64_t index, first;  // `first` is its earliest sequence in dictionary order
+  int64_t index, first;  // `first` is its earliest sequence in lexicographic order
   int64_t sequences, longest;
   int64_t nodes, overlap;  // its own tree's size, and the prefix it shares with the example before it
 };

@@ -20,7 +20,7 @@ Indices Sequences::sorted(int64_t first, int64_t last) const {
   return order;
 }
 
-// In dictionary order no earlier sequence shares more with a sequence than the one just before it,
+// In lexicographic order no earlier sequence shares more with a sequence than the one just before it,
 // so one path is all the state that the trie needs.
 Tree build_tree(const Sequences& sequences) {
   Tree tree;

@@ -19,16 +19,16 @@ struct Sequences {
   int64_t length(int64_t s) const { return offsets[s + 1] - offsets[s]; }
   bool before(int64_t a, int64_t b) const;
   int64_t common_prefix(int64_t a, int64_t b) const;
-  // Sequences first up to last, in dictionary order.
+  // Sequences first up to last, in lexicographic order.
   Indices sorted(int64_t first, int64_t last) const;
 };
 
-// Inserted in dictionary order, each sequence adds one run of consecutive nodes, or none.
-// A run's path is the nodes from the root to the run's end.
+// Sequences are sorted lexicographically. Each adds the suffix that it does not share as one segment of nodes.
+// A segment's path is the nodes from the root to the segment's end.
 struct Tree {
   Indices tokens, depths;  // per node
   Indices nodes;           // per input token: the node that stands for it
-  Indices cu_seqlens_q{0};  // run r is nodes cu_seqlens_q[r] up to cu_seqlens_q[r + 1]
+  Indices cu_seqlens_q{0};  // segment s is nodes cu_seqlens_q[s] up to cu_seqlens_q[s + 1]
   Indices paths, cu_seqlens_k{0};
 };
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# MKL leaves AVX-512 unused on AMD processors, where oneDNN's fp32 product is twice as fast.
+# MKL leaves AVX-512 unused on AMD processors, where oneDNN's fp32 matmul is twice as fast.
 ONEDNN = AVX512 and torch.backends.mkldnn.is_available()
 
 
@@ -48,12 +48,12 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-def add_matmul_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, where total is fp32."""
+def add_matmul_fp32(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """out += a @ b, where `out` is fp32."""
     if a.is_cuda and a.dtype != torch.float32:
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        torch.addmm(out, a, b, out_dtype=torch.float32, out=out)
     else:
-        total += matmul_fp32(a, b)
+        out += matmul_fp32(a, b)
 
 
 def matmul(a: Tensor, b: Tensor, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
@@ -66,11 +66,11 @@ def matmul(a: Tensor, b: Tensor, scale: float = 1.0, bias: Tensor | None = None)
     return a @ b if scale == 1 else torch.addmm(a.new_empty(()), a, b, beta=0, alpha=scale)
 
 
-def accumulate_matmul(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """total + a @ b, in the operands' type and in place of `total`, which None leaves out."""
-    if total is None:
+def accumulate_matmul(out: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """out + a @ b, in the operands' type and in place of `out`, which None leaves out."""
+    if out is None:
         return matmul(a, b)
-    return total.add_(matmul_fp32(a, b)) if _suits_onednn(a) else total.addmm_(a, b)
+    return out.add_(matmul_fp32(a, b)) if _suits_onednn(a) else out.addmm_(a, b)
 
 
 def _suits_onednn(matrix: Tensor) -> bool:

@@ -31,20 +31,20 @@ def sum_rows_kernel(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
-    for place in range(tl.load(offsets + row), tl.load(offsets + row + 1)):
-        total += tl.load(source + tl.load(order + place) * width + columns, mask=columns < width).to(tl.float32)
+    for position in range(tl.load(offsets + row), tl.load(offsets + row + 1)):
+        total += tl.load(source + tl.load(order + position) * width + columns, mask=columns < width).to(tl.float32)
     tl.store(out + row * width + columns, total.to(out.dtype.element_ty), mask=columns < width)
 
 
 @dataclass(frozen=True)
 class RowGather:
-    """source -> source[index], with a gradient. [count, D] -> [P, D]
+    """source -> source[index], with a gradient. [num_rows, D] -> [P, D]
 
     Every layer gathers by the same index, so what the backward pass needs of it is worked out once.
     """
 
     index: Tensor  # int64 [P]
-    count: int
+    num_rows: int
 
     def __call__(self, source: Tensor) -> Tensor:
         return _Gather.apply(source, self)
@@ -58,11 +58,11 @@ class RowGather:
         return out
 
     def sum(self, rows: Tensor) -> Tensor:
-        """The transpose: row n is the sum of the rows whose index is n. [P, D] -> [count, D]"""
+        """The transpose: row n is the sum of the rows whose index is n. [P, D] -> [num_rows, D]"""
         if not uses_triton(rows):
-            total = rows.new_zeros(self.count, rows.shape[1], dtype=torch.float32)
+            total = rows.new_zeros(self.num_rows, rows.shape[1], dtype=torch.float32)
             return total.index_add_(0, self.index, rows.float()).to(rows.dtype)
-        out = rows.new_empty(self.count, rows.shape[1])
+        out = rows.new_empty(self.num_rows, rows.shape[1])
         with torch.cuda.device_of(rows):
             sum_rows_kernel[_grid(out)](rows.contiguous(), *self._inverse, out, out.shape[1], BLOCK)
         return out
@@ -71,18 +71,18 @@ class RowGather:
     def _inverse(self) -> tuple[Tensor, Tensor]:
         """The positions in `index`, sorted by the row that they name, and where each row's begin."""
         ascending, order = self.index.sort(stable=True)
-        return order, torch.searchsorted(ascending, torch.arange(self.count + 1, device=self.index.device))
+        return order, torch.searchsorted(ascending, torch.arange(self.num_rows + 1, device=self.index.device))
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, rows: RowGather) -> Tensor:
-        ctx.rows = rows
-        return rows.gather(source)
+    def forward(ctx: Any, source: Tensor, row_gather: RowGather) -> Tensor:
+        ctx.row_gather = row_gather
+        return row_gather.gather(source)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.rows.sum(grad), None
+        return ctx.row_gather.sum(grad), None
 
 
 @operator("gather_rows")
@@ -92,22 +92,22 @@ def gather_rows(source: Tensor, index: Tensor) -> Tensor:
 
 
 @operator("sum_rows")
-def sum_rows(source: Tensor, index: Tensor, count: int) -> Tensor:
+def sum_rows(source: Tensor, index: Tensor, num_rows: int) -> Tensor:
     """`RowGather.sum` as an operator."""
-    return RowGather(index, count).sum(source)
+    return RowGather(index, num_rows).sum(source)
 
 
 def _grid(out: Tensor) -> tuple[int, int]:
     return len(out), triton.cdiv(out.shape[1], BLOCK)
 
 
-def _remember(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
-    ctx.count = inputs[0].shape[0]
+    ctx.num_rows = inputs[0].shape[0]
 
 
 gather_rows.register_fake(lambda source, index: source.new_empty(index.shape[0], source.shape[1]))
-sum_rows.register_fake(lambda source, index, count: source.new_empty(count, source.shape[1]))
+sum_rows.register_fake(lambda source, index, num_rows: source.new_empty(num_rows, source.shape[1]))
 gather_rows.register_autograd(
-    lambda ctx, grad: (sum_rows(grad, *ctx.saved_tensors, ctx.count), None), setup_context=_remember
+    lambda ctx, grad: (sum_rows(grad, *ctx.saved_tensors, ctx.num_rows), None), setup_context=_setup_context
 )

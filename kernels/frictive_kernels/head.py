@@ -1,7 +1,7 @@
-"""The fused head: log-probabilities of chosen words, and their gradients, one tile of the vocabulary at a time.
+"""The fused head: log-probabilities of target tokens, and their gradients, one tile of the vocabulary at a time.
 
-Tiling the vocabulary lets each slice of the weight's gradient come from a single product, so it accumulates in fp32
-with no fp32 copy of the weight. What the forward pass saves sets the number of products in all:
+Tiling the vocabulary lets each slice of the weight's gradient come from a single matmul, so it accumulates in fp32
+with no fp32 copy of the weight. What the forward pass saves sets the number of matmuls in all:
 
     2   frozen head: each row's softmax · weight, which the backward pass only scales
     3   the logits, when they fit in `max_memory`
@@ -37,10 +37,10 @@ def head_logprobs(
     entropy: bool = False,
     max_memory: int = MAX_MEMORY,
 ) -> tuple[Tensor, Tensor]:
-    """log p(words[m] | hidden[rows[m]]) [M], and each row's entropy [R] (zeros unless asked for), in fp32.
+    """log p(target_ids[m] | hidden[hidden_index[m]]) [M], and each row's entropy [R] (zeros unless asked for), in fp32.
 
     logits = cap(scale · (hidden @ weight.T + bias)) / temperature. `hidden_index` ascends and may repeat.
-    The products take hidden's type. The arguments are trusted, and the host never waits for the device.
+    The matmuls take hidden's type. The arguments are trusted, and the host never waits for the device.
     """
     if torch.is_autocast_enabled(hidden.device.type):  # the weight is cast tile by tile, never as a whole
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
@@ -70,32 +70,34 @@ class _Sweep:
         transform: Transform,
     ) -> None:
         self.kernels = tiles_triton if uses_triton(hidden) else tiles
-        # A CPU has no product from 16 bits into 32, so it works in fp32 throughout.
+        # A CPU has no matmul from 16 bits into 32, so it works in fp32 throughout.
         self.hidden = hidden.contiguous() if uses_triton(hidden) else hidden.float().contiguous()
-        self.dtype, self.weight, self.transform = hidden.dtype, weight, transform
+        self.dtype = hidden.dtype
+        self.weight = weight
+        self.transform = transform
         self.bias = None if bias is None else bias.float().contiguous()
         offsets = torch.searchsorted(hidden_index, torch.arange(len(hidden) + 1, device=hidden_index.device))
         self.targets = Targets(target_ids.contiguous(), hidden_index, offsets)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each tile's words, and their weights."""
-        hidden_index, size = self.hidden.shape
+        """Each tile's slice of the vocabulary, and that slice of the weight."""
+        num_rows, hidden_size = self.hidden.shape
         budget = TILE_BYTES["cuda" if self.hidden.is_cuda else "cpu"] // 4
-        width = max(1024, budget // max(hidden_index, size) // 256 * 256)
-        for start in range(0, len(self.weight) if hidden_index else 0, width):
+        width = max(1024, budget // max(num_rows, hidden_size) // 256 * 256)
+        for start in range(0, len(self.weight) if num_rows else 0, width):
             span = slice(start, min(start + width, len(self.weight)))
             yield span, self.weight[span].to(self.dtype).to(self.hidden.dtype)
 
     def stored(self, saved: Tensor, span: slice) -> Tensor:
-        """A tile's place among the saved logits."""
-        hidden_index = len(self.hidden)
-        return saved[hidden_index * span.start : hidden_index * span.stop].view(hidden_index, -1)
+        """The tile's part of the saved logits."""
+        num_rows = len(self.hidden)
+        return saved[num_rows * span.start : num_rows * span.stop].view(num_rows, -1)
 
     def absorb(self, tile: Tensor, span: slice, state: Softmax) -> None:
         self.kernels.absorb(tile, span.start, self._bias(span), self.transform, self.targets, state)
 
     def gradient(self, tile: Tensor, span: slice, row_max: Tensor, upstream: Upstream, *, in_place: bool) -> Tensor:
-        """The tile's gradient, in the type that the next product takes."""
+        """The tile's gradient, in the type that the next matmul takes."""
         out = tile if in_place and tile.dtype == self.hidden.dtype else torch.empty_like(tile, dtype=self.hidden.dtype)
         self.kernels.differentiate(
             tile, span.start, self._bias(span), self.transform, self.targets, row_max, upstream, out
@@ -104,10 +106,11 @@ class _Sweep:
 
     def without_targets(self, tile: Tensor, span: slice) -> Tensor:
         """Their terms nearly cancel in the gradient where the model is sure, so they are added later, in fp32."""
-        target_ids, width = self.targets.target_ids, tile.shape[1]
-        places = self.targets.hidden_index * width + (target_ids - span.start).clamp(0, width - 1)
+        target_ids = self.targets.target_ids
+        width = tile.shape[1]
+        flat_index = self.targets.hidden_index * width + (target_ids - span.start).clamp(0, width - 1)
         outside = (target_ids < span.start) | (target_ids >= span.stop)
-        return tile.view(-1).scatter_reduce_(0, places, outside.to(tile.dtype), "prod").view_as(tile)
+        return tile.view(-1).scatter_reduce_(0, flat_index, outside.to(tile.dtype), "prod").view_as(tile)
 
     def _bias(self, span: slice) -> Tensor | None:
         return None if self.bias is None else self.bias[span]
@@ -126,22 +129,27 @@ def _forward(
     save: str,
     max_memory: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Log-probabilities, entropies, the softmax's peak and total, and what is saved (flat)."""
+    """Log-probabilities, entropies, the softmax's row max and sum of exponentials, and what is saved (flat)."""
     sweep = _Sweep(hidden, weight, bias, target_ids, hidden_index, Transform(outer, inner))
     zeros = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
-    state = Softmax(zeros - 1e30, zeros.clone(), zeros.clone() if entropy else None, zeros.new_zeros(len(target_ids)))
+    state = Softmax(
+        row_max=zeros - 1e30,
+        sum_exp=zeros.clone(),
+        moment=zeros.clone() if entropy else None,
+        picked=zeros.new_zeros(len(target_ids)),
+    )
     if save == "direction":
         saved = zeros.new_zeros(hidden.numel() + 2 * len(target_ids))
-        expected, slopes, shares = _direction(saved, hidden)
+        expected, slopes, target_probs = _direction(saved, hidden)
     else:
         saved = zeros.new_empty(_logits_kept(len(hidden) * len(weight), save, max_memory))
 
     for span, weights in sweep:
         tile = matmul_fp32(sweep.hidden, weights.T)
-        before = state.row_max.clone()
+        previous_max = state.row_max.clone()
         sweep.absorb(tile, span, state)
         if save == "direction":
-            expected *= (before - state.row_max).exp_()[:, None]
+            expected *= (previous_max - state.row_max).exp_()[:, None]
             terms = sweep.gradient(tile, span, state.row_max, Upstream(zeros + 1), in_place=True)
             add_matmul_fp32(expected, sweep.without_targets(terms, span), weights)
         elif len(saved):
@@ -153,23 +161,23 @@ def _forward(
         copies = torch.searchsorted(ascending, pairs, right=True) - torch.searchsorted(ascending, pairs)
         expected /= state.sum_exp[:, None]
         slopes += sweep.transform.slope(state.picked)
-        shares += (state.picked - state.row_max[hidden_index]).exp() / state.sum_exp[hidden_index] / copies
+        target_probs += (state.picked - state.row_max[hidden_index]).exp() / state.sum_exp[hidden_index] / copies
     logprobs = (state.picked - state.row_max[hidden_index]) - state.sum_exp.log()[hidden_index]
     entropies = zeros if state.moment is None else state.sum_exp.log() - state.moment / state.sum_exp
     return logprobs, entropies, state.row_max, state.sum_exp, saved
 
 
 def _direction(saved: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Σ p · slope · weight over the words that are not a row's targets [R, H]; the targets' slopes, and their p [M].
+    """Σ p · slope · weight over the tokens that are not a row's targets [R, H]; the targets' slopes, and their p [M].
 
-    A word that is a row's target several times has its p split among them.
+    A token that is a row's target several times has its p split among them.
     """
-    slopes, shares = saved[hidden.numel() :].view(2, (len(saved) - hidden.numel()) // 2)
-    return saved[: hidden.numel()].view(hidden.shape), slopes, shares
+    slopes, target_probs = saved[hidden.numel() :].view(2, (len(saved) - hidden.numel()) // 2)
+    return saved[: hidden.numel()].view(hidden.shape), slopes, target_probs
 
 
-def _logits_kept(logits: int, save: str, max_memory: int) -> int:
-    return logits if save == "logits" and 4 * logits <= max_memory else 0
+def _logits_kept(num_logits: int, save: str, max_memory: int) -> int:
+    return num_logits if save == "logits" and 4 * num_logits <= max_memory else 0
 
 
 @operator("head_backward")
@@ -192,56 +200,60 @@ def _backward(
     """Gradients of hidden, weight and bias; empty where `needs` says no."""
     sweep = _Sweep(hidden, weight, bias, target_ids, hidden_index, Transform(outer, inner))
     grad_logprobs = grad_logprobs.contiguous()
-    base, tilt = -segment_sums(grad_logprobs, sweep.targets.offsets) / sum_exp, None
+    base = -segment_sums(grad_logprobs, sweep.targets.offsets) / sum_exp
+    tilt = None
     if grad_entropies is not None:  # d entropy / d logit = -p · (log p + entropy)
         tilt = -grad_entropies / sum_exp
         base += tilt * (entropies - sum_exp.log())
     upstream = Upstream(base, tilt, grad_logprobs)
 
-    grad_hidden = row_max.new_zeros(hidden.shape if needs[0] else 0)
+    needs_hidden, needs_weight, needs_bias = needs
+    grad_hidden = row_max.new_zeros(hidden.shape if needs_hidden else 0)
     # Every tile of it is written below, unless there is no row.
-    grad_weight = (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape if needs[1] else 0)
-    grad_bias = row_max.new_zeros(len(weight) if needs[2] else 0)
+    grad_weight = (weight.new_empty if len(hidden) else weight.new_zeros)(weight.shape if needs_weight else 0)
+    grad_bias = row_max.new_zeros(len(weight) if needs_bias else 0)
     for span, weights in sweep:
         if logits is not None and len(logits):  # left intact, for a second backward pass
             gradient = sweep.gradient(sweep.stored(logits, span), span, row_max, upstream, in_place=False)
         else:
             gradient = sweep.gradient(matmul_fp32(sweep.hidden, weights.T), span, row_max, upstream, in_place=True)
-        if needs[0]:
+        if needs_hidden:
             add_matmul_fp32(grad_hidden, gradient, weights)
-        if needs[1]:
+        if needs_weight:
             grad_weight[span] = matmul_fp32(gradient.T, sweep.hidden)
-        if needs[2]:
+        if needs_bias:
             grad_bias[span] = gradient.sum(0, dtype=torch.float32)
     return grad_hidden.to(hidden.dtype), grad_weight, grad_bias
 
 
 @_forward.register_fake
 def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, target_ids: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    hidden_index, (*_, save, max_memory) = hidden.shape[0], rest
+    *_, save, max_memory = rest
+    num_rows = hidden.shape[0]
+    num_logits = num_rows * weight.shape[0]
     if save == "direction":
-        saved = hidden_index * hidden.shape[1] + 2 * target_ids.shape[0]
-    elif isinstance(logits := hidden_index * weight.shape[0], int):
-        saved = _logits_kept(logits, save, max_memory)
+        saved = num_rows * hidden.shape[1] + 2 * target_ids.shape[0]
+    elif isinstance(num_logits, int):
+        saved = _logits_kept(num_logits, save, max_memory)
     else:
         saved = torch.library.get_ctx().new_dynamic_size()
     return tuple(
         hidden.new_empty(size, dtype=torch.float32)
-        for size in (target_ids.shape[0], hidden_index, hidden_index, hidden_index, saved)
+        for size in (target_ids.shape[0], num_rows, num_rows, num_rows, saved)
     )
 
 
 @_backward.register_fake
 def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    needs = rest[-1]
+    needs_hidden, needs_weight, needs_bias = rest[-1]
     return (
-        hidden.new_empty(hidden.shape if needs[0] else 0),
-        weight.new_empty(weight.shape if needs[1] else 0),
-        weight.new_empty(weight.shape[0] if needs[2] else 0, dtype=torch.float32),
+        hidden.new_empty(hidden.shape if needs_hidden else 0),
+        weight.new_empty(weight.shape if needs_weight else 0),
+        weight.new_empty(weight.shape[0] if needs_bias else 0, dtype=torch.float32),
     )
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
     *tensors, ctx.outer, ctx.inner, ctx.entropy, ctx.save, _ = inputs
     ctx.save_for_backward(*tensors, *output[1:])
     ctx.mark_non_differentiable(*output[2 if ctx.entropy else 1 :])
@@ -256,9 +268,9 @@ def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | 
     if ctx.save == "direction" and grad_entropies is None:
         return _scale_directions(hidden, weight, target_ids, hidden_index, saved, grad_logprobs), *[None] * 9
     needs = list(ctx.needs_input_grad[:3])
-    problem = (hidden, weight, bias, target_ids, hidden_index, ctx.outer, ctx.inner)
+    arguments = (hidden, weight, bias, target_ids, hidden_index, ctx.outer, ctx.inner)
     logits = saved if ctx.save == "logits" else None
-    grads = _backward(*problem, entropies, row_max, sum_exp, logits, grad_logprobs, grad_entropies, needs)
+    grads = _backward(*arguments, entropies, row_max, sum_exp, logits, grad_logprobs, grad_entropies, needs)
     return *(grad if needed else None for grad, needed in zip(grads, needs, strict=True)), *[None] * 7
 
 
@@ -266,12 +278,14 @@ def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropies: Tensor | 
 def _scale_directions(
     hidden: Tensor, weight: Tensor, target_ids: Tensor, hidden_index: Tensor, saved: Tensor, grad: Tensor
 ) -> Tensor:
-    expected, slopes, shares = _direction(saved, hidden)
-    by_row = sum_rows(grad[:, None], hidden_index, len(hidden))
-    factors = (grad - by_row[hidden_index, 0] * shares) * slopes
-    own = sum_rows(weight[target_ids].to(hidden.dtype).float().mul_(factors[:, None]), hidden_index, len(hidden))
-    return own.addcmul_(expected, by_row, value=-1).to(hidden.dtype)
+    expected, slopes, target_probs = _direction(saved, hidden)
+    grad_per_row = sum_rows(grad[:, None], hidden_index, len(hidden))
+    factors = (grad - grad_per_row[hidden_index, 0] * target_probs) * slopes
+    from_targets = sum_rows(
+        weight[target_ids].to(hidden.dtype).float().mul_(factors[:, None]), hidden_index, len(hidden)
+    )
+    return from_targets.addcmul_(expected, grad_per_row, value=-1).to(hidden.dtype)
 
 
 _scale_directions.register_fake(lambda hidden, *rest: hidden.new_empty(hidden.shape))
-_forward.register_autograd(_gradients, setup_context=_remember)
+_forward.register_autograd(_gradients, setup_context=_setup_context)

@@ -16,13 +16,13 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 class Scored(NamedTuple):
     """The M scored tokens, in order."""
 
-    places: Tensor  # in the flattened targets
+    indices: Tensor  # in the flattened targets
     logprobs: Tensor
     entropy: Tensor
 
-    def spread(self, values: Tensor, shape: torch.Size) -> Tensor:
+    def scatter(self, values: Tensor, shape: torch.Size) -> Tensor:
         """One value for each of them, among zeros in the targets' shape."""
-        return values.new_zeros(math.prod(shape)).index_copy(0, self.places, values).view(shape)
+        return values.new_zeros(math.prod(shape)).index_copy(0, self.indices, values).view(shape)
 
 
 @overload
@@ -66,8 +66,8 @@ def linear_logprobs(
     second. The logits are kept for the backward pass if they fit in `max_memory` bytes, and computed again if not.
     """
     scored = score(hidden, weight, targets, bias, temperature, softcap, entropy, max_memory)
-    logprobs = scored.spread(scored.logprobs, targets.shape)
-    return (logprobs, scored.spread(scored.entropy, targets.shape)) if entropy else logprobs
+    logprobs = scored.scatter(scored.logprobs, targets.shape)
+    return (logprobs, scored.scatter(scored.entropy, targets.shape)) if entropy else logprobs
 
 
 def score(
@@ -84,19 +84,19 @@ def score(
     if not temperature > 0 or not (softcap is None or softcap > 0):
         raise ValueError(f"temperature and softcap must be above 0, not {temperature} and {softcap}")
     targets = targets.reshape(-1).long()
-    places = _scored_places(targets, weight.shape[0])
+    indices = _scored_indices(targets, weight.shape[0])
     logprobs, entropies = head_logprobs(
-        hidden.reshape(targets.shape[0], hidden.shape[-1]).index_select(0, places),
+        hidden.reshape(targets.shape[0], hidden.shape[-1]).index_select(0, indices),
         weight,
-        targets[places],
-        torch.arange(places.shape[0], device=places.device),
+        targets[indices],
+        torch.arange(indices.shape[0], device=indices.device),
         bias=bias,
         softcap=softcap,
         temperature=temperature,
         entropy=entropy,
         max_memory=max_memory,
     )
-    return Scored(places, logprobs, entropies)
+    return Scored(indices, logprobs, entropies)
 
 
 def check_device(hidden: Tensor, **tensors: Tensor | None) -> None:
@@ -121,8 +121,8 @@ def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None)
         raise TypeError(f"hidden and weight must be fp32, bf16 or fp16, not {hidden.dtype} and {weight.dtype}")
 
 
-@operator("scored_places")
-def _scored_places(targets: Tensor, vocab_size: int) -> Tensor:
+@operator("scored_indices")
+def _scored_indices(targets: Tensor, vocab_size: int) -> Tensor:
     """The only step that waits for the device."""
     wrong = (targets != UNSCORED) & ((targets < 0) | (targets >= vocab_size))
     if wrong.any():
@@ -130,4 +130,4 @@ def _scored_places(targets: Tensor, vocab_size: int) -> Tensor:
     return (targets != UNSCORED).nonzero().flatten()
 
 
-_scored_places.register_fake(lambda targets, _: targets.new_empty(torch.library.get_ctx().new_dynamic_size()))
+_scored_indices.register_fake(lambda targets, _: targets.new_empty(torch.library.get_ctx().new_dynamic_size()))

@@ -90,9 +90,9 @@ def fused_grpo_loss(
     scored = score(hidden, weight, targets, **head)
     lengths, offsets = _segments(targets)
     advantages = advantages[:, None].expand(targets.shape) if advantages.dim() == 1 else advantages
-    old, reference = (None if given is None else _picked(given, scored) for given in (old_logprobs, ref_logprobs))
+    old, reference = (None if given is None else _at_scored(given, scored) for given in (old_logprobs, ref_logprobs))
     result = objectives.grpo(
-        Completions(scored.logprobs, old, reference, _picked(advantages, scored), offsets),
+        Completions(scored.logprobs, old, reference, _at_scored(advantages, scored), offsets),
         beta=beta,
         loss=loss,
         clip=(epsilon, epsilon if epsilon_high is None else epsilon_high),
@@ -104,18 +104,19 @@ def fused_grpo_loss(
 
 
 def _pairs(
-    count: int, hidden: Tensor, weight: Tensor, targets: Tensor, reference: Tensor, head: HeadOptions
+    num_pairs: int, hidden: Tensor, weight: Tensor, targets: Tensor, reference: Tensor, head: HeadOptions
 ) -> tuple[list[Pair], dict[str, Tensor]]:
-    _check_batch(2 * count, hidden, ref_logprobs=reference)
+    _check_batch(2 * num_pairs, hidden, ref_logprobs=reference)
     scored = score(hidden, weight, targets, **head)
     lengths, offsets = _segments(targets)
     if reference.dim() == 1:
         logratios = segment_sums(scored.logprobs, offsets) - reference.detach().float()
     else:
-        logratios = segment_sums(scored.logprobs, offsets, _picked(reference, scored))
-    logratios, lengths = logratios.view(count, 2, -1), lengths.view(count, 2, -1)
-    pairs = [Pair(logratios[i, 0], logratios[i, 1], lengths[i, 0], lengths[i, 1]) for i in range(count)]
-    return pairs, _entropy(scored, offsets, 2 * count) if head.get("entropy") else {}
+        logratios = segment_sums(scored.logprobs, offsets, _at_scored(reference, scored))
+    logratios = logratios.view(num_pairs, 2, -1)  # [pairs, chosen or rejected, B]
+    lengths = lengths.view(num_pairs, 2, -1)
+    pairs = [Pair(logratios[i, 0], logratios[i, 1], lengths[i, 0], lengths[i, 1]) for i in range(num_pairs)]
+    return pairs, _entropy(scored, offsets, 2 * num_pairs) if head.get("entropy") else {}
 
 
 def _segments(targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,14 +124,15 @@ def _segments(targets: Tensor) -> tuple[Tensor, Tensor]:
     return lengths, torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
-def _picked(constants: Tensor, scored: Scored) -> Tensor:
-    """What stands at unscored places is never read."""
-    return constants.detach().reshape(-1)[scored.places].float()
+def _at_scored(constants: Tensor, scored: Scored) -> Tensor:
+    """Values at ignored positions (target -100) are not read."""
+    return constants.detach().reshape(-1)[scored.indices].float()
 
 
 def _entropy(scored: Scored, offsets: Tensor, branches: int) -> dict[str, Tensor]:
-    totals, lengths = segment_sums(scored.entropy.detach(), offsets), offsets.diff()
-    return {"entropy": totals.view(branches, -1).sum(0) / lengths.view(branches, -1).sum(0).clamp(min=1)}
+    sums = segment_sums(scored.entropy.detach(), offsets)
+    lengths = offsets.diff()
+    return {"entropy": sums.view(branches, -1).sum(0) / lengths.view(branches, -1).sum(0).clamp(min=1)}
 
 
 def _check_batch(branches: int, hidden: Tensor, per_token: bool = False, **constants: Tensor | None) -> None:

@@ -80,7 +80,10 @@ def faaf(conditioned: Pair | None, unconditioned: Pair | None, *, beta: float, r
 def dpo(pair: Pair, *, beta: float, loss: DPOLoss = "sigmoid", label_smoothing: float = 0.0) -> Loss:
     """DPO and those of its variants that need one pair alone."""
     check_dpo(beta, loss, label_smoothing)
-    chosen, rejected, margin, noise = beta * pair.chosen, beta * pair.rejected, beta * pair.margin, label_smoothing
+    chosen = beta * pair.chosen
+    rejected = beta * pair.rejected
+    margin = beta * pair.margin
+    noise = label_smoothing
     match loss:
         case "sigmoid":
             losses = -logsigmoid(margin)
@@ -136,7 +139,10 @@ def grpo(
     one_of("level", level, LEVELS)
     if beta and tokens.reference is None:
         raise ValueError("beta above 0 needs ref_logprobs")
-    logprobs, advantages, offsets, (low, high) = tokens.logprobs, tokens.advantages, tokens.offsets, clip
+    logprobs = tokens.logprobs
+    advantages = tokens.advantages
+    offsets = tokens.offsets
+    low, high = clip
     lengths = offsets.diff().clamp(min=1)
     divisor = {"grpo": lengths, "dr_grpo": max_length}.get(loss, mean_length)
     if divisor is None:
@@ -148,10 +154,13 @@ def grpo(
     logratio = logprobs - (logprobs.detach() if tokens.old is None else tokens.old)
     ratio = (logratio if level == "token" else to_tokens(mean(logratio), offsets, logratio.shape[0])).exp()
     if loss == "cispo":  # `high` is the cap itself here, as in TRL
-        terms, clipped = -ratio.clamp(max=high).detach() * advantages * logprobs, ratio > high
+        terms = -ratio.clamp(max=high).detach() * advantages * logprobs
+        clipped = ratio > high
     else:
-        free, bounded = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-        terms, clipped = -torch.minimum(free, bounded), bounded < free
+        unclipped_objective = ratio * advantages
+        clipped_objective = ratio.clamp(1 - low, 1 + high) * advantages
+        terms = -torch.minimum(unclipped_objective, clipped_objective)
+        clipped = clipped_objective < unclipped_objective
     metrics = {"clipped": mean(clipped.float())}
     if tokens.reference is not None:
         gap = tokens.reference - logprobs
@@ -186,7 +195,7 @@ def gae(rewards: Tensor, values: Tensor, offsets: Tensor, *, gamma: float, lam: 
     """Generalised advantage estimates. A completion's value after its last token is 0. [M], [M], [B + 1] -> [M]"""
     left = to_tokens(offsets[1:], offsets, len(values)) - torch.arange(len(values), device=values.device)
     advantages = rewards + gamma * values.roll(-1) * (left > 1) - values
-    for reach in (2**power for power in range(len(values).bit_length())):  # each pass doubles the terms summed
+    for reach in (2**power for power in range(len(values).bit_length())):  # each round doubles the terms summed
         advantages = advantages + (gamma * lam) ** reach * advantages.roll(-reach) * (left > reach)
     return advantages
 

@@ -22,10 +22,10 @@ def segment_sums_kernel(
     end = tl.load(offsets + segment + 1)
     total = tl.zeros([BLOCK], tl.float32)
     for first in range(tl.load(offsets + segment), end, BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        value = tl.load(values + places, mask=places < end, other=0.0)
+        indices = first + tl.arange(0, BLOCK)
+        value = tl.load(values + indices, mask=indices < end, other=0.0)
         if reference is not None:
-            value -= tl.load(reference + places, mask=places < end, other=0.0)
+            value -= tl.load(reference + indices, mask=indices < end, other=0.0)
         total += value
     tl.store(out + segment, tl.sum(total))
 
@@ -40,7 +40,7 @@ def segment_sums(values: Tensor, offsets: Tensor, reference: Tensor | None = Non
 
 
 def to_tokens(values: Tensor, offsets: Tensor, size: int) -> Tensor:
-    """Each segment's value at each of its places. [S], [S + 1] -> [size]"""
+    """Each segment's value at each of its tokens. [S], [S + 1] -> [size]"""
     segments = torch.bucketize(torch.arange(size, device=values.device), offsets[1:], right=True)
     return gather_rows(values[:, None], segments)[:, 0]
 
@@ -58,7 +58,7 @@ def _segment_sums(values: Tensor, offsets: Tensor, reference: Tensor | None) -> 
     return torch.segment_reduce(terms.double(), "sum", offsets=offsets).float()
 
 
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.size = inputs[0].shape[0]
 
@@ -69,4 +69,4 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 
 
 _segment_sums.register_fake(lambda values, offsets, reference: values.new_empty(offsets.shape[0] - 1))
-_segment_sums.register_autograd(_gradients, setup_context=_remember)
+_segment_sums.register_autograd(_gradients, setup_context=_setup_context)

@@ -1,6 +1,7 @@
 """What the head does with one tile of logits, in PyTorch. `tiles_triton` holds the same two functions for CUDA.
 
-A tile is the fp32 product of all R rows with the words from `start` on, before the bias and the transform.
+A tile is `hidden @ weight[start : start + width].T` in fp32, before the bias and the transform. It has a row for
+each of the R hidden states, and a column for each token of that slice of the vocabulary.
 """
 
 from dataclasses import dataclass
@@ -27,16 +28,16 @@ class Transform:
 
 @dataclass(frozen=True)
 class Targets:
-    """The M words to score, ordered by row. A row at a fork of the tree has several."""
+    """The M tokens to score, ordered by hidden state. A hidden state at a fork of the tree has several."""
 
     target_ids: Tensor  # [M]
     hidden_index: Tensor  # [M]
-    offsets: Tensor  # [R + 1]
+    offsets: Tensor  # [R + 1]: where each hidden state's targets start
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """An online softmax over the words seen so far. With s = logit - peak:"""
+    """An online softmax over the tiles seen so far. With s = logit - row_max:"""
 
     row_max: Tensor  # [R]
     sum_exp: Tensor  # [R], Σ exp(s)
@@ -58,8 +59,8 @@ def absorb(
 ) -> None:
     """Folds a tile into the softmax, and picks out the targets that lie in it."""
     logits = _logits(tile, bias, transform)
-    inside, places = _places(targets, start, tile.shape[1])
-    state.picked[inside] = logits.view(-1)[places]
+    inside, flat_index = _targets_in_tile(targets, start, tile.shape[1])
+    state.picked[inside] = logits.view(-1)[flat_index]
     row_max = torch.maximum(state.row_max, logits.amax(1))
     drop = state.row_max - row_max
     shifted = logits - row_max[:, None]
@@ -91,8 +92,8 @@ def differentiate(
         factor = shifted.clamp(min=FLOOR).mul_(upstream.tilt[:, None]).add_(factor)
     shifted.exp_().mul_(factor)
     if upstream.picked is not None:
-        inside, places = _places(targets, start, tile.shape[1])
-        out.view(-1).index_add_(0, places, upstream.picked[inside])
+        inside, flat_index = _targets_in_tile(targets, start, tile.shape[1])
+        out.view(-1).index_add_(0, flat_index, upstream.picked[inside])
     if isinstance(slope, Tensor) or slope != 1:
         out.mul_(slope)
 
@@ -105,7 +106,7 @@ def _logits(tile: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
     return tile if transform.outer == 1 else tile * transform.outer
 
 
-def _places(targets: Targets, start: int, width: int) -> tuple[Tensor, Tensor]:
+def _targets_in_tile(targets: Targets, start: int, width: int) -> tuple[Tensor, Tensor]:
     """Which targets lie in the tile, and where in the flattened tile."""
     inside = ((targets.target_ids >= start) & (targets.target_ids < start + width)).nonzero()[:, 0]
     return inside, targets.hidden_index[inside] * width + targets.target_ids[inside] - start

@@ -52,19 +52,20 @@ def absorb_kernel(
     """One program a row."""
     r = tl.program_id(0).to(tl.int64)
     row = tile + r * width
-    row_max, sum_exp = tl.load(row_maxes + r), tl.load(sum_exps + r)
+    row_max = tl.load(row_maxes + r)
+    sum_exp = tl.load(sum_exps + r)
     if moments is not None:
         moment = tl.load(moments + r)
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         logits = tl.where(columns < width, _logits(row, bias, columns, columns < width, outer, inner), float("-inf"))
-        higher = tl.maximum(row_max, tl.max(logits))
-        drop = row_max - higher
-        weights = tl.exp(logits - higher)
+        new_max = tl.maximum(row_max, tl.max(logits))
+        drop = row_max - new_max
+        weights = tl.exp(logits - new_max)
         if moments is not None:
-            moment = (moment + drop * sum_exp) * tl.exp(drop) + tl.sum(weights * tl.maximum(logits - higher, FLOOR))
+            moment = (moment + drop * sum_exp) * tl.exp(drop) + tl.sum(weights * tl.maximum(logits - new_max, FLOOR))
         sum_exp = sum_exp * tl.exp(drop) + tl.sum(weights)
-        row_max = higher
+        row_max = new_max
     tl.store(row_maxes + r, row_max)
     tl.store(sum_exps + r, sum_exp)
     if moments is not None:
@@ -113,7 +114,7 @@ def differentiate_kernel(
 def absorb(
     tile: Tensor, start: int, bias: Tensor | None, transform: Transform, targets: Targets, state: Softmax
 ) -> None:
-    hidden_index, width = tile.shape
+    num_rows, width = tile.shape
     pointers = (
         tile,
         bias,
@@ -124,7 +125,7 @@ def absorb(
         state.moment,
         state.picked,
     )
-    absorb_kernel[(hidden_index,)](*pointers, start, width, transform.outer, transform.inner, BLOCK)
+    absorb_kernel[(num_rows,)](*pointers, start, width, transform.outer, transform.inner, BLOCK)
 
 
 def differentiate(
@@ -137,7 +138,7 @@ def differentiate(
     upstream: Upstream,
     out: Tensor,
 ) -> None:
-    hidden_index, width = tile.shape
+    num_rows, width = tile.shape
     pointers = (
         tile,
         bias,
@@ -149,6 +150,6 @@ def differentiate(
         upstream.picked,
         out,
     )
-    differentiate_kernel[(hidden_index, triton.cdiv(width, BLOCK))](
+    differentiate_kernel[(num_rows, triton.cdiv(width, BLOCK))](
         *pointers, start, width, transform.outer, transform.inner, BLOCK
     )

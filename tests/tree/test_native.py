@@ -27,8 +27,8 @@ def test_the_tree_has_one_node_for_each_distinct_prefix():
         assert [prefix_of[node] for node in tree.nodes] == every
         assert len(tree.tokens) == len(prefix_of) == len(prefixes(sequences))
         assert all((tree.tokens[n], tree.depths[n]) == (p[-1], len(p) - 1) for n, p in prefix_of.items())
-        for run, path in enumerate(np.split(tree.paths, tree.cu_seqlens_k[1:])[:-1]):
-            nodes = list(range(tree.cu_seqlens_q[run], tree.cu_seqlens_q[run + 1]))
+        for segment, path in enumerate(np.split(tree.paths, tree.cu_seqlens_k[1:])[:-1]):
+            nodes = list(range(tree.cu_seqlens_q[segment], tree.cu_seqlens_q[segment + 1]))
             assert path[-len(nodes) :].tolist() == nodes
             assert [prefix_of[node] for node in path] == [prefix_of[nodes[-1]][: i + 1] for i in range(len(path))]
 

@@ -52,7 +52,8 @@ class VLLM:
                     raise ServerError("it keeps a prefix cache of the old weights while another client is using it.")
             return
         # A new name each time, so that nothing cached under the old adapter is used.
-        old, self._model = self._model, f"frictive-{uuid.uuid4().hex}"
+        old = self._model
+        self._model = f"frictive-{uuid.uuid4().hex}"
         with _asking("load an adapter (it needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1)"):
             self._post("/v1/load_lora_adapter", {"lora_name": self._model, "lora_path": path})
             if old != self._base:
@@ -77,9 +78,9 @@ class VLLM:
             "return_token_ids": True,
         }
         # Spelled out, or the server would take them from the model's generation config.
-        whole_distribution = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+        unfiltered = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         with _asking("generate"):
-            choices = self._server.ask("/completions", request | whole_distribution, _Completions).choices
+            choices = self._server.ask("/completions", request | unfiltered, _Completions).choices
             if len(choices) != sampling.group_size:
                 raise ServerError(f"it gave {len(choices)} completions of {sampling.group_size}.")
             if any(len(choice.token_ids) != len(choice.logprobs.token_logprobs) for choice in choices):

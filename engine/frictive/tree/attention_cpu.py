@@ -11,7 +11,7 @@ from frictive.tree import _native
 from frictive_kernels.backend import AVX512, operator
 
 USABLE = AVX512 and _native.BUILT_FOR_AVX512
-MOST_SHARES = 8  # copies of the keys' and values' gradients, which let more threads work than there are heads
+MAX_GRADIENT_COPIES = 8  # of the keys' and values' gradients, which let more threads work than there are heads
 
 
 @operator("cpu_attention")
@@ -21,7 +21,8 @@ def cpu_attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """[nodes, heads, D], twice [nodes, kv heads, D] -> [nodes, heads, D] and the log-sum-exp [nodes, heads, 1]"""
     outputs = _outputs(query)
-    heads, tree = _arrays(query, key, value, *outputs), _arrays(paths, cu_seqlens_k, cu_seqlens_q)
+    heads = _arrays(query, key, value, *outputs)
+    tree = _arrays(paths, cu_seqlens_k, cu_seqlens_q)
     _native.attend(heads, tree, window, scale, torch.get_num_threads())
     return outputs
 
@@ -30,18 +31,22 @@ def cpu_attention(
 def _backward(
     grad: Tensor, heads: list[Tensor], tree: list[Tensor], window: int, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (nodes, kv_heads, size), threads = heads[1].shape, torch.get_num_threads()
-    shares = min(threads // math.gcd(threads, kv_heads), MOST_SHARES)
-    grad_query, pair = grad.new_empty(grad.shape), grad.new_zeros(2, nodes, shares, kv_heads, size)
-    gradients = _arrays(grad, grad_query, *pair.flatten(2, 3))
+    num_nodes, kv_heads, head_dim = heads[1].shape
+    threads = torch.get_num_threads()
+    copies = min(threads // math.gcd(threads, kv_heads), MAX_GRADIENT_COPIES)
+    grad_query = grad.new_empty(grad.shape)
+    grad_key_value = grad.new_zeros(2, num_nodes, copies, kv_heads, head_dim)
+    gradients = _arrays(grad, grad_query, *grad_key_value.flatten(2, 3))
     _native.attend(_arrays(*heads) + gradients, _arrays(*tree), window, scale, threads)
-    return grad_query, pair[0].sum(1), pair[1].sum(1)
+    return grad_query, grad_key_value[0].sum(1), grad_key_value[1].sum(1)
 
 
-def suits(query: Tensor, key: Tensor, value: Tensor, nodes: int) -> bool:
+def suits(query: Tensor, key: Tensor, value: Tensor, num_nodes: int) -> bool:
     """The kernel trusts these shapes."""
-    (count, heads, size), kv_heads = query.shape, key.shape[1]
-    fits = count == nodes and key.shape == value.shape == (nodes, kv_heads, size) and heads % kv_heads == 0
+    num_queries, heads, head_dim = query.shape
+    kv_heads = key.shape[1]
+    one_per_node = num_queries == num_nodes and key.shape == value.shape == (num_nodes, kv_heads, head_dim)
+    fits = one_per_node and heads % kv_heads == 0
     return USABLE and fits and all(x.is_cpu and x.dtype == torch.float32 for x in (query, key, value))
 
 
@@ -53,17 +58,17 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
     return [(x if x.stride(-1) == 1 else x.contiguous()).detach().numpy() for x in tensors]
 
 
-def _remember(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, *tree, ctx.window, ctx.scale = inputs
+    ctx.save_for_backward(query, key, value, *output, *tree)
     ctx.mark_non_differentiable(output[1])
-    ctx.options = inputs[6:]
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
-    saved = list(ctx.saved_tensors)
-    return *_backward(grad, saved[:5], saved[5:], *ctx.options), *[None] * 5
+    *heads, paths, cu_seqlens_k, cu_seqlens_q = ctx.saved_tensors
+    return *_backward(grad, heads, [paths, cu_seqlens_k, cu_seqlens_q], ctx.window, ctx.scale), *[None] * 5
 
 
 cpu_attention.register_fake(_outputs)
 _backward.register_fake(lambda grad, heads, *_: tuple(x.new_empty(x.shape) for x in heads[:3]))
-cpu_attention.register_autograd(_gradients, setup_context=_remember)
+cpu_attention.register_autograd(_gradients, setup_context=_setup_context)

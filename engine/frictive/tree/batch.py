@@ -1,4 +1,4 @@
-"""Lays sequences out for the model: merged into a tree, or padded where the model cannot share."""
+"""Collates sequences for the model: merged into a tree, or padded where the model cannot share."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,22 +17,27 @@ Layout = Literal["tree", "padded", "alone"]
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """One call of the model. R of its places predict M scored tokens."""
+    """One call of the model. R of its hidden states predict M scored tokens, the targets."""
 
     input_ids: Tensor  # [1, nodes] on the tree, else [sequences, longest]
     attention_mask: Tensor
-    depths: Tensor | None  # [1, nodes]
-    metadata: TreeAttentionMetadata | None
-    logits_to_keep: Tensor  # [R], in the flattened input
-    hidden_index: Tensor  # [M], ascending: which of the places predicts each word
+    position_ids: Tensor | None  # [1, nodes]: each node's depth; None off the tree
+    metadata: TreeAttentionMetadata | None  # None off the tree
+    logits_to_keep: Tensor  # [R]: the indices of those hidden states in the flattened input
+    hidden_index: Tensor  # [M], ascending: which of the R predicts each target
     target_ids: Tensor  # [M]
-    sequence_order: Tensor  # [M], from that order back to the sequences'
+    sequence_order: Tensor  # [M]: indexing by it puts the targets back in the order of their sequences
+
+    @property
+    def node_of_token(self) -> Tensor:
+        """The node that predicts each scored token, sequence after sequence. [M]"""
+        return self.logits_to_keep[self.hidden_index[self.sequence_order]]
 
 
 def collate(sequences: list[TokenSequence], layout: Layout, device: torch.device) -> list[PackedBatch]:
     if layout == "alone":
-        return [_pass([_read_whole(sequence)], False, device) for sequence in sequences]
-    return [_pass(sequences, layout == "tree", device)]
+        return [_collate([_with_last_token_read(sequence)], device, on_tree=False) for sequence in sequences]
+    return [_collate(sequences, device, on_tree=layout == "tree")]
 
 
 def pack(groups: list[list[TokenSequence]], layout: Layout, ranks: int, max_tokens: int) -> list[list[int]]:
@@ -58,43 +63,49 @@ def _inputs(sequences: list[TokenSequence]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([sequence.tokens[:-1] for sequence in sequences]), offsets
 
 
-def _read_whole(sequence: TokenSequence) -> TokenSequence:
+def _with_last_token_read(sequence: TokenSequence) -> TokenSequence:
     """Has the model read the last token too, since the length may choose its RoPE."""
     return TokenSequence(np.append(sequence.tokens, np.int32(0)), np.append(sequence.scored, False))
 
 
-def _pass(sequences: list[TokenSequence], shared: bool, device: torch.device) -> PackedBatch:
+def _collate(sequences: list[TokenSequence], device: torch.device, *, on_tree: bool) -> PackedBatch:
     tokens, offsets = _inputs(sequences)
-    depths = metadata = None
-    if shared:
+    position_ids = metadata = None
+    if on_tree:
         tree = _native.build_tree(tokens, offsets)
-        input_ids, logits_to_keep = tree.tokens[None], tree.nodes
-        real = np.ones(input_ids.shape, bool)
-        depths, metadata = on_device(tree.depths[None], device), _metadata(tree, device)
+        input_ids = tree.tokens[None]
+        attention_mask = np.ones(input_ids.shape, bool)
+        input_index = tree.nodes  # where each of `tokens` is in the flattened input
+        position_ids = on_device(tree.depths[None], device)
+        metadata = _metadata(tree, device)
     else:
         lengths = np.diff(offsets)
-        real = np.arange(lengths.max()) < lengths[:, None]
-        input_ids, logits_to_keep = np.zeros(real.shape, np.int64), np.flatnonzero(real)
-        input_ids[real] = tokens
+        attention_mask = np.arange(lengths.max()) < lengths[:, None]
+        input_ids = np.zeros(attention_mask.shape, np.int64)
+        input_ids[attention_mask] = tokens
+        input_index = np.flatnonzero(attention_mask)
     scored = np.concatenate([sequence.scored[1:] for sequence in sequences])
     target_ids = np.concatenate([sequence.tokens[1:] for sequence in sequences])[scored].astype(np.int64)
-    logits_to_keep, hidden_index = np.unique(logits_to_keep[scored], return_inverse=True)
-    by_row = hidden_index.argsort(kind="stable")
-    targets = (
-        on_device(array, device)
-        for array in (logits_to_keep, hidden_index[by_row], target_ids[by_row], by_row.argsort())
-    )
+    logits_to_keep, hidden_index = np.unique(input_index[scored], return_inverse=True)
+    head_order = hidden_index.argsort(kind="stable")  # the fused head takes each hidden state's targets together
     return PackedBatch(
-        on_device(input_ids, device), on_device(real.astype(np.int64), device), depths, metadata, *targets
+        input_ids=on_device(input_ids, device),
+        attention_mask=on_device(attention_mask.astype(np.int64), device),
+        position_ids=position_ids,
+        metadata=metadata,
+        logits_to_keep=on_device(logits_to_keep, device),
+        hidden_index=on_device(hidden_index[head_order], device),
+        target_ids=on_device(target_ids[head_order], device),
+        sequence_order=on_device(head_order.argsort(), device),
     )
 
 
 def _metadata(tree: _native.Tree, device: torch.device) -> TreeAttentionMetadata:
     return TreeAttentionMetadata(
-        on_device(tree.paths, device),
-        on_device(tree.cu_seqlens_q.astype(np.int32), device),
-        on_device(tree.cu_seqlens_k.astype(np.int32), device),
-        np.diff(tree.cu_seqlens_q).tolist(),
-        np.diff(tree.cu_seqlens_k).tolist(),
-        len(tree.tokens),
+        paths=on_device(tree.paths, device),
+        cu_seqlens_q=on_device(tree.cu_seqlens_q.astype(np.int32), device),
+        cu_seqlens_k=on_device(tree.cu_seqlens_k.astype(np.int32), device),
+        query_lengths=np.diff(tree.cu_seqlens_q).tolist(),
+        key_lengths=np.diff(tree.cu_seqlens_k).tolist(),
+        num_nodes=len(tree.tokens),
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from frictive.data.example import TokenSequence
 from frictive.tree.batch import collate, on_device
-from frictive.tree.patches import CHANGING_A_MODEL
+from frictive.tree.patches import PATCH_LOCK
 from frictive.tree.probe import depends_on_length, has_foreign_head, probe
 from frictive.tree.scoring import ModelScorer, head_of, is_reward_model, language_model
 from frictive_kernels.logprobs import UNSCORED
@@ -39,18 +39,20 @@ def tree_logprobs(
     if is_reward_model(language_model(model)):
         raise TypeError("expected a causal language model, not a sequence classifier")
     tokens, real, scored = _checked(language_model(model), input_ids, labels, attention_mask)
-    with CHANGING_A_MODEL:
+    with PATCH_LOCK:
         scorer = _scorer(model, int(real.sum(1).max()), input_ids.device)
     if scorer.layout != "alone":  # what follows a row's last scored token changes nothing
         real = real & (scored[:, ::-1].cumsum(1)[:, ::-1] > 0)
     sequences = [_sequence(row[kept], mask[kept]) for row, mask, kept in zip(tokens, scored, real, strict=True)]
     scorer = replace(scorer, temperature=temperature, entropy=entropy)
     packed_batches = collate(sequences, scorer.layout, input_ids.device)
-    with CHANGING_A_MODEL:
+    with PATCH_LOCK:
         results = scorer(model, packed_batches)
-    places = on_device(np.flatnonzero(scored), input_ids.device)
-    spread = [values.new_zeros(scored.size).index_copy(0, places, values).view(scored.shape) for values in results]
-    return tuple(spread) if entropy else spread[0]
+    scored_index = on_device(np.flatnonzero(scored), input_ids.device)
+    padded = [
+        values.new_zeros(scored.size).index_copy(0, scored_index, values).view(scored.shape) for values in results
+    ]
+    return tuple(padded) if entropy else padded[0]
 
 
 def _checked(
@@ -61,15 +63,16 @@ def _checked(
     shapes = [list(tensor.shape) for tensor in (input_ids, labels, attention_mask)]
     if input_ids.dim() != 2 or not input_ids.numel() or shapes.count(shapes[0]) != 3:
         raise ValueError(f"input_ids, labels and attention_mask must all be [B, T], not {shapes}")
-    tokens, wanted, mask = (tensor.long().cpu().numpy() for tensor in (input_ids, labels, attention_mask))
+    tokens, label_ids, mask = (tensor.long().cpu().numpy() for tensor in (input_ids, labels, attention_mask))
     if not np.isin(mask, (0, 1)).all():
         raise ValueError("attention_mask must hold only 0 and 1: a row is one sequence")
     real = mask == 1
-    scored = real & (wanted != UNSCORED) & (real.cumsum(1) > 1)
-    if (wanted != tokens)[scored].any():
-        raise ValueError(f"each label must be {UNSCORED} or the input id at the same place; do not shift them")
+    scored = real & (label_ids != UNSCORED) & (real.cumsum(1) > 1)
+    if (label_ids != tokens)[scored].any():
+        raise ValueError(f"each label must be {UNSCORED} or the input id at the same position; do not shift them")
     vocab_size = model.config.get_text_config().vocab_size
-    if len(wrong := tokens[real & ((tokens < 0) | (tokens >= vocab_size))]):
+    wrong = tokens[real & ((tokens < 0) | (tokens >= vocab_size))]
+    if len(wrong):
         raise IndexError(f"input_ids must be from 0 to {vocab_size - 1}, but one is {wrong[0]}")
     return tokens.astype(np.int32), real, scored
 

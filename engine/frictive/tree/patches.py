@@ -1,117 +1,87 @@
-"""Puts tree attention into an unchanged `transformers` model, for the length of a call."""
+"""Every change that scoring makes to another library's objects, and every private name of theirs that it uses.
+
+Each change lasts for a `with` block. If a library renames one of these names, its use here raises an error.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from frictive.tree.attention import Attention
+from frictive.tree.interface import IMPLEMENTATION_NAME
 
-NAME = "frictive_tree"
-# Where `transformers` and torch's checkpoint wrapper keep the function that checkpoints a layer.
-CHECKPOINTERS = ("_gradient_checkpointing_func", "checkpoint_fn")
-# What models pass along to attention without its changing the result. The mask alone decides the window.
-IGNORED = {
-    "position_ids",
-    "cache_position",
-    "use_cache",
-    "sliding_window",
-    "is_causal",
-    "return_dict",
-    "logits_to_keep",
-}
-# Scoring changes a model for the length of a call, and models may share a config, so threads take turns.
-CHANGING_A_MODEL = threading.RLock()
-
-
-class CannotShare(Exception):
-    """The model asks for something that the tree cannot give."""
-
-
-class _MaskWasRead(CannotShare, AttributeError):
-    """It is an AttributeError too, so that `hasattr` works on the stand-in."""
-
-
-@dataclass(frozen=True)
-class Causal:
-    """Stands in for a mask. The model routes it to each layer, which is how a layer's window reaches us.
-
-    A model that uses it as a tensor cannot share.
-    """
-
-    window: int | None
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _MaskWasRead(f"it reads `{name}` of its attention mask")
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise CannotShare("it computes with its attention mask")
-
-    def __getitem__(self, index: Any) -> "Causal":
-        """Gemma 4 slices its masks even when it keeps all of them."""
-        parts = index if isinstance(index, tuple) else (index,)
-        keeps_all = all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts)
-        return self if keeps_all else self._refuse()
-
-    __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
-
-
-def _mask(*, mask_function: Callable, local_size: int | None = None, **_: Any) -> Causal:
-    # Chunked and bidirectional masks come through here too, so see what this one allows.
-    keys, zero = torch.arange((local_size or 0) + 4), torch.zeros(1, dtype=torch.long)
-    query = keys[-2:-1]
-    allowed = mask_function(zero, zero, query, keys)
-    if not torch.equal(allowed, (keys <= query) & (query - keys < (local_size or len(keys)))):
-        raise CannotShare("its attention mask is not causal with a plain window")
-    return Causal(local_size)
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    *,
-    attend: Callable[..., Tensor] | None = None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    dropout: float = 0.0,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if attend is None or not isinstance(attention_mask, Causal):
-        raise CannotShare("it builds its own attention mask")
-    for name, option in options.items():
-        if option is not None and name not in IGNORED and not name.startswith("output_"):
-            raise CannotShare(f"its attention takes `{name}`")
-    attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(query, key, value, attention=attention)[None], None
-
-
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)
+# Models may share a config, so threads take turns to patch any of them.
+PATCH_LOCK = threading.RLock()
 
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an instance attribute, then leaves the instance as it was."""
-    attributes, absent = vars(owner), object()
-    before, attributes[name] = attributes.get(name, absent), value
+    """Overrides an attribute that the instance or its class has, then leaves the instance as it was.
+
+    None hides an attribute, which needs no attribute to be there.
+    """
+    if value is not None:
+        _require(owner, name)
+    attributes = vars(owner)
+    was_on_instance = name in attributes
+    original = attributes.get(name)
+    attributes[name] = value
     try:
         yield
     finally:
-        if before is absent:
-            del attributes[name]
+        if was_on_instance:
+            attributes[name] = original
         else:
-            attributes[name] = before
+            del attributes[name]
+
+
+def replaced_forward(module: nn.Module, forward: Callable) -> AbstractContextManager[None]:
+    """The module's hooks still run around the new forward."""
+    return replaced(module, "forward", forward)
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Unlike `model.eval()` and then `model.train()`, this gives each module its own mode back."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(replaced(module, "training", False))
+        yield
+
+
+@contextmanager
+def head_as_logits(
+    inner: nn.Module, head: nn.Module, head_forward: Callable[[Tensor], Any], input_shape: tuple[int, ...]
+) -> Iterator[None]:
+    """Within this, `head_forward` runs as the head's forward, and the model returns its result as `logits`.
+
+    The result is a tuple of tensors. The model would scale or cap it, so it is given dummy logits to work on.
+    Every module is still entered and left as usual, so ZeRO-3 and FSDP gather the head's weight, and the hooks
+    that they hang on outputs lie on the gradient's path.
+    """
+    model_forward = inner.forward
+    head_outputs = []
+
+    def swap_for_dummy_logits(module: nn.Module, args: tuple, output: tuple[Tensor, ...]) -> Tensor:
+        head_outputs.append(output)
+        return output[0].new_zeros(*input_shape, 1)
+
+    def forward_with_head_output(*args: Any, **kwargs: Any) -> Any:
+        output = model_forward(*args, **kwargs)
+        output.logits = head_outputs.pop()
+        return output
+
+    with (
+        replaced_forward(head, head_forward),
+        head.register_forward_hook(swap_for_dummy_logits),
+        replaced_forward(inner, forward_with_head_output),
+    ):
+        yield
 
 
 @contextmanager
@@ -121,25 +91,59 @@ def tree_attention(model: Any) -> Iterator[None]:
     A layer checkpointed within it is on the tree again when the backward pass recomputes it, however much later.
     """
 
+    # The public `set_attn_implementation` walks every module and validates the implementation anew. It would run twice
+    # for each micro-batch and for each recomputed layer, and would also switch a multimodal model's other towers.
     @contextmanager
     def selected() -> Iterator[None]:
-        with CHANGING_A_MODEL, replaced(model.config.get_text_config(), "_attn_implementation_internal", NAME):
+        with PATCH_LOCK, replaced(model.config.get_text_config(), "_attn_implementation_internal", IMPLEMENTATION_NAME):
             yield
 
-    def checkpoint_on_tree(checkpointer: Callable, layer: Callable, *args: Any, **kwargs: Any) -> Any:
-        return checkpointer(selected()(layer), *args, **kwargs)
+    def checkpoint_on_tree(checkpoint: Callable, layer: Callable, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(selected()(layer), *args, **kwargs)
 
     with selected(), ExitStack() as stack:
-        for module in _blocks(model):
-            for name in CHECKPOINTERS:
-                if name in vars(module):
-                    stack.enter_context(replaced(module, name, partial(checkpoint_on_tree, vars(module)[name])))
+        for module in _modules_outside_lora(model):
+            if name := _checkpoint_attribute(module):
+                stack.enter_context(replaced(module, name, partial(checkpoint_on_tree, getattr(module, name))))
         yield
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Its modules, without what is inside LoRA's layers: those are most of them, and this runs for each micro-batch."""
+def is_checkpointed(layer: nn.Module) -> bool:
+    """Whether the backward pass may recompute the layer, or a part of it."""
+    return any(_checkpoint_attribute(module) for module in layer.modules())
+
+
+def uses_attention_interface(model: Any) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def forward_hooks(module: nn.Module) -> list[Callable]:
+    return list(module._forward_hooks.values())
+
+
+def _checkpoint_attribute(module: nn.Module) -> str | None:
+    """The attribute that holds the module's checkpointing function, if it has one."""
+    in_torch = "checkpoint_fn"
+    in_transformers = "_gradient_checkpointing_func"
+    if isinstance(module, CheckpointWrapper):
+        _require(module, in_torch)
+    if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
+        _require(module, in_transformers)
+    return next((name for name in (in_transformers, in_torch) if name in vars(module)), None)
+
+
+def _modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
+    """Most modules are inside LoRA's layers, and this runs for each micro-batch, so it leaves those out."""
     yield module
     if "base_layer" not in module._modules:
         for child in module.children():
-            yield from _blocks(child)
+            yield from _modules_outside_lora(child)
+
+
+def _require(owner: object, name: str) -> None:
+    if not hasattr(owner, name):
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        raise RuntimeError(
+            f"Frictive relies on `{owner_name}.{name}`, which the installed version of its library does not have. "
+            "Install the version in Frictive's constraints.txt."
+        )

@@ -5,7 +5,6 @@ The config rules out what a short input cannot show. Then a probe compares each 
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.tree.batch import Layout, collate
-from frictive.tree.patches import CannotShare, replaced
+from frictive.tree.interface import CannotShare
+from frictive.tree.patches import eval_mode, forward_hooks, replaced_forward, uses_attention_interface
 from frictive.tree.scoring import Head, ModelScorer, head_of, is_reward_model, language_model
 
 # The mean difference in log-probability that rounding can explain.
@@ -27,9 +27,7 @@ LEAVE_LOGITS_ALONE = ("deepspeed.", "torch.distributed.", "accelerate.", "fricti
 
 def probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     """The scorer for sequences of up to `longest` tokens. `model` may be wrapped."""
-    with torch.no_grad(), ExitStack() as stack:
-        for module in model.modules():  # no dropout
-            stack.enter_context(replaced(module, "training", False))
+    with torch.no_grad(), eval_mode(model):
         return _probe(model, longest, device)
 
 
@@ -47,7 +45,8 @@ def objection_to_change(model: nn.Module, scorer: ModelScorer, device: torch.dev
 
 def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     inner = language_model(model)
-    config, head = inner.config.get_text_config(), _read_head(model, device)
+    config = inner.config.get_text_config()
+    head = _read_head(model, device)
     sequences = _forking_sequences(config, is_reward_model(inner))
     plain, tolerance = _with_tolerance(
         inner, lambda: torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
@@ -65,7 +64,7 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
 
     if why := depends_on_length(config, longest):
         return ModelScorer("alone", head, why)
-    why = _mixes_outside_attention(inner) or objection("tree") or _counts_otherwise(model, sequences[0].tokens, device)
+    why = _mixes_outside_attention(inner) or objection("tree") or _positions_differ(model, sequences[0].tokens, device)
     if not why:
         return ModelScorer("tree", head)
     if not objection("padded"):
@@ -87,12 +86,15 @@ def _moved(logprobs: Tensor, expected: Tensor, tolerance: float) -> str:
     return "" if error <= tolerance else f"a probe's log-probabilities moved by {error:.2g}"
 
 
-def _counts_otherwise(model: nn.Module, ids: np.ndarray, device: torch.device) -> str:
-    """Exact, so that 16-bit rounding cannot hide it."""
-    tokens, depths = torch.from_numpy(ids).long().to(device)[None], torch.arange(len(ids), device=device)[None]
+def _positions_differ(model: nn.Module, ids: np.ndarray, device: torch.device) -> str:
+    """Whether the model's own position ids are not the tree's. Exact, so that 16-bit rounding cannot hide it."""
+    tokens = torch.from_numpy(ids).long().to(device)[None]
+    depths = torch.arange(len(ids), device=device)[None]
     call = partial(model, input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-    own, again, ours = call().logits, call().logits, call(position_ids=depths).logits
-    return "" if (ours - own).abs().max() <= 4 * (again - own).abs().max() else "its positions do not count from 0"
+    default = call().logits
+    noise = (call().logits - default).abs().max()
+    difference = (call(position_ids=depths).logits - default).abs().max()
+    return "" if difference <= 4 * noise else "its positions do not count from 0"
 
 
 def _tolerance(hidden: Tensor) -> float:
@@ -119,10 +121,10 @@ def _mixes_outside_attention(model: Any) -> str:
         return f"it has {' and '.join(sorted(others))} layers"
     if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
         return "it has convolutions along the sequence"
-    if not model._can_set_attn_implementation():
+    if not uses_attention_interface(model):
         return "its attention does not go through transformers' AttentionInterface"
     if getattr(config, "attn_temperature_tuning", False):
-        return "it scales attention by a token's place in the batch"
+        return "it scales attention by a token's position in the batch"
     return ""
 
 
@@ -149,8 +151,9 @@ def _rope_switches(config: Any, longest: int) -> bool:
 
 def _forking_sequences(config: Any, last_only: bool) -> list[TokenSequence]:
     """Unequal lengths, two roots and a fork within a fork."""
-    words = [word for word in range(min(config.vocab_size // 2, 5000)) if word != getattr(config, "pad_token_id", None)]
-    trunk, left, right, twig, other = np.random.default_rng(0).choice(words, size=(5, 6)).astype(np.int32)
+    pad_token_id = getattr(config, "pad_token_id", None)
+    token_ids = [token for token in range(min(config.vocab_size // 2, 5000)) if token != pad_token_id]
+    trunk, left, right, twig, other = np.random.default_rng(0).choice(token_ids, size=(5, 6)).astype(np.int32)
     paths = map(np.concatenate, [(trunk, left), (trunk, right, other), (trunk, right[:3], twig), (other,)])
     return [TokenSequence(path, np.arange(len(path)) >= (len(path) - 1 if last_only else 1)) for path in paths]
 
@@ -159,7 +162,7 @@ def has_foreign_head(model: nn.Module) -> bool:
     """Whether other code has a hand in the logits. No probe can say what it will do in a later call."""
     inner = language_model(model)
     head = head_of(inner)
-    functions = [hook for module in (head, inner, model) for hook in module._forward_hooks.values()]
+    functions = [hook for module in (head, inner, model) for hook in forward_hooks(module)]
     functions += filter(None, [vars(head).get("forward")])
     packages = (getattr(getattr(function, "func", function), "__module__", None) or "" for function in functions)
     own_tensors = [*inner.parameters(recurse=False), *inner.buffers(recurse=False)]  # such as a learnt scale
@@ -168,20 +171,22 @@ def has_foreign_head(model: nn.Module) -> bool:
 
 def _read_head(model: nn.Module, device: torch.device) -> Head | None:
     """Has the head emit known logits, and reads the scale and the cap from what the model makes of them."""
-    linear = head_of(inner := language_model(model))
+    inner = language_model(model)
+    linear = head_of(inner)
     if is_reward_model(inner) or not isinstance(linear, nn.Linear) or type(linear).forward is not nn.Linear.forward:
         return None
     if has_foreign_head(model):
         return None
     known = torch.linspace(-100, 100, linear.out_features, device=device)
-    known[:2] = torch.tensor([2.0**-12, 2.0**30])
+    known[:2] = torch.tensor([2.0**-12, 2.0**30])  # too small for any cap to bend, and large enough to reach it
 
     def emit(hidden: Tensor) -> Tensor:
         return known.repeat(*hidden.shape[:-1], 1)
 
-    with replaced(linear, "forward", emit):
+    with replaced_forward(linear, emit):
         seen = model(input_ids=torch.ones(1, 2, dtype=torch.long, device=device), use_cache=False).logits[0, -1].float()
-    scale, ceiling = seen[0].item() * 2.0**12, seen[1].item()
+    scale = seen[0].item() * 2.0**12
+    ceiling = seen[1].item()
     if seen.shape != known.shape or not 0 < scale < math.inf:
         return None
     softcap = ceiling if ceiling < scale * 2.0**29 else None

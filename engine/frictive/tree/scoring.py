@@ -1,7 +1,7 @@
-"""The one scoring path: passes in, the log-probability of each scored token out."""
+"""The one scoring path: packed batches in, the log-probability of each scored token out."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, PackedBatch
-from frictive.tree.patches import CHECKPOINTERS, replaced, tree_attention
+from frictive.tree.patches import head_as_logits, is_checkpointed, replaced_forward, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
 
-Columns = tuple[Tensor, ...]  # each [M]
+TokenOutputs = tuple[Tensor, ...]  # log-probabilities, then entropies and values if asked for; each [M]
 
 
 @dataclass(frozen=True)
@@ -39,72 +39,73 @@ class ModelScorer:
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
 
-    def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> Columns:
+    def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> TokenOutputs:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
         """
-        parts = ([column[one.sequence_order] for column in self._score(model, one)] for one in packed_batches)
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
+        outputs = [self._score(model, batch) for batch in packed_batches]
+        return tuple(torch.cat(per_batch) for per_batch in zip(*outputs, strict=True))
 
-    def _score(self, model: nn.Module, one: PackedBatch) -> Columns:
-        if not self.values:
-            return self._logprobs(model, one)
-        inner, values = language_model(model), []
-
-        def estimate(_: nn.Module, hidden: tuple[Tensor]) -> None:
-            values.append(
-                _take(inner.value_head(hidden[0].flatten(0, 1)[one.logits_to_keep]).flatten(), one.hidden_index)
-            )
-
-        with head_of(inner).register_forward_pre_hook(estimate):
-            return *self._logprobs(model, one), *values
-
-    def _logprobs(self, model: nn.Module, one: PackedBatch) -> Columns:
+    def _score(self, model: nn.Module, batch: PackedBatch) -> TokenOutputs:
         inner = language_model(model)
-        linear, head = head_of(inner), self.head
-        inputs: dict[str, Any] = {"input_ids": one.input_ids, "attention_mask": one.attention_mask, "use_cache": False}
-        if one.metadata is not None:
-            inputs |= {
-                "position_ids": one.depths,
-                "attend": partial(audited_attend if self.audited else attend, metadata=one.metadata),
-            }
+        values: list[Tensor] = []
 
-        def fused(hidden: Tensor) -> Columns:
-            assert head
-            logprobs, entropy = (audited_head_logprobs if self.audited else head_logprobs)(
-                hidden.flatten(0, 1).index_select(0, one.logits_to_keep),
-                linear.weight,
-                one.target_ids,
-                one.hidden_index,
-                bias=linear.bias,
-                scale=head.scale,
-                softcap=head.softcap,
-                temperature=self.temperature,
-                entropy=self.entropy,
-            )
-            return (logprobs, _take(entropy, one.hidden_index)) if self.entropy else (logprobs,)
+        def estimate_values(_: nn.Module, head_inputs: tuple[Tensor]) -> None:
+            hidden = head_inputs[0].flatten(0, 1)[batch.logits_to_keep]
+            values.append(_per_target(inner.value_head(hidden).flatten(), batch))
 
         with ExitStack() as stack:
-            if one.metadata is not None:
-                stack.enter_context(tree_attention(inner))
-                if mlp := _last_mlp(inner):
-                    stack.enter_context(replaced(mlp, "forward", partial(_on_places, mlp.forward, one.logits_to_keep)))
-            if is_reward_model(inner):
-                reward = linear.forward
-                return _through_head(
-                    model, inputs, lambda x: (_take(reward(x).flatten()[one.logits_to_keep], one.hidden_index),)
-                )
-            if head:
-                return _through_head(model, inputs, fused)
-            logits = model(**inputs).logits.flatten(0, 1)[one.logits_to_keep].float() / self.temperature
-        logprobs = logits.log_softmax(-1)[one.hidden_index, one.target_ids]
-        return (
-            (logprobs, _take(torch.special.entr(logits.softmax(-1)).sum(-1), one.hidden_index))
-            if self.entropy
-            else (logprobs,)
+            if self.values:
+                stack.enter_context(head_of(inner).register_forward_pre_hook(estimate_values))
+            if batch.metadata is not None:
+                stack.enter_context(_on_tree(inner, batch))
+            outputs = self._logprobs(model, inner, batch)
+        return tuple(output[batch.sequence_order] for output in (*outputs, *values))
+
+    def _logprobs(self, model: nn.Module, inner: Any, batch: PackedBatch) -> TokenOutputs:
+        """Calls the model with one of three heads: a reward model's, the fused one, or its own."""
+        linear = head_of(inner)
+        inputs = self._model_inputs(batch)
+        if is_reward_model(inner):
+            head_forward = partial(_rewards, linear.forward, batch)
+        elif self.head:
+            head_forward = partial(self._fused_logprobs, linear, self.head, batch)
+        else:
+            return self._logprobs_from_logits(model(**inputs).logits, batch)
+        with head_as_logits(inner, linear, head_forward, batch.input_ids.shape):
+            return model(**inputs).logits
+
+    def _model_inputs(self, batch: PackedBatch) -> dict[str, Any]:
+        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "use_cache": False}
+        if batch.metadata is not None:
+            inputs["position_ids"] = batch.position_ids
+            inputs["attend"] = partial(audited_attend if self.audited else attend, metadata=batch.metadata)
+        return inputs
+
+    def _fused_logprobs(self, linear: nn.Linear, head: Head, batch: PackedBatch, hidden: Tensor) -> TokenOutputs:
+        fused_head = audited_head_logprobs if self.audited else head_logprobs
+        logprobs, entropy = fused_head(
+            hidden.flatten(0, 1).index_select(0, batch.logits_to_keep),
+            linear.weight,
+            batch.target_ids,
+            batch.hidden_index,
+            bias=linear.bias,
+            scale=head.scale,
+            softcap=head.softcap,
+            temperature=self.temperature,
+            entropy=self.entropy,
         )
+        return (logprobs, _per_target(entropy, batch)) if self.entropy else (logprobs,)
+
+    def _logprobs_from_logits(self, logits: Tensor, batch: PackedBatch) -> TokenOutputs:
+        logits = logits.flatten(0, 1)[batch.logits_to_keep].float() / self.temperature
+        logprobs = logits.log_softmax(-1)[batch.hidden_index, batch.target_ids]
+        if not self.entropy:
+            return (logprobs,)
+        entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
+        return logprobs, _per_target(entropy, batch)
 
 
 def language_model(model: nn.Module) -> Any:
@@ -128,46 +129,34 @@ def head_of(inner: Any) -> Any:
     return inner.score if is_reward_model(inner) else inner.get_output_embeddings()
 
 
+@contextmanager
+def _on_tree(inner: Any, batch: PackedBatch) -> Iterator[None]:
+    """Tree attention, with the last layer's MLP run only on the nodes whose hidden states the head reads."""
+    with tree_attention(inner), ExitStack() as stack:
+        if mlp := _last_mlp(inner):
+            stack.enter_context(replaced_forward(mlp, partial(_forward_only_at, batch.logits_to_keep, mlp.forward)))
+        yield
+
+
 def _last_mlp(inner: Any) -> Any:
-    """Nothing reads what it gives for an unscored token. Not in a layer that is to be recomputed without us."""
+    """The last layer's dense MLP. None under checkpointing, since the layer would be recomputed without the patch."""
     layers = getattr(inner.get_decoder(), "layers", None)
-    if not layers or any(name in vars(module) for module in layers[-1].modules() for name in CHECKPOINTERS):
+    if not layers or is_checkpointed(layers[-1]):
         return None
-    return mlp if hasattr(mlp := getattr(layers[-1], "mlp", None), "down_proj") else None
+    mlp = getattr(layers[-1], "mlp", None)
+    return mlp if hasattr(mlp, "down_proj") else None
 
 
-def _on_places(forward: Callable[[Tensor], Tensor], logits_to_keep: Tensor, hidden: Tensor) -> Tensor:
-    """[1, nodes, H] -> [1, nodes, H], with zeros elsewhere."""
-    outputs = forward(hidden.index_select(1, logits_to_keep))
-    return outputs.new_zeros(hidden.shape).index_copy(1, logits_to_keep, outputs)
+def _forward_only_at(nodes: Tensor, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """[1, nodes, H] -> [1, nodes, H], with zeros at the other nodes."""
+    outputs = forward(hidden.index_select(1, nodes))
+    return outputs.new_zeros(hidden.shape).index_copy(1, nodes, outputs)
 
 
-def _take(values: Tensor, hidden_index: Tensor) -> Tensor:
-    return gather_rows(values.float()[:, None], hidden_index)[:, 0]
+def _rewards(score: Callable[[Tensor], Tensor], batch: PackedBatch, hidden: Tensor) -> TokenOutputs:
+    return (_per_target(score(hidden).flatten()[batch.logits_to_keep], batch),)
 
 
-def _through_head(model: nn.Module, inputs: dict[str, Any], forward: Callable[[Tensor], Columns]) -> Columns:
-    """Calls the model with `forward` as its head's forward, and returns that result untouched by what follows.
-
-    Every module is still entered and left as usual, so ZeRO-3 and FSDP gather the head's weight, and the hooks
-    that they hang on outputs lie on the gradient's path.
-    """
-    inner, results = language_model(model), []
-    head = head_of(inner)
-
-    def set_aside(module: nn.Module, args: tuple, output: Columns) -> Tensor:
-        results.append(output)
-        return output[0].new_zeros(*inputs["input_ids"].shape, 1)
-
-    def hand_back(*args: Any, **kwargs: Any) -> Any:
-        output = whole(*args, **kwargs)
-        output.logits = results.pop()
-        return output
-
-    whole = inner.forward
-    with (
-        replaced(head, "forward", forward),
-        head.register_forward_hook(set_aside),
-        replaced(inner, "forward", hand_back),
-    ):
-        return model(**inputs).logits
+def _per_target(values: Tensor, batch: PackedBatch) -> Tensor:
+    """From a value for each kept hidden state to one for each target that it predicts. [R] -> fp32 [M]"""
+    return gather_rows(values.float()[:, None], batch.hidden_index)[:, 0]

@@ -1,0 +1,94 @@
+"""Tree attention as a `transformers` attention implementation: its attention function and its mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from frictive.tree.attention import Attention
+
+IMPLEMENTATION_NAME = "frictive_tree"
+# What models pass along to attention without its changing the result. The mask alone decides the window.
+IGNORED_OPTIONS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "sliding_window",
+    "is_causal",
+    "return_dict",
+    "logits_to_keep",
+}
+
+
+class CannotShare(Exception):
+    """The model asks for something that the tree cannot give."""
+
+
+class _MaskWasRead(CannotShare, AttributeError):
+    """It is an AttributeError too, so that `hasattr` works on a `CausalMask`."""
+
+
+@dataclass(frozen=True)
+class CausalMask:
+    """A placeholder for the mask. The model routes it to each layer, which is how a layer's window reaches us.
+
+    A model that uses it as a tensor cannot share.
+    """
+
+    window: int | None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskWasRead(f"it reads `{name}` of its attention mask")
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise CannotShare("it computes with its attention mask")
+
+    def __getitem__(self, index: Any) -> "CausalMask":
+        """Gemma 4 slices its masks even when it keeps all of them."""
+        parts = index if isinstance(index, tuple) else (index,)
+        keeps_all = all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts)
+        return self if keeps_all else self._refuse()
+
+    __invert__ = __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
+
+
+def _mask(*, mask_function: Callable, local_size: int | None = None, **_: Any) -> CausalMask:
+    # Chunked and bidirectional masks come through here too, so see what this one allows.
+    keys = torch.arange((local_size or 0) + 4)
+    zero = torch.zeros(1, dtype=torch.long)  # the index of the batch and of the head
+    query = keys[-2:-1]
+    allowed = mask_function(zero, zero, query, keys)
+    if not torch.equal(allowed, (keys <= query) & (query - keys < (local_size or len(keys)))):
+        raise CannotShare("its attention mask is not causal with a plain window")
+    return CausalMask(local_size)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    attend: Callable[..., Tensor] | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attend is None or not isinstance(attention_mask, CausalMask):
+        raise CannotShare("it builds its own attention mask")
+    for name, option in options.items():
+        if option is not None and name not in IGNORED_OPTIONS and not name.startswith("output_"):
+            raise CannotShare(f"its attention takes `{name}`")
+    attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return attend(query, key, value, attention=attention)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION_NAME, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION_NAME, _mask)
