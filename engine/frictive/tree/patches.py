@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,9 +24,10 @@ PATCH_LOCK = threading.RLock()
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Overrides an attribute that the instance or its class has, then leaves the instance as it was.
 
-    None hides an attribute, which needs no attribute to be there.
+    A missing attribute raises an error, with two exceptions. None hides an attribute, so none need be there. A Python
+    module may define a name only if an optional package is installed, so the caller checks a module's names.
     """
-    if value is not None:
+    if value is not None and not isinstance(owner, ModuleType):
         _require(owner, name)
     attributes = vars(owner)
     was_on_instance = name in attributes
@@ -142,8 +144,7 @@ def _modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
 
 def _require(owner: object, name: str) -> None:
     if not hasattr(owner, name):
-        owner_name = getattr(owner, "__name__", type(owner).__name__)
         raise RuntimeError(
-            f"Frictive relies on `{owner_name}.{name}`, which the installed version of its library does not have. "
+            f"Frictive relies on `{type(owner).__name__}.{name}`, which is gone from the installed library. "
             "Install the version in Frictive's constraints.txt."
         )
