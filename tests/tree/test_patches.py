@@ -5,6 +5,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tiny
+from frictive.errors import UserError
 from frictive.tree.patches import eval_mode, is_checkpointed, replaced, tree_attention
 
 
@@ -20,7 +21,7 @@ def test_an_attribute_is_restored_even_after_an_error(name):
 
 def test_a_renamed_attribute_is_not_set_in_silence():
     linear = torch.nn.Linear(2, 3)
-    with pytest.raises(RuntimeError, match=r"Linear\._renamed"), replaced(linear, "_renamed", True):
+    with pytest.raises(UserError, match=r"Linear\._renamed"), replaced(linear, "_renamed", True):
         pass
     assert not hasattr(linear, "_renamed")
 
@@ -28,7 +29,7 @@ def test_a_renamed_attribute_is_not_set_in_silence():
 def test_a_config_that_keeps_its_attention_elsewhere_is_refused():
     model = tiny.model()
     del model.config._attn_implementation_internal
-    with pytest.raises(RuntimeError, match="_attn_implementation_internal"), tree_attention(model):
+    with pytest.raises(UserError, match="_attn_implementation_internal"), tree_attention(model):
         pass
 
 
@@ -45,7 +46,7 @@ def test_a_checkpointed_layer_that_keeps_its_function_elsewhere_is_refused(name)
     assert is_checkpointed(layers[-1])
 
     delattr(layers[-1], name)
-    with pytest.raises(RuntimeError, match=name), tree_attention(model):
+    with pytest.raises(UserError, match=name), tree_attention(model):
         pass
     assert model.config._attn_implementation == implementation
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from frictive.errors import UserError
 from frictive.tree.interface import IMPLEMENTATION_NAME
 
 # Models may share a config, so threads take turns to patch any of them.
@@ -144,7 +145,7 @@ def _modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
 
 def _require(owner: object, name: str) -> None:
     if not hasattr(owner, name):
-        raise RuntimeError(
+        raise UserError(
             f"Frictive relies on `{type(owner).__name__}.{name}`, which is gone from the installed library. "
-            "Install the version in Frictive's constraints.txt."
+            "Install a version that Frictive's requirements allow."
         )
