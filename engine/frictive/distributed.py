@@ -15,9 +15,9 @@ from torch import Tensor, distributed
 from frictive.errors import UserError
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=1)  # for tensors
+TIMEOUT = timedelta(hours=1)  # for tensors
 # Python objects go through a group of their own, on the CPU. Ranks wait there for slow work, such as a user's reward.
-PATIENCE_FOR_OBJECTS = timedelta(days=7)
+TIMEOUT_FOR_OBJECTS = timedelta(days=7)
 
 
 def start() -> None:
@@ -36,7 +36,7 @@ def start() -> None:
     if os.environ["WORLD_SIZE"] == "1":  # needs no port, so runs side by side cannot clash
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
     else:
-        distributed.init_process_group(backend, timeout=PATIENCE)
+        distributed.init_process_group(backend, timeout=TIMEOUT)
         _for_objects()
 
 
@@ -47,7 +47,7 @@ def _threads_per_rank() -> int:
 
 @cache
 def _for_objects() -> Any:
-    return distributed.new_group(backend="gloo", timeout=PATIENCE_FOR_OBJECTS)
+    return distributed.new_group(backend="gloo", timeout=TIMEOUT_FOR_OBJECTS)
 
 
 def rank() -> int:

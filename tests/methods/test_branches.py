@@ -83,6 +83,6 @@ def test_the_ranks_shares_add_up_and_call_the_model_equally_often(monkeypatch, l
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
         for batch in policy.split(examples):
             calls.append([])
-            total += SFT().objective(policy.score(batch)).losses.sum() * batch.counts
+            total += SFT().objective(policy.score(batch)).losses.sum() * (not batch.is_dummy)
     assert (total / len(examples)).item() == pytest.approx(expected.item(), rel=1e-5)
     assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]

@@ -153,7 +153,7 @@ def test_under_lora_the_reference_is_the_starting_adapter_without_a_second_model
     merged = AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()
     flags |= {"model": adapter, "lora_r": 2, "beta": 0.5}
     second = launch.train("grpo", "second", **flags, reference=tiny.save("merged", merged))
-    monkeypatch.delattr("frictive.trainer.startup.frozen")
+    monkeypatch.delattr("frictive.trainer.feeds.online_setup.load_frozen")
     kl = launch.curve(launch.train("grpo", **flags), "kl")
     assert kl[0] == 0 < kl[-1]
     assert kl == pytest.approx(launch.curve(second, "kl"), abs=1e-5)
@@ -178,7 +178,7 @@ def test_nearly_equal_rewards_give_small_advantages_and_equal_ones_none():
     rewards = torch.tensor(
         [[0.1] * 3, [0.1, 0.1, 0.1 + 1e-9], [nan, 0, 1], [nan, nan, 1], [nan] * 3], dtype=torch.float64
     )
-    advantages, learns = GRPO().credit(rewards.numpy())
+    advantages, learns = GRPO().advantages(rewards.numpy())
     assert abs(advantages[1]).max() < 1e-4
     assert advantages[2] == pytest.approx([0, -(0.5**0.5), 0.5**0.5], abs=1e-3)
     assert not learns[[0, 3, 4]].any()

@@ -93,7 +93,7 @@ def test_the_server_samples_from_the_weights_of_each_step(server, monkeypatch, l
 
 @pytest.mark.parametrize(("offset", "factor"), [(0.5, 0.60653), (-2.0, 3.0)])
 def test_the_servers_own_log_probabilities_are_corrected_for_up_to_a_cap(server, monkeypatch, offset, factor):
-    monkeypatch.setattr("frictive.trainer.run.WIDEST_SAMPLER_GAP", 9)
+    monkeypatch.setattr("frictive.trainer.feeds.generation.WIDEST_SAMPLER_GAP", 9)
     [exact] = launch.curve(train(server, "exact", max_steps=1), "grad_norm")
     server.offset = offset
     assert launch.curve(train(server, max_steps=1), "grad_norm") == [pytest.approx(factor * exact, rel=1e-3)]

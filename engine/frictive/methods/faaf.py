@@ -49,14 +49,18 @@ class FAAF(Method):
         replies: dict[str, list[Message]] = {}
         states: dict[str, str] = {}
         if self.terms != "unconditioned":
-            replies |= {f"{side}_conditioned": [one.conditioned_turn] for side, one in sides.items()}
-            states |= {f"{side}_conditioned": one.state for side, one in sides.items()}
+            replies |= {f"{side}_conditioned": [reply.conditioned_turn] for side, reply in sides.items()}
+            states |= {f"{side}_conditioned": reply.state for side, reply in sides.items()}
         if self.terms != "conditioned":
-            replies |= {side: [one.turn] for side, one in sides.items()}
+            replies |= {side: [reply.turn] for side, reply in sides.items()}
         if [*replies.values()][::2] == [*replies.values()][1::2]:
             raise UnusableRow("the two replies are identical")
         sequences = encoder.chat(prompt, replies, preambles=states)
-        return sequences if self.score_state else {name: _without_lead(one) for name, one in sequences.items()}
+        return (
+            sequences
+            if self.score_state
+            else {name: _without_preamble(sequence) for name, sequence in sequences.items()}
+        )
 
     def objective(self, scores: Scores) -> Loss:
         conditioned = (
@@ -72,7 +76,7 @@ class FAAF(Method):
         return kernels.Loss(losses, metrics)
 
 
-def _without_lead(sequence: TokenSequence) -> TokenSequence:
+def _without_preamble(sequence: TokenSequence) -> TokenSequence:
     return replace(
         sequence, scored=sequence.scored & (sequence.scored.cumsum() > sequence.preamble_length), preamble_length=0
     )

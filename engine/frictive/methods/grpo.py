@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from frictive.tree.scores import Scores
     from frictive_kernels.objectives import Loss
 
-SPREAD_FLOOR = 1e-4
+STD_FLOOR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ class GRPO(Online):
         if self.loss == "cispo" and not (self.epsilon_high or 0) >= 1:
             raise UserError("cispo caps the ratio at --epsilon-high, which must be 1 or more, such as 5.")
 
-    def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rated = np.ma.masked_invalid(rewards)
-        advantages = (rated - rated.mean(1, keepdims=True)) * (rated.ptp(1, keepdims=True) > 0)
+    def advantages(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scored = np.ma.masked_invalid(rewards)
+        advantages = (scored - scored.mean(1, keepdims=True)) * (scored.ptp(1, keepdims=True) > 0)
         if self.scale_rewards != "none":
-            advantages /= rated.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + SPREAD_FLOOR
+            advantages /= scored.std(1 if self.scale_rewards == "group" else None, ddof=1, keepdims=True) + STD_FLOOR
         return advantages.filled(0), (advantages.filled(0) != 0) | (self.beta > 0)
 
     def objective(self, scores: Scores) -> Loss:
         return kernels.objectives.grpo(
-            self.completions(scores, scores.for_each_token(scores.numbers["credit"]), scores.token_reference),
+            self.completions(scores, scores.for_each_token(scores.numbers["advantage"]), scores.token_reference),
             beta=self.beta,
             loss=self.loss,
             clip=(self.epsilon, self.epsilon if self.epsilon_high is None else self.epsilon_high),

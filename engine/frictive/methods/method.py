@@ -15,8 +15,17 @@ from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from frictive.methods.online import WeightedReward
     from frictive.tree.scores import Scores
     from frictive_kernels.objectives import Loss
+
+
+@dataclass(frozen=True)
+class SampledPerRow:
+    completions: int = 0
+    max_tokens: int = 0  # in each
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,32 @@ class Method(ABC):
         return None
 
     def second_stage(self, start: str) -> Method | None:
-        """The method that goes on from there, if any. `start` is the model that the warm-up began with."""
+        """The method that goes on from there, if any. `start` is the model that the first stage began with."""
         return self
+
+    @property
+    def accepts_reference(self) -> bool:
+        """Whether `--reference` has any effect."""
+        return self.uses_reference
+
+    @property
+    def steps_per_batch(self) -> int:
+        """Optimiser steps on each batch of rows."""
+        return 1
+
+    @property
+    def sampled_per_row(self) -> SampledPerRow:
+        """What the policy adds to a row by sampling."""
+        return SampledPerRow()
+
+    @property
+    def given_rewards(self) -> tuple[str, ...]:
+        """The rewards as the user named them."""
+        return ()
+
+    def complete_rewards(self, given: list[WeightedReward], model: str, cache_dir: Path) -> list[WeightedReward]:
+        """All the rewards of a run that starts from `model`."""
+        return given
 
     @property
     def known_columns(self) -> frozenset[str]:

@@ -15,7 +15,8 @@ from frictive.data import forms, samples
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
-from frictive.methods.method import Method
+from frictive.errors import UserError
+from frictive.methods.method import Method, SampledPerRow
 from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt, check_bounds
 from frictive.servers.addresses import Address
 
@@ -79,6 +80,32 @@ class Online(Method):
         if self.vllm:
             Address.parse(self.vllm, VLLM_KEY_VARIABLE)
 
+    @property
+    def accepts_reference(self) -> bool:
+        return self.beta > 0
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.updates
+
+    @property
+    def sampled_per_row(self) -> SampledPerRow:
+        return SampledPerRow(self.group_size, self.max_new_tokens)
+
+    @property
+    def given_rewards(self) -> tuple[str, ...]:
+        return self.reward
+
+    def complete_rewards(self, given: list[WeightedReward], model: str, cache_dir: Path) -> list[WeightedReward]:
+        own = self.own_rewards(model, cache_dir)
+        if taken := {reward.name for reward in own} & {reward.name for reward in given}:
+            raise UserError(f"{self.name} has a reward {min(taken)!r} of its own. Give yours another name.")
+        if not given and not own:
+            raise UserError(
+                f"{self.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
+            )
+        return given + own
+
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         return {"prompt": encoder.prompt(forms.prompt(row), self.max_new_tokens)}
 
@@ -92,8 +119,8 @@ class Online(Method):
         return []
 
     @abstractmethod
-    def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What the objective gets as each completion's `credit`, and whether it has a gradient. All [prompts, G]"""
+    def advantages(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each completion's advantage, which is `numbers["advantage"]`, and whether it has a gradient. [prompts, G]"""
 
     def targets(self, scores: Scores) -> dict[str, Tensor]:
         """With values: constants for each token, from the policy that sampled. `advantages` are then whitened."""

@@ -35,16 +35,19 @@ class PPO(Online):
 
     has_values = True
 
-    def credit(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def advantages(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards themselves, with no baseline. `targets` subtracts the learnt one, token by token."""
         return np.nan_to_num(rewards), ~np.isnan(rewards)
 
     def targets(self, scores: Scores) -> dict[str, Tensor]:
         assert scores.token_values is not None
-        offsets, values, reference = scores.sequence_offsets, scores.token_values, scores.token_reference
+        offsets = scores.sequence_offsets
+        values = scores.token_values
+        reference = scores.token_reference
         rewards = (
             values.new_zeros(len(values)) if reference is None else self.beta * (reference - scores.token_logprobs)
         )
-        rewards[offsets[1:] - 1] += scores.numbers["credit"]
+        rewards[offsets[1:] - 1] += scores.numbers["advantage"]
         advantages = kernels.objectives.gae(rewards, values, offsets, gamma=self.gamma, lam=self.gae_lambda)
         return {"advantages": advantages, "returns": advantages + values, "values": values}
 

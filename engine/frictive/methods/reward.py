@@ -10,6 +10,7 @@ import numpy as np
 
 import frictive_kernels as kernels
 from frictive.data import forms
+from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
 from frictive.data.example import TokenSequence
 from frictive.data.row import Row
@@ -49,3 +50,10 @@ class Reward(Method):
         return kernels.objectives.bradley_terry(
             *rewards, margin=scores.numbers["margin"], centering=self.center_rewards
         )
+
+
+def reward_model_input(encoder: Encoder, prompt: str | Chat, reply: str) -> TokenSequence:
+    """The tokens from which a trained reward model scores a reply, encoded as `Reward` encodes its rows."""
+    if isinstance(prompt, str):
+        return encoder.rated(forms.TextReplies(prompt, {"": reply}))[""]
+    return encoder.rated(forms.ChatReplies(prompt, {"": forms.said(reply)}))[""]

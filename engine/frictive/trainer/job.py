@@ -5,7 +5,7 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -18,9 +18,10 @@ from frictive.config import Inputs, Settings
 from frictive.console import console
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
+from frictive.data.example import Example
 from frictive.data.reading.sources import read_stored_rows, restored
 from frictive.errors import UserError
-from frictive.methods import Method, Online
+from frictive.methods import Method
 from frictive.models.source import Source
 from frictive.options import InMemory, Sources, default_cache, sources_label
 from frictive.parallel import deepspeed_config
@@ -38,7 +39,18 @@ INCIDENTAL = {
 
 
 @dataclass(frozen=True)
+class TokenBounds:
+    """The most tokens that a run can meet, for the memory plan."""
+
+    per_sequence: int
+    per_example: int  # in its tree
+    per_rank: int  # in one step
+
+
+@dataclass(frozen=True)
 class Job:
+    """What `prepare` has settled: all that a run needs but the weights."""
+
     method: Method
     settings: Settings  # with defaults and the DeepSpeed file's values filled in
     ds: deepspeed_config.Config
@@ -48,7 +60,7 @@ class Job:
     encoder: Encoder
     data: Dataset
     eval_data: Dataset | None
-    steps: list[np.ndarray]
+    steps: list[np.ndarray]  # the rows of each step
     rewards: list[WeightedReward]
     file_digests: Digests  # of the user's code, and of each model's tokenizer
 
@@ -73,15 +85,21 @@ class Job:
         return [data for data in (self.data, self.eval_data) if data]
 
     @property
-    def tokens(self) -> tuple[int, int, int]:
-        """At most: in a sequence, in an example's tree, and in a rank's share of a step."""
-        new, count = (self.method.max_new_tokens, self.method.group_size) if isinstance(self.method, Online) else (0, 0)
-        longest, largest = max(data.longest for data in self.datasets), max(data.largest for data in self.datasets)
-        return (
-            longest + new,
-            largest + new,
-            (largest + count * new) * math.ceil(self.settings.batch_size / distributed.world_size()),
+    def tokens(self) -> TokenBounds:
+        sampled = self.method.sampled_per_row
+        longest_sequence = max(data.longest for data in self.datasets)
+        largest_tree = max(data.largest for data in self.datasets)
+        rows_per_rank = math.ceil(self.settings.batch_size / distributed.world_size())
+        return TokenBounds(
+            per_sequence=longest_sequence + sampled.max_tokens,
+            per_example=largest_tree + sampled.max_tokens,
+            per_rank=(largest_tree + sampled.completions * sampled.max_tokens) * rows_per_rank,
         )
+
+    def used_examples(self) -> Iterator[Example]:
+        """Each that a step trains on, once, and then the held-out ones."""
+        yield from (self.data[row] for row in np.unique(np.concatenate(self.steps)))
+        yield from self.eval_data or ()
 
 
 def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
@@ -92,7 +110,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     source = Source.find(settings.model)
     encoder = source.encoder(settings.max_length)
     reference = _reference(method, settings, encoder)
-    rewards = parse_rewards(method.reward) if isinstance(method, Online) else []
+    rewards = parse_rewards(method.given_rewards)
     for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
         Source.find(name).require_reward_model()
     default_rate = method.learning_rates[settings.lora_r > 0]
@@ -109,26 +127,19 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     data, eval_data, steps = _read(method, settings, encoder)
     check_columns(rewards, data.columns)
     distributed.start()
-    if isinstance(method, Online):
-        own = method.own_rewards(settings.model, Path(str(settings.cache_dir)))
-        if taken := {reward.name for reward in own} & {reward.name for reward in rewards}:
-            raise UserError(f"{method.name} has a reward {min(taken)!r} of its own. Give yours another name.")
-        if not (rewards := rewards + own):
-            raise UserError(
-                f"{method.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
-            )
+    rewards = method.complete_rewards(rewards, settings.model, Path(str(settings.cache_dir)))
     fingerprints = dict.fromkeys(("model", "reference"), distributed.on_rank_zero(source.fingerprint))
     if reference:
         fingerprints["reference"] = distributed.on_rank_zero(reference.fingerprint)
     for reward in rewards:
         files[reward_part(reward.name)] = dict(reward.digests)
-        if any(isinstance(given, InMemory) and given.value is reward.source for given in getattr(method, "reward", ())):
+        if any(isinstance(given, InMemory) and given.value is reward.source for given in method.given_rewards):
             # A function may read values that rightly differ between ranks, such as a device.
             files[reward_part(reward.name)] = distributed.all_gather(dict(reward.digests))[0]
         if isinstance(reward.source, str):
-            rater = Source.find(reward.source)
-            fingerprints[f"reward_{reward.name}"] = distributed.on_rank_zero(rater.fingerprint)
-            files[reward_part(reward.name)] = tokenizer_digests(rater)
+            reward_model = Source.find(reward.source)
+            fingerprints[f"reward_{reward.name}"] = distributed.on_rank_zero(reward_model.fingerprint)
+            files[reward_part(reward.name)] = tokenizer_digests(reward_model)
         elif reward.identity:
             fingerprints[f"reward_{reward.name}"] = reward.identity
     job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files)
@@ -146,8 +157,8 @@ def on_date(job: Job, today: date) -> Job:
     return replace(job, data=data, eval_data=eval_data, steps=steps)
 
 
-def check_ranks_agree(mine: dict[str, Any]) -> None:
-    first, *others = distributed.all_gather(mine)
+def check_ranks_agree(local: dict[str, Any]) -> None:
+    first, *others = distributed.all_gather(local)
     if differing := {key for other in others for key in first | other if other.get(key) != first.get(key)}:
         raise UserError(
             f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
@@ -178,14 +189,14 @@ def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset
 
     data = dataset(settings.data or (), "train")
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
-    steps = order.steps(np.array(data.prompts), settings, method.updates if isinstance(method, Online) else 1)
+    steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
     return data, eval_data, steps
 
 
 def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:
     if not settings.reference:
         return None
-    if not (method.beta if isinstance(method, Online) else method.uses_reference):
+    if not method.accepts_reference:
         raise UserError(f"{method.name} uses no reference here, so --reference would do nothing.")
     source = Source.find(settings.reference)
     if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():

@@ -2,22 +2,23 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from frictive import distributed
 from frictive.data.dataset import Dataset
-from frictive.data.example import Example, TokenSequence
+from frictive.data.example import Example
 from frictive.errors import UserError
 from frictive.methods import Method
 from frictive.parallel.engine import Engine
 from frictive.trainer.meter import Meter
-from frictive.trainer.policy import MicroBatch, Policy
+from frictive.trainer.policy import DUMMY, MicroBatch, Policy
 from frictive.tree.scores import sequences_of
+from frictive_kernels.objectives import Loss
 
 Metrics = dict[str, float]
 
@@ -25,17 +26,40 @@ Metrics = dict[str, float]
 @dataclass(frozen=True)
 class Step:
     batches: list[MicroBatch]  # this rank's
-    rows: int  # what the loss is a mean over, on all ranks, with any that were left out for having no gradient
+    num_examples: int  # what the loss is a mean over, on all ranks, with any that were left out for having no gradient
     metrics: Metrics = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
     resumable: bool = True  # no later step uses these batches
 
+    @property
+    def examples(self) -> list[Example]:
+        """This rank's."""
+        return [example for batch in self.batches for example in batch.examples]
+
 
 class Feed(Protocol):
+    """Where steps come from: fixed rows (`feeds/offline.py`), or the policy's own completions (`feeds/online.py`)."""
+
+    @property
+    def policy(self) -> Policy:
+        """What scores its micro-batches."""
+
     def steps(self, done: int) -> Iterator[Step]:
         """Those after the first `done`."""
 
     def evaluate(self, data: Dataset, loop: "Loop") -> Metrics: ...
+
+    def resume(self) -> None:
+        """Called before the first step, once the run's folder holds the logs of only the steps that are done."""
+
+    def check_metrics(self, metrics: Metrics) -> None:
+        """Raises if a step must not be logged or saved."""
+
+    def after_step(self, step: Step, metrics: Metrics) -> None:
+        """Called with the step's line of metrics, once that is logged."""
+
+    def finish(self) -> None:
+        """Called once the final model is saved."""
 
 
 @dataclass(frozen=True)
@@ -50,73 +74,93 @@ class Loop:
         began = time.perf_counter()
         for step in self.feed.steps(done):
             metrics = self.measure(step, learn=True) | step.metrics | {"learning_rate": self.engine.learning_rate}
-            if (norm := self.engine.step()) is not None:
-                if not 0 <= norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
-                    raise _not_finite("gradient", [example for batch in step.batches for example in batch.examples])
-                metrics["grad_norm"] = norm
-            yield (
-                step,
-                metrics | self.meter(metrics["tokens_flat"], metrics["tokens_computed"], time.perf_counter() - began),
-            )
+            grad_norm = self.engine.step()
+            if grad_norm is not None:
+                if not 0 <= grad_norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
+                    raise _not_finite("gradient", step.examples)
+                metrics["grad_norm"] = grad_norm
+            metrics |= self.meter(metrics["tokens_flat"], metrics["tokens_computed"], time.perf_counter() - began)
+            yield step, metrics
             began = time.perf_counter()
 
     def evaluate(self, data: Dataset) -> Metrics:
         with torch.no_grad():
             return {f"eval_{name}": value for name, value in self.feed.evaluate(data, self).items()}
 
-    def idle_pass(self) -> None:
+    def dummy_pass(self) -> None:
         """A forward and a backward pass that add nothing to the gradient."""
-        blank = Example(0, "", {"": TokenSequence(np.ones(2, np.int32), np.array([False, True]))})
-        for batch in self.policy.split([blank]):
+        dummy = Example(0, "", {"": DUMMY})
+        for batch in self.policy.split([dummy]):
             scores = self.policy.score(batch)
             outputs = [column for column in (scores.token_logprobs, scores.token_values) if column is not None]
             self.engine.backward(torch.cat(outputs).sum() * 0)
 
-    def idle_step(self) -> None:
+    def dummy_step(self) -> None:
         """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
-        self.idle_pass()
+        self.dummy_pass()
         self.engine.step()
 
     def measure(self, step: Step, *, learn: bool) -> Metrics:
-        """Means over all rows of the step, so that neither the ranks nor the micro-batches change the result."""
-        sums, losses, counted = [], [], np.zeros(3)
+        """Runs each micro-batch forward, and backward too if `learn`. Returns the loss and metrics.
+
+        They are means over the whole step, so that neither the ranks nor the micro-batches change the result.
+        """
+        example_losses = []
+        batch_sums = []
         for batch in step.batches:
-            result = self.method.objective(self.policy.score(batch))
-            if (shape := list(result.losses.shape)) != [len(batch.examples)]:
-                raise UserError(f"The objective must return one loss for each row, not a tensor of shape {shape}.")
-            if learn and "margin" in result.metrics:
-                result = result.with_metrics({"margin_squared": result.metrics["margin"].square()})
-            loss = (result.losses * batch.numbers["weight"]).sum() * batch.counts
+            result = self._objective(batch, learn=learn)
+            batch_weight = 0 if batch.is_dummy else 1  # a dummy still goes backward, since ZeRO-3 waits for it
+            loss = (result.losses * batch.numbers["weight"]).sum() * batch_weight
             if learn:
-                self.engine.backward(loss / step.rows)
-            losses.append(result.losses.detach())
-            sums.append(
-                torch.stack([loss, *(values.sum() for values in result.metrics.values())]).detach() * batch.counts
-            )
-            flat = sum(len(sequence.tokens) for sequence in sequences_of(batch.examples))
-            counted += [flat * batch.counts, batch.tokens_computed, len(batch.examples) * batch.counts]
+                self.engine.backward(loss / step.num_examples)
+            example_losses.append(result.losses.detach())
+            sums = {"loss": loss} | {f"metric/{name}": values.sum() for name, values in result.metrics.items()}
+            batch_sums.append(torch.stack(list(sums.values())).detach() * batch_weight)
 
-        measured = torch.stack(sums).double().sum(0)  # the step's first wait for the device is next
-        total, *totals, flat, computed, rows = distributed.all_reduce(
-            torch.cat([measured, measured.new_tensor(counted)])
-        ).tolist()
-        if not math.isfinite(total):
-            examples = [example for batch in step.batches for example in batch.examples]
-            raise _not_finite(
-                "loss", [one for one, ok in zip(examples, torch.cat(losses).isfinite(), strict=True) if not ok]
-            )
-        means = {"loss": total / step.rows} | {
-            name: one / rows for name, one in zip(result.metrics, totals, strict=True)
+        local_sums = torch.stack(batch_sums).double().sum(0)
+        totals = _all_reduce_named(sums.keys(), local_sums)  # the step's first wait for the device
+        counts = _count(step.batches)
+        if not math.isfinite(totals["loss"]):
+            finite = torch.cat(example_losses).isfinite()
+            culprits = [example for example, is_finite in zip(step.examples, finite, strict=True) if not is_finite]
+            raise _not_finite("loss", culprits)
+        return {
+            "loss": totals["loss"] / step.num_examples,
+            **{name: totals[f"metric/{name}"] / counts["examples"] for name in result.metrics},
+            "tokens_flat": counts["tokens_flat"],
+            "tokens_computed": counts["tokens_computed"],
         }
-        return means | {"tokens_flat": int(flat), "tokens_computed": int(computed)}
+
+    def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
+        result = self.method.objective(self.policy.score(batch))
+        shape = list(result.losses.shape)
+        if shape != [len(batch.examples)]:
+            raise UserError(f"The objective must return one loss for each row, not a tensor of shape {shape}.")
+        if learn and "margin" in result.metrics:  # from which the run reports rounding noise
+            return result.with_metrics({"margin_squared": result.metrics["margin"].square()})
+        return result
 
 
-def _not_finite(what: str, mine: list[Example]) -> UserError:
-    places = sorted(
-        {where for wheres in distributed.all_gather([example.where for example in mine]) for where in wheres}
-    )
-    more = f" and {len(places) - 8} more" if len(places) > 8 else ""
+def _count(batches: list[MicroBatch]) -> dict[str, int]:
+    """The examples and tokens of a step, on all ranks."""
+    examples = [example for batch in batches if not batch.is_dummy for example in batch.examples]
+    counts = {
+        "examples": len(examples),
+        "tokens_flat": sum(len(sequence.tokens) for sequence in sequences_of(examples)),
+        "tokens_computed": sum(batch.tokens_computed for batch in batches),
+    }
+    return _all_reduce_named(counts.keys(), torch.tensor(list(counts.values()), device=distributed.device()))
+
+
+def _all_reduce_named(names: Iterable[str], values: Tensor) -> dict[str, Any]:
+    return dict(zip(names, distributed.all_reduce(values).tolist(), strict=True))
+
+
+def _not_finite(what: str, local_examples: list[Example]) -> UserError:
+    by_rank = distributed.all_gather({example.where for example in local_examples})
+    locations = sorted(set().union(*by_rank))
+    more = f" and {len(locations) - 8} more" if len(locations) > 8 else ""
     return UserError(
-        f"The {what} is not finite at {'; '.join(places[:8])}{more}. The run stops, and nothing of this step is saved. "
-        "Check those rows, or lower --learning-rate."
+        f"The {what} is not finite at {'; '.join(locations[:8])}{more}. The run stops, and nothing of this step is "
+        "saved. Check those rows, or lower --learning-rate."
     )

@@ -22,8 +22,8 @@ def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.
 
     starts = range(0, len(rows), settings.batch_size)
     batches = (
-        one[start : start + settings.batch_size]
-        for one in map(order, count())
+        epoch_rows[start : start + settings.batch_size]
+        for epoch_rows in map(order, count())
         for start in starts
         for _ in range(repeats)
     )
@@ -31,8 +31,8 @@ def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.
 
 
 def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:
-    """An order in which rows move up behind an earlier one with their prompt, in runs of at most `most`."""
+    """An order in which rows move up behind an earlier one with their prompt, in groups of at most `most`."""
     by_prompt = prompts.argsort(kind="stable")
-    places = np.arange(len(prompts))
-    within = places - np.searchsorted(prompts[by_prompt], prompts[by_prompt])
-    return by_prompt[by_prompt[places - within % most].argsort(kind="stable")]
+    positions = np.arange(len(prompts))
+    within = positions - np.searchsorted(prompts[by_prompt], prompts[by_prompt])
+    return by_prompt[by_prompt[positions - within % most].argsort(kind="stable")]

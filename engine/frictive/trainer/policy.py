@@ -22,18 +22,18 @@ DUMMY = TokenSequence(np.ones(2, np.int32), np.array([False, True]))
 @dataclass(frozen=True)
 class MicroBatch:
     examples: list[Example]
-    counts: bool  # False for a stand-in, which a rank with no rows left runs because ZeRO-3 waits for every rank
-    passes: list[PackedBatch]
+    is_dummy: bool  # a rank with no examples left runs a dummy, because ZeRO-3 waits for every rank
+    packed_batches: list[PackedBatch]  # one for each call of the model
     offsets: Tensor
     numbers: dict[str, Tensor]  # each [B]
-    reference: Tensor | None
+    reference: Tensor | None  # the reference's log-probability of each scored token
     mean_lengths: dict[str, float]
     per_token: dict[str, Tensor]
-    dummy_passes: list[PackedBatch] = field(default_factory=list)  # each scores one token, which is thrown away
+    dummy_calls: list[PackedBatch] = field(default_factory=list)  # each scores one token, which is thrown away
 
     @property
     def tokens_computed(self) -> int:
-        return self.counts * sum(one.input_ids.numel() for one in self.passes)
+        return 0 if self.is_dummy else sum(packed.input_ids.numel() for packed in self.packed_batches)
 
 
 @dataclass(frozen=True)
@@ -43,44 +43,52 @@ class Policy:
     max_tokens: int
 
     def split(self, examples: list[Example], reference: ReferenceLookup | None = None) -> list[MicroBatch]:
-        """This rank's share of the examples. Every rank gets the same number of micro-batches."""
+        """This rank's micro-batches of a step's examples. Every rank gets the same number of them."""
         check_same_names(examples)
+        world_size = distributed.world_size()
         groups = [list(example.sequences.values()) for example in examples]
-        shares = pack(groups, self.scorer.layout, distributed.world_size(), self.max_tokens)
+        assignments = pack(groups, self.scorer.layout, world_size, self.max_tokens)
         mean_lengths = {
-            name: sum(one.scored_count for example in examples for one in example.branches[name]) / len(examples)
+            name: sum(sequence.scored_count for example in examples for sequence in example.branches[name])
+            / len(examples)
             for name in examples[0].branches
         }
-        stand_in = min(examples, key=lambda example: sum(len(one.tokens) for one in example.sequences.values()))
-        device, batches = distributed.device(), []
-        for simultaneous in chunks(shares, distributed.world_size()):
-            by_rank = [[examples[index] for index in share] or [stand_in] for share in simultaneous]
-            members = by_rank[distributed.rank()]
+        shortest = min(examples, key=_flat_tokens)  # what a dummy micro-batch holds
+        device = distributed.device()
+        batches = []
+        for indices_by_rank in chunks(assignments, world_size):
+            examples_by_rank = [[examples[index] for index in indices] or [shortest] for indices in indices_by_rank]
+            members = examples_by_rank[distributed.rank()]
             sequences = sequences_of(members)
             # Where each sequence is a call of the model, ZeRO-3 needs as many calls from every rank.
-            missing = max(len(sequences_of(others)) for others in by_rank) - len(sequences)
+            missing_calls = max(len(sequences_of(others)) for others in examples_by_rank) - len(sequences)
             batch = MicroBatch(
-                members,
-                bool(simultaneous[distributed.rank()]),
-                collate(sequences, self.scorer.layout, device),
-                segment_offsets(members, device),
-                {
+                examples=members,
+                is_dummy=not indices_by_rank[distributed.rank()],
+                packed_batches=collate(sequences, self.scorer.layout, device),
+                offsets=segment_offsets(members, device),
+                numbers={
                     name: on_device(np.array([example.numbers[name] for example in members], np.float32), device)
-                    for name in stand_in.numbers
+                    for name in shortest.numbers
                 },
-                on_device(np.concatenate([reference(one) for one in sequences]), device) if reference else None,
-                mean_lengths,
-                {
+                reference=on_device(np.concatenate(list(map(reference, sequences))), device) if reference else None,
+                mean_lengths=mean_lengths,
+                per_token={
                     name: on_device(np.concatenate([example.per_token[name] for example in members]), device)
-                    for name in stand_in.per_token
+                    for name in shortest.per_token
                 },
-                collate([DUMMY] * missing, "alone", device) if self.scorer.layout == "alone" else [],
+                dummy_calls=collate([DUMMY] * missing_calls, "alone", device) if self.scorer.layout == "alone" else [],
             )
             batches.append(batch)
         return batches
 
     def score(self, batch: MicroBatch) -> Scores:
-        columns = self.engine.run(partial(self.scorer, packed_batches=batch.passes + batch.dummy_passes))
-        logprobs, *values = (column[: len(column) - len(batch.dummy_passes)] for column in columns)
+        """The forward pass: each scored token's log-probability, and its value if the model has a value head."""
+        outputs = self.engine.run(partial(self.scorer, packed_batches=batch.packed_batches + batch.dummy_calls))
+        logprobs, *values = (output[: len(output) - len(batch.dummy_calls)] for output in outputs)
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
         return Scores(list(batch.mean_lengths), logprobs, *constants, *values)
+
+
+def _flat_tokens(example: Example) -> int:
+    return sum(len(sequence.tokens) for sequence in example.sequences.values())

@@ -1,6 +1,5 @@
 """A run, from a prepared job to a saved model."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
@@ -16,8 +15,6 @@ from frictive.errors import RolloutError, Stopped, UserError
 from frictive.models import saving
 from frictive.servers.addresses import concealed
 from frictive.trainer.callbacks import Callback, Callbacks
-from frictive.trainer.feeds import idle
-from frictive.trainer.feeds.online import Rollouts
 from frictive.trainer.job import Job, check_ranks_agree, on_date
 from frictive.trainer.loop import Loop, Metrics, Step
 from frictive.trainer.startup import start
@@ -27,7 +24,6 @@ from frictive.trainer.storage.folder import COMPLETIONS, METRICS, Folder, Run, d
 
 PACKAGES = ("frictive", "torch", "triton", "transformers", "deepspeed", "peft")
 SHOWN = ("loss", "accuracy", "margin", "reward")
-WIDEST_SAMPLER_GAP = 0.25  # rounding gives a few hundredths
 SAVE_INTERVAL = 1800.0  # seconds
 
 
@@ -63,12 +59,10 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path |
     """Returns the checkpoint at which a callback stopped the run, if one did."""
     checkpoint = distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
-    loop, facts = start(
-        job, watch, folder.served
-    )  # the reference is scored here, before a checkpoint replaces the weights
+    loop, facts = start(job, watch, folder)  # it scores the reference before a checkpoint replaces the weights
     if checkpoint:
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
-        loop.idle_step()
+        loop.dummy_step()
         checkpoint.restore(loop.engine)
     record = {
         "finished": False,
@@ -89,7 +83,7 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path |
     distributed.on_rank_zero(lambda: folder.keep_logs(done, evaluated=done < len(job.steps)))
     with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as report:
         try:
-            finished = _steps(job, loop, folder, watch, done, report, callbacks)
+            finished = _train_steps(job, loop, folder, watch, done, report, callbacks)
         except (Stopped, UserError):  # every rank has it
             loop.engine.close()
             raise
@@ -106,7 +100,7 @@ def _finish(job: Job, loop: Loop, folder: Folder, record: dict[str, Any]) -> Non
     model = loop.engine.model
     weights = loop.engine.weights()
     saving.publish(folder.model, partial(saving.write_model, model, weights, job.encoder.tokenizer), weights)
-    distributed.on_rank_zero(lambda: shutil.rmtree(folder.served, ignore_errors=True))
+    loop.feed.finish()
     title = f"{job.method.name} on {Path(job.settings.model).name}"
     distributed.on_rank_zero(lambda: curves.plot(folder.lines(METRICS), title, folder.path / "curves.png"))
     record |= {"finished": True, "peak_bytes": distributed.all_gather(distributed.peak_bytes())}
@@ -114,22 +108,23 @@ def _finish(job: Job, loop: Loop, folder: Folder, record: dict[str, Any]) -> Non
     console.print(f"The model, metrics.jsonl, run.json and curves.png are in {folder.path}")
 
 
-def _steps(
+def _train_steps(
     job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable, callbacks: Callbacks
 ) -> bool:
     """Returns False if a callback stopped the run before its last step."""
-    settings, last = job.settings, len(job.steps)
-    saved, saved_at, due = done, time.monotonic(), False
-    rollouts = loop.feed if isinstance(loop.feed, Rollouts) else None
-    if rollouts:
-        rollouts.history.extend(
-            line for line in distributed.on_rank_zero(partial(folder.lines, METRICS)) if "loss" in line
-        )
+    settings = job.settings
+    last = len(job.steps)
+    saved_step = done
+    saved_at = time.monotonic()
+    save_is_due = False
+    loop.feed.resume()
 
     def save() -> None:
-        nonlocal saved, saved_at, due
+        nonlocal saved_step, saved_at, save_is_due
         checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
-        saved, saved_at, due = done, time.monotonic(), False
+        saved_step = done
+        saved_at = time.monotonic()
+        save_is_due = False
 
     def log(metrics: Metrics) -> None:
         report(done, metrics)
@@ -151,29 +146,22 @@ def _steps(
         with progress("step", last, done) as advance:
             for step, metrics in trained():
                 done += 1
-                squared = metrics.pop("margin_squared", 0.0)
-                metrics |= _rounding_noise(job, squared**0.5) if done == 1 else {}
-                if metrics.get("sampler_gap", 0) > WIDEST_SAMPLER_GAP:
-                    raise UserError(
-                        f"The vLLM server's log-probabilities are {metrics['sampler_gap']:.2f} a token from ours. "
-                        "Restart it on this run's base model, with --logprobs-mode processed_logprobs."
-                    )
+                margin_squared = metrics.pop("margin_squared", 0.0)
+                if done == 1:
+                    metrics |= _rounding_noise(job, margin_squared**0.5)
+                loop.feed.check_metrics(metrics)
                 log(metrics)
                 distributed.on_rank_zero(partial(folder.log, COMPLETIONS, done, step.samples))
                 advance(1, _brief(metrics))
-                if rollouts:
-                    rollouts.history.append({"step": done} | metrics)
-                    if step.resumable:
-                        with resuming.blaming(folder, *(digests.reward_part(reward.name) for reward in job.rewards)):
-                            idle.check(rollouts.method, job.rewards, rollouts.history, is_last=done == last)
+                loop.feed.after_step(step, {"step": done} | metrics)
                 if done < last and _falls_on(done, settings.eval_every):
                     evaluate()
                 can_stop = done < last and step.resumable
                 interruption = watch.reason() if can_stop else None
                 stop = interruption or (can_stop and callbacks.should_stop)
                 overdue = any(distributed.all_gather(done < last and time.monotonic() - saved_at > SAVE_INTERVAL))
-                due = due or overdue or _falls_on(done, settings.save_every)
-                if stop or (due and step.resumable):
+                save_is_due = save_is_due or overdue or _falls_on(done, settings.save_every)
+                if stop or (save_is_due and step.resumable):
                     save()
                 if stop:
                     console.print(f"Saved step {done} of {last} in {folder.checkpoints}")
@@ -182,14 +170,14 @@ def _steps(
                     return False
         evaluate()
     except RolloutError:
-        if done > saved and step.resumable:
+        if done > saved_step and step.resumable:
             save()
         raise
     return True
 
 
 def _rounding_noise(job: Job, noise: float) -> Metrics:
-    """In the first step the policy is its reference, so any margin is rounding."""
+    """At step 1 the policy equals the reference, so any margin is rounding error. `noise` is its root mean square."""
     aimed = job.method.aimed_margin
     if job.settings.precision == "fp32" or job.reference or not aimed:
         return {}

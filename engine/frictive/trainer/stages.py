@@ -16,7 +16,7 @@ def train_in_stages(
     method: Method, settings: Settings, given: Collection[str], callbacks: Sequence[Callback] = ()
 ) -> Run:
     """Returns the run of the last stage, or of the one that a callback stopped."""
-    job = prepare(method, settings, given)  # also before a warm-up, so that no mistake waits for its end
+    job = prepare(method, settings, given)  # also before a first stage, so that no mistake waits for its end
     if method.first_stage:
         first, changes = method.first_stage
         folder = settings.output_dir or default_folder(f"{first.name}-{method.name}", settings.model, job.identity)
@@ -24,10 +24,10 @@ def train_in_stages(
             raise UserError(f"{folder} holds another run. Pass another --output-dir, or delete that one.")
         del job
         gc.collect()
-        own = replace(settings, **changes, output_dir=folder / first.name, reference=None, eval_data=None)
+        first_settings = replace(settings, **changes, output_dir=folder / first.name, reference=None, eval_data=None)
         chosen = {*given} - {*changes} | {name for name, value in changes.items() if value is not None}
         try:
-            run = train_in_stages(first, own, chosen, callbacks)
+            run = train_in_stages(first, first_settings, chosen, callbacks)
         except UserError as mistake:
             raise UserError(f"In the first stage, whose own flags start with --{first.name}-: {mistake}") from None
         if not run.finished or not (following := method.second_stage(settings.model)):

@@ -13,7 +13,8 @@ EQUAL = "the completions of each prompt all earned the same. Check the rewards, 
 
 def check(method: Online, rewards: list[WeightedReward], history: list[Metrics], *, is_last: bool) -> None:
     """`history` has the metrics of every step so far, and ends with a rollout's last update."""
-    rollouts, limit = history[:: method.updates], method.max_idle_rollouts
+    rollouts = history[:: method.updates]
+    limit = method.max_idle_rollouts
     if len(rollouts) == limit or (is_last and len(rollouts) < limit):
         for reward in rewards:
             if not any(f"reward_{reward.name}" in metrics for metrics in rollouts):
@@ -21,7 +22,8 @@ def check(method: Online, rewards: list[WeightedReward], history: list[Metrics],
     streak = next((count for count, metrics in enumerate(reversed(rollouts)) if not _is_idle(metrics)), len(rollouts))
     if not streak:
         return
-    idle, cause = rollouts[-streak:], _cause(rollouts[-1])
+    idle = rollouts[-streak:]
+    cause = _cause(rollouts[-1])
     if streak == 1 or cause != _cause(idle[-2]):
         console.print(f"Step {len(history)} learns nothing from its rewards: {cause}.")
     # Equal rewards may be chance, or a task that is solved. No reward at all, or a mask over everything, is neither.

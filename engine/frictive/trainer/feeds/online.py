@@ -17,10 +17,13 @@ from frictive.data.example import Example, TokenSequence
 from frictive.methods.online import Online
 from frictive.rollout.rewards.group import Group
 from frictive.rollout.sampler import Completion, Sampling, end_tokens
-from frictive.trainer.feeds.rating import Ratings, RewardModel, rate_all
+from frictive.trainer.feeds import generation, idle
+from frictive.trainer.feeds.rewards import RewardModel, RolloutRewards, compute_rewards
 from frictive.trainer.job import Job
 from frictive.trainer.loop import Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy
+from frictive.trainer.storage import digests, resuming
+from frictive.trainer.storage.folder import METRICS, Folder
 
 Generate = Callable[[Policy, list[np.ndarray], list[int], Sampling], list[list[Completion]]]
 EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation has the same draws
@@ -34,71 +37,99 @@ LOOP_METRICS = (
 @dataclass(frozen=True)
 class _Rollout:
     groups: list[Group]
-    ratings: Ratings
+    rewards: RolloutRewards
     total: np.ndarray  # [prompts, G], NaN where no reward applies
 
     @property
+    def lengths(self) -> np.ndarray:
+        """Of the completions, in tokens. [prompts, G]"""
+        return np.array([[len(completion.tokens) for completion in group.completions] for group in self.groups])
+
+    @property
     def metrics(self) -> Metrics:
-        named = {"reward": self.total} | {f"reward_{name}": values for name, values in self.ratings.rewards.items()}
+        named = {"reward": self.total} | {f"reward_{name}": values for name, values in self.rewards.by_name.items()}
         own = {name: float(np.nanmean(values)) for name, values in named.items() if not np.isnan(values).all()} | {
-            "completion_length": float(np.mean([[len(one.tokens) for one in g.completions] for g in self.groups])),
+            "completion_length": float(np.mean(self.lengths)),
             "truncated": 1 - float(np.mean([group.finished for group in self.groups])),
         }
-        return own | _apart(self.ratings.metrics, {*own, *named, *LOOP_METRICS})
+        return own | _without_clashes(self.rewards.metrics, {*own, *named, *LOOP_METRICS})
 
     @property
     def samples(self) -> list[dict[str, Any]]:
         """The first group."""
-        example, samples = self.groups[0].example, []
+        example = self.groups[0].example
+        samples = []
         for index, text in enumerate(self.groups[0].texts):
-            rewards = {name: values[0, index].item() for name, values in self.ratings.rewards.items()}
+            rewards = {name: values[0, index].item() for name, values in self.rewards.by_name.items()}
             own = {"where": example.where, "prompt": example.fields["prompt"], "completion": text}
             own["rewards"] = {name: None if math.isnan(value) else value for name, value in rewards.items()}
-            logged = {name: column[index] for name, column in self.ratings.columns.items()}
-            samples.append(own | _apart(logged, {"step", *own}))
+            logged = {name: column[index] for name, column in self.rewards.columns.items()}
+            samples.append(own | _without_clashes(logged, {"step", *own}))
         return samples
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class OnlineFeed:
     job: Job
     method: Online
     policy: Policy
     generate: Generate
     reward_models: dict[str, RewardModel]
     reference: Callable[[MicroBatch], Tensor] | None
-    history: list[Metrics] = field(default_factory=list)  # the run keeps each step's metrics here
+    folder: Folder
+    history: list[Metrics] = field(default_factory=list)  # the metrics of each step so far
 
     def steps(self, done: int) -> Iterator[Step]:
-        updates, last = self.method.updates, len(self.job.steps)
-        for first in range(done, last, updates):
-            rollout = self._roll_out([self.job.data[row] for row in self.job.steps[first]], first, first)
-            credit, learns = self.method.credit(rollout.total)
-            counted = np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
-            batches, count = self._batches(rollout, credit, learns, counted), min(updates, last - first)
+        last = len(self.job.steps)
+        for first in range(done, last, self.method.updates):
+            prompts = [self.job.data[row] for row in self.job.steps[first]]
+            rollout = self._roll_out(prompts, draw=first, step=first)
+            advantages, has_gradient = self.method.advantages(rollout.total)
+            unmasked = np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
+            batches = self._batches(rollout, advantages, has_gradient, unmasked)
             # With no advantage, only the KL penalty is left. A learnt value gives any reward an advantage.
-            with_gradient = learns & counted & ((credit != 0) | self.method.has_values)
+            with_gradient = has_gradient & unmasked & ((advantages != 0) | self.method.has_values)
             metrics = rollout.metrics | {"with_gradient": float(with_gradient.mean())}
-            for update in range(count):
+            updates = min(self.method.updates, last - first)
+            for update in range(updates):
                 samples = [] if update else rollout.samples
-                yield Step(batches, rollout.total.size, metrics, samples, resumable=update == count - 1)
+                yield Step(batches, rollout.total.size, metrics, samples, resumable=update == updates - 1)
+
+    def resume(self) -> None:
+        lines = distributed.on_rank_zero(lambda: self.folder.lines(METRICS))
+        self.history.extend(line for line in lines if "loss" in line)
+
+    def check_metrics(self, metrics: Metrics) -> None:
+        generation.check_sampler_gap(metrics.get("sampler_gap", 0))
+
+    def after_step(self, step: Step, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        if step.resumable:
+            rewards = self.job.rewards
+            with resuming.blaming(self.folder, *(digests.reward_part(reward.name) for reward in rewards)):
+                idle.check(self.method, rewards, self.history, is_last=metrics["step"] == len(self.job.steps))
+
+    def finish(self) -> None:
+        generation.remove_served_weights(self.folder.path)
 
     def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
         return self._roll_out(list(data), EVALUATION, len(self.history)).metrics
 
     def _roll_out(self, examples: list[Example], draw: int, step: int) -> _Rollout:
-        method, tokenizer = self.method, self.job.encoder.tokenizer
+        method = self.method
+        tokenizer = self.job.encoder.tokenizer
         ends = end_tokens(self.policy.engine.model, tokenizer)
         sampling = Sampling(method.group_size, method.max_new_tokens, method.temperature, ends)
         seeds = np.random.SeedSequence([self.job.settings.seed, draw]).generate_state(len(examples)).tolist()
         prompts = [example.sequences["prompt"].tokens for example in examples]
-        groups, absent = [], dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
+        groups = []
+        absent = dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
         for example, completions in zip(examples, self.generate(self.policy, prompts, seeds, sampling), strict=True):
             example = replace(example, fields=absent | example.fields)
             groups.append(Group.decoded(example, completions, tokenizer, ends))
-        ratings = rate_all(self.job.rewards, self.reward_models, groups, self._trainer_state(step))
-        weighted = np.stack([reward.weight * ratings.rewards[reward.name] for reward in self.job.rewards])
-        return _Rollout(groups, ratings, np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)))
+        rewards = compute_rewards(self.job.rewards, self.reward_models, groups, self._trainer_state(step))
+        weighted = np.stack([reward.weight * rewards.by_name[reward.name] for reward in self.job.rewards])
+        return _Rollout(groups, rewards, np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)))
 
     def _trainer_state(self, step: int) -> TrainerState:
         """For reward functions, which TRL gives one."""
@@ -117,15 +148,18 @@ class Rollouts:
 
     @torch.no_grad()
     def _batches(
-        self, rollout: _Rollout, credit: np.ndarray, learns: np.ndarray, counted: np.ndarray
+        self, rollout: _Rollout, advantages: np.ndarray, has_gradient: np.ndarray, unmasked: np.ndarray
     ) -> list[MicroBatch]:
         """Completions with no gradient are left out, and still count in every mean. The arrays are [prompts, G]."""
-        lengths = np.array([[len(one.tokens) for one in group.completions] for group in rollout.groups])
-        examples = [_example(rollout.groups[g], c, credit[g, c]) for g, c in np.argwhere(learns & counted)]
+        lengths = rollout.lengths
+        examples = [
+            _example(rollout.groups[group], member, advantages[group, member])
+            for group, member in np.argwhere(has_gradient & unmasked)
+        ]
         if not examples:  # the optimiser still takes its step
-            idle = _example(rollout.groups[0], 0, 0.0)
-            examples = [replace(idle, numbers=idle.numbers | {"weight": 0.0})]
-        mean_lengths = {"completion": max(1, (lengths * counted).sum()) / lengths.size}
+            dummy = _example(rollout.groups[0], 0, 0.0)
+            examples = [replace(dummy, numbers=dummy.numbers | {"weight": 0.0})]
+        mean_lengths = {"completion": max(1, (lengths * unmasked).sum()) / lengths.size}
         batches = [replace(batch, mean_lengths=mean_lengths) for batch in self.policy.split(examples)]
         if self.reference:
             batches = [replace(batch, reference=self.reference(batch)) for batch in batches]
@@ -136,30 +170,31 @@ class Rollouts:
         return batches
 
 
-def _apart(logged: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+def _without_clashes(logged: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
     """What a reward function logs never replaces a figure of the run's own."""
     return {f"logged_{name}" if name in ours or name.startswith("eval_") else name: v for name, v in logged.items()}
 
 
-def _example(group: Group, member: int, credit: float) -> Example:
-    prompt, completion = group.example.sequences["prompt"].tokens, group.completions[member]
+def _example(group: Group, member: int, advantage: float) -> Example:
+    prompt = group.example.sequences["prompt"].tokens
+    completion = group.completions[member]
     tokens = np.concatenate([prompt, np.array(completion.tokens, np.int32)])
     return Example(
         group.example.row,
         group.example.where,
         {"completion": TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))},
-        group.example.numbers | {"credit": credit},
+        group.example.numbers | {"advantage": advantage},
         {} if completion.logprobs is None else {"sampled": np.array(completion.logprobs, np.float32)},
     )
 
 
 def _whiten(batches: list[MicroBatch]) -> None:
     """The advantages, over all tokens of the rollout on all ranks."""
-    mine = torch.cat([batch.per_token["advantages"][: None if batch.counts else 0] for batch in batches]).double()
+    local = torch.cat([batch.per_token["advantages"][: 0 if batch.is_dummy else None] for batch in batches]).double()
     count, total, squares = distributed.all_reduce(
-        torch.stack([torch.ones_like(mine).sum(), mine.sum(), mine.square().sum()])
+        torch.stack([torch.ones_like(local).sum(), local.sum(), local.square().sum()])
     )
     mean = total / count
-    spread = ((squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1) + 1e-8).sqrt()
+    std = ((squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1) + 1e-8).sqrt()
     for batch in batches:
-        batch.per_token["advantages"] = ((batch.per_token["advantages"] - mean) / spread).float()
+        batch.per_token["advantages"] = ((batch.per_token["advantages"] - mean) / std).float()

@@ -3,12 +3,11 @@
     CACHE/reference-v1/MODEL/SHARD.safetensors
 
 MODEL names the weights and the precision. A shard holds `keys` (uint8 [n, 16], each the hash of a sequence's tokens
-and mask), `offsets` [n + 1] and `logprobs` (fp32). It is named after its own bytes, so damage shows, and it appears
-whole or not at all, so runs can share a cache.
+and mask), `offsets` [n + 1] and `logprobs` (fp32). It is named after its own bytes, so damage shows, and it is written
+atomically, so runs can share a cache.
 """
 
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +24,7 @@ from frictive.data.example import Example, TokenSequence
 from frictive.errors import UserError
 from frictive.trainer.policy import Policy
 from frictive.trainer.stopping import Watch
+from frictive.trainer.storage.atomic import write_atomically
 from frictive.tree.scores import sequences_of
 
 WINDOW = 16_384  # sequences sorted together; a window's tokens are in memory at once
@@ -74,17 +74,14 @@ class ReferenceCache:
                 "logprobs": np.concatenate(list(entries.values())),
             }
         )
-        draft = self.folder / f".{uuid.uuid4().hex}"
         try:
-            draft.write_bytes(content)
-            draft.replace(self.folder / f"{xxhash.xxh3_128_hexdigest(content)}.safetensors")
+            write_atomically(self.folder / f"{xxhash.xxh3_128_hexdigest(content)}.safetensors", content)
         except OSError as error:
-            draft.unlink(missing_ok=True)
             raise UserError(f"Cannot write to the cache {self.folder}: {error.strerror}.") from None
 
 
 @dataclass
-class Reference:
+class ReferenceLogprobs:
     """Only the first rank touches the cache, so other machines need not see it."""
 
     cache: ReferenceCache
@@ -113,21 +110,22 @@ class Reference:
                     sequences = sequences_of(batch.examples)
                     values = model.score(batch).token_logprobs.cpu().numpy()
                     pieces = np.split(values, np.cumsum([sequence.scored_count for sequence in sequences])[:-1])
-                    mine = dict(zip(map(key, sequences), pieces, strict=True)) if batch.counts else {}
-                    for entries, tokens in distributed.all_gather((mine, batch.tokens_computed)):
+                    local = {} if batch.is_dummy else dict(zip(map(key, sequences), pieces, strict=True))
+                    for entries, tokens in distributed.all_gather((local, batch.tokens_computed)):
                         self.logprobs |= entries
                         self.tokens_computed += tokens
                         unsaved |= {name: entry for name, entry in entries.items() if np.isfinite(entry).all()}
                         advance(len(entries), "")
-                    if (stop := watch.reason()) or any(
-                        distributed.all_gather(time.monotonic() - saved_at > SAVE_INTERVAL)
-                    ):
+                    stop = watch.reason()
+                    if stop or any(distributed.all_gather(time.monotonic() - saved_at > SAVE_INTERVAL)):
                         distributed.on_rank_zero(partial(self.cache.write, unsaved))
-                        unsaved, saved_at = {}, time.monotonic()
+                        unsaved = {}
+                        saved_at = time.monotonic()
                     if stop:
                         raise stop
         distributed.on_rank_zero(lambda: self.cache.write(unsaved))
-        self.missing, self.seconds = 0, time.monotonic() - began
+        self.missing = 0
+        self.seconds = time.monotonic() - began
 
     def _windows(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
         """Each missing sequence as an example of its own, so that packing sorts it next to its like from any row."""

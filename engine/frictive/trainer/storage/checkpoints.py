@@ -1,4 +1,4 @@
-"""Checkpoints. They hold whole tensors, so any number of ranks and any ZeRO stage can resume from one.
+"""Checkpoints. They hold unsharded tensors, so any number of ranks and any ZeRO stage can resume from one.
 
     RUN/checkpoints/step-N/checkpoint.json      format, step, counters, and the hash of every other file
                            model/               as the finished run's
@@ -69,7 +69,7 @@ def save(folder: Path, step: int, engine: Engine, tokenizer: Any, keep: int) -> 
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    """The newest that is whole. A damaged one is set aside, not deleted."""
+    """The newest that is intact. A damaged one is set aside, not deleted."""
     for path in _newest_first(folder):
         if checkpoint := verified(path):
             return checkpoint
@@ -86,10 +86,10 @@ def verified(path: Path) -> Checkpoint | None:
         manifest = json.loads((path / MANIFEST).read_text())
         if manifest["format"] > FORMAT:
             raise UserError(f"{path} has format {manifest['format']}, from a newer Frictive. Upgrade to open it.")
-        whole = manifest.pop("hash") == _hash_of(manifest) and manifest["files"].items() <= _hashes(path).items()
+        is_intact = manifest.pop("hash") == _hash_of(manifest) and manifest["files"].items() <= _hashes(path).items()
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    return Checkpoint(path, manifest["step"], manifest["counters"]) if whole else None
+    return Checkpoint(path, manifest["step"], manifest["counters"]) if is_intact else None
 
 
 def _newest_first(folder: Path) -> list[Path]:

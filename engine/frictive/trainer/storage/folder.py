@@ -10,10 +10,12 @@ from filelock import FileLock, Timeout
 
 from frictive.errors import UserError
 from frictive.servers.addresses import concealed
+from frictive.trainer.storage.atomic import write_atomically
 
 FORMAT = 2
 ADVICE = "Pass another --output-dir, or delete that one."
-METRICS, COMPLETIONS = "metrics.jsonl", "completions.jsonl"
+METRICS = "metrics.jsonl"
+COMPLETIONS = "completions.jsonl"
 _held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
 
 
@@ -47,11 +49,6 @@ class Folder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    @property
-    def served(self) -> Path:
-        """The weights that a vLLM server is to load."""
-        return self.path / ".served"
-
     def claim(self, identity: dict[str, Any]) -> dict[str, Any]:
         """Takes the folder for the run that `identity` describes. Returns its `run.json` so far, if any."""
         try:
@@ -72,7 +69,8 @@ class Folder:
             return {}
         try:
             record = self.record()
-            before, identity = dict(record["identity"]), concealed(identity)
+            before = dict(record["identity"])
+            identity = concealed(identity)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
         if changed := [
@@ -111,16 +109,14 @@ class Folder:
     def keep_logs(self, steps: int, *, evaluated: bool) -> None:
         """Drops the lines of what is about to be done again: later steps, and perhaps the last one's evaluation."""
         for name in (METRICS, COMPLETIONS):
-            lines = [one for one in self.lines(name) if one["step"] <= steps]
+            lines = [line for line in self.lines(name) if line["step"] <= steps]
             if lines and not evaluated and any(key.startswith("eval_") for key in lines[-1]):
                 lines.pop()
             if (self.path / name).exists():
-                self._replace(name, "".join(json.dumps(one) + "\n" for one in lines))
+                self._replace(name, "".join(json.dumps(line) + "\n" for line in lines))
 
     def _replace(self, name: str, content: str) -> None:
-        draft = self.path / f".{name}"
-        draft.write_text(content)
-        draft.replace(self.path / name)
+        write_atomically(self.path / name, content.encode())
 
 
 def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from frictive import distributed
 from frictive.console import console
 from frictive.errors import RolloutError, UserError
-from frictive.methods import Online
-from frictive.trainer.feeds.rating import RewardError
+from frictive.trainer.feeds.rewards import RewardError
 from frictive.trainer.job import Job
 from frictive.trainer.storage import digests
 from frictive.trainer.storage.folder import ADVICE, METRICS, Folder
@@ -62,7 +61,7 @@ def _has_other_tokens(job: Job, folder: Folder, record: dict[str, Any]) -> bool:
     if any(record["rows"][count] != getattr(job.data.account, count) for count in ("kept", "shortened")):
         return True
     logged = [line["tokens_flat"] for line in folder.lines(METRICS) if "tokens_flat" in line][:STEPS_COMPARED]
-    return not isinstance(job.method, Online) and any(
+    return not job.method.sampled_per_row.completions and any(  # sampled tokens are not in the rows
         tokens != sum(len(sequence.tokens) for row in rows for sequence in job.data[row].sequences.values())
         for tokens, rows in zip(logged, job.steps, strict=False)
     )

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from frictive import distributed
-from frictive.data import forms, friction
+from frictive.data import friction
 from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
 from frictive.data.row import Row
 from frictive.errors import RolloutError, UnusableRow
 from frictive.methods.online import WeightedReward
+from frictive.methods.reward import reward_model_input
 from frictive.rollout.rewards.calling import Rated, RewardFailure, rate
 from frictive.rollout.rewards.group import Group
 from frictive.trainer.policy import Policy
@@ -38,54 +39,54 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, groups: list[Group]) -> np.ndarray:
-        examples, rewards = [], np.full((len(groups), len(groups[0].texts)), np.nan)
-        for index, (group, text) in enumerate((one, text) for one in groups for text in one.texts):
-            prompt = group.example.fields["prompt"]
-            if friction.has_state(Row("", group.example.fields)):  # a reward model learns from such rows without φ
-                text = friction.spoken(text)
-            plain = isinstance(prompt, str)
-            row = (
-                forms.TextReplies(prompt, {"": text})
-                if plain
-                else forms.ChatReplies(Chat(prompt), {"": forms.said(text)})
-            )
-            try:
-                sequence = self.encoder.rated(row)[""]
-            except UnusableRow as reason:
-                raise RolloutError(
-                    f"The reward model cannot rate a completion at {group.example.where}: {reason}."
-                ) from None
-            examples.append(Example(index, group.example.where, {"": sequence}))
-        mine: dict[int, float] = {}
+        """The reward of each completion. [prompts, G]"""
+        completions = [(group, text) for group in groups for text in group.texts]
+        examples = [self._encode(index, group, text) for index, (group, text) in enumerate(completions)]
+        local: dict[int, float] = {}
         for batch in self.policy.split(examples):
             scores = self.policy.score(batch).token_logprobs.tolist()
-            mine |= {example.row: score for example, score in zip(batch.examples, scores, strict=True) if batch.counts}
-        for share in distributed.all_gather(mine):
-            rewards.flat[list(share)] = list(share.values())
+            if not batch.is_dummy:
+                local |= {example.row: score for example, score in zip(batch.examples, scores, strict=True)}
+        rewards = np.full((len(groups), len(groups[0].texts)), np.nan)
+        for shard in distributed.all_gather(local):
+            rewards.flat[list(shard)] = list(shard.values())
         for group, values in zip(groups, rewards, strict=True):
             if not np.isfinite(values).all():
                 raise RolloutError(f"The reward model's score is not finite at {group.example.where}.")
         return rewards
 
+    def _encode(self, index: int, group: Group, text: str) -> Example:
+        where = group.example.where
+        prompt = group.example.fields["prompt"]
+        if friction.has_state(Row("", group.example.fields)):  # a reward model learns from such rows without φ
+            text = friction.spoken(text)
+        try:
+            sequence = reward_model_input(self.encoder, prompt if isinstance(prompt, str) else Chat(prompt), text)
+        except UnusableRow as reason:
+            raise RolloutError(f"The reward model cannot rate a completion at {where}: {reason}.") from None
+        return Example(index, where, {"": sequence})
+
 
 @dataclass(frozen=True)
-class Ratings:
-    rewards: dict[str, np.ndarray]  # each [groups, completions], NaN where it does not apply
+class RolloutRewards:
+    by_name: dict[str, np.ndarray]  # each [groups, completions], NaN where it does not apply
     metrics: dict[str, float]  # the means of what the functions gave to `log_metric`
     columns: dict[str, list[Any]]  # what they gave to `log_extra`, which starts with the first group
 
 
-def rate_all(
+def compute_rewards(
     rewards: list[WeightedReward], models: dict[str, RewardModel], groups: list[Group], trainer_state: Any
-) -> Ratings:
-    """A function gets its rank's share of the groups, each whole."""
+) -> RolloutRewards:
+    """A function gets its rank's shard of the groups. No group is split."""
     shape = len(groups), len(groups[0].texts)
-    values = {r.name: models[r.name](groups) if r.name in models else np.empty(shape) for r in rewards}
+    values = {
+        reward.name: models[reward.name](groups) if reward.name in models else np.empty(shape) for reward in rewards
+    }
     functions = [reward for reward in rewards if reward.name not in models]
-    mine = groups[distributed.rank() :: distributed.world_size()]
+    local_groups = groups[distributed.rank() :: distributed.world_size()]
     outcome: dict[str, Rated] | RewardFailure
     try:
-        outcome = rate(functions, mine, trainer_state) if mine else {}
+        outcome = rate(functions, local_groups, trainer_state) if local_groups else {}
     except RewardFailure as failure:
         outcome = failure
     logged: dict[str, list[float]] = defaultdict(list)
@@ -98,4 +99,4 @@ def rate_all(
             columns |= rated.columns if rank == 0 else {}
             for metric, numbers in rated.metrics.items():
                 logged[metric] += numbers
-    return Ratings(values, {metric: float(np.mean(numbers)) for metric, numbers in logged.items()}, columns)
+    return RolloutRewards(values, {metric: float(np.mean(numbers)) for metric, numbers in logged.items()}, columns)

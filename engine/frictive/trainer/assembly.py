@@ -1,0 +1,79 @@
+"""Plans memory for a model and makes a `Policy` of it: the one that is trained, or a frozen one that only scores."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from frictive import allocator, distributed
+from frictive.console import console
+from frictive.data.example import Example
+from frictive.models import loading
+from frictive.models.size import Size
+from frictive.models.source import Source
+from frictive.parallel import deepspeed_config
+from frictive.parallel.engine import Frozen
+from frictive.parallel.plan import Machine, Plan, choose, revise
+from frictive.parallel.sharding import Root
+from frictive.trainer.fusing import fuse_layers
+from frictive.trainer.job import Job
+from frictive.trainer.policy import Policy
+from frictive.tree.probe import probe
+from frictive.tree.scoring import is_reward_model, language_model
+
+
+def plan_memory(job: Job, size: Size) -> Plan:
+    """For the memory that is free now."""
+    machine = Machine(distributed.world_size(), distributed.free_bytes(), distributed.device().type)
+    blank = Plan(size, machine, job.ds, loading.DTYPES[str(job.settings.precision)].itemsize)
+    tokens = job.tokens
+    return choose(blank, tokens.per_example, tokens.per_rank, job.settings.max_tokens, job.settings.checkpointed_layers)
+
+
+def complete_deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
+    sizes = {"steps": len(job.steps), "ranks": distributed.world_size(), "hidden": plan.size.hidden}
+    return deepspeed_config.complete(
+        job.ds, job.settings, replicated=plan.replicated, device=plan.machine.device, **sizes
+    )
+
+
+def load_frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
+    """A model that only scores: a reference or a reward model."""
+    size = replace(Size.of(source.config, replace(job.settings, lora_r=0)), trained=0, lora=True, trains_mlp=False)
+    plan = plan_memory(job, size)
+    dtype = loading.DTYPES[str(job.settings.precision)]
+    ds = {key: value for key, value in complete_deepspeed_config(job, plan).items() if key != "scheduler"}
+    model = loading.load(source, dtype, on_disk=not plan.replicated, reward_pad=reward_pad).requires_grad_(False)
+    engine = Frozen(Root(model, dtype, ds, replicated=plan.replicated), ds)
+    policy, _ = assemble_policy(job, engine, plan)
+    return policy
+
+
+def assemble_policy(job: Job, engine: Frozen, plan: Plan) -> tuple[Policy, Plan]:
+    """Probes the model and fuses its layers. The plan is then made again for what they turned out to be."""
+    with torch.no_grad():
+        scorer = engine.run(partial(probe, longest=job.tokens.per_sequence, device=distributed.device()))
+    engine.release()
+    if scorer.why_unshared:
+        console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
+    if distributed.device().type == "cuda":
+        plan = replace(plan, plain_parts=fuse_layers(engine, scorer))
+    else:
+        allocator.keep_freed_memory()
+    largest_example = job.tokens.per_example
+    if scorer.layout != "tree":
+        largest_example = max(largest_example, *map(_padded_size, job.used_examples()))
+    revised = revise(
+        plan, largest_example, job.tokens.per_rank, job.settings.max_tokens, job.settings.checkpointed_layers
+    )
+    if (revised.max_tokens, revised.checkpointed_layers) != (plan.max_tokens, plan.checkpointed_layers):
+        console.print(
+            f"So a micro-batch has {revised.max_tokens} tokens, and {revised.checkpointed_layers} layers are "
+            "checkpointed."
+        )
+    keeps_budget = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))
+    return Policy(engine, scorer, revised.max_tokens if keeps_budget else revised.tokens_with_full_logits), revised
+
+
+def _padded_size(example: Example) -> int:
+    return len(example.sequences) * max(len(sequence.tokens) - 1 for sequence in example.sequences.values())
