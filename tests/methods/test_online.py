@@ -218,7 +218,7 @@ def test_a_column_that_only_some_rows_have_is_none_in_the_others(flags):
 def test_a_reward_may_take_longer_than_the_ranks_timeout(flags):
     Path("slow").write_text("12")
     script = "import sys, datetime\nfrom frictive import distributed\nfrom frictive.cli import main\n"
-    Path("hasty.py").write_text(script + "distributed.PATIENCE = datetime.timedelta(seconds=10)\nmain(sys.argv[1:])")
+    Path("hasty.py").write_text(script + "distributed.TIMEOUT = datetime.timedelta(seconds=10)\nmain(sys.argv[1:])")
     launch.on_two_ranks("hasty.py", *launch.words("train", "grpo", **flags | {"max_steps": 1}, output_dir="run"))
     assert launch.record("run")["finished"]
 
