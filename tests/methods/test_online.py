@@ -199,7 +199,7 @@ def test_a_broken_reward_is_named_with_its_row_and_the_run_resumes(flags, capsys
     command = [*launch.words("train", "grpo", **flags | {"reward": None}, output_dir="run")]
     command[command.index("None") : command.index("None") + 1] = [online.REWARD + "=2", "mine.py:mine"]
     refusal = launch.refusal(capsys, *command)
-    assert f"The reward mine {message}" in refusal and "rows.jsonl, line 4. Mend" in refusal
+    assert f"The reward mine {message}" in refusal and "rows.jsonl, line 4. Fix" in refusal
     Path("mine.py").write_text(source.format("[0.0] * len(prompts)", ""))
     launch.main(command)
     assert launch.record("run")["resumed_after_step"] == 1
