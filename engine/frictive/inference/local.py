@@ -20,9 +20,9 @@ from frictive.data.chat.stops import configured_stops
 from frictive.data.chat.tokens import common_prefix
 from frictive.data.chunks import chunks
 from frictive.data.example import TokenSequence
-from frictive.data.forms import ChatReplies, said
 from frictive.errors import UnusableRow, UserError
 from frictive.inference.requests import NO_THINKING, TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
+from frictive.methods.reward import reward_model_input
 from frictive.models import loading
 from frictive.models.layers import cpu
 from frictive.models.source import Source
@@ -170,7 +170,7 @@ class Local:
         return [TokenSequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
 
     def _rated(self, request: Rate) -> list[TokenSequence]:
-        sequence = self.encoder.rated(ChatReplies(request.chat, {"": said(request.reply)}))[""]
+        sequence = reward_model_input(self.encoder, request.chat, request.reply)
         if len(sequence.tokens) > self._limit:
             raise UnusableRow(TOO_LONG)
         return [sequence]
