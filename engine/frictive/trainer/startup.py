@@ -101,5 +101,6 @@ def _announce(job: Job, plan: Plan) -> None:
         f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {settings.warmup_steps} warm-up "
         f"steps), weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
         f"Memory: up to {plan.parts.total / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
-        f"{plan.checkpointed_layers} layers checkpointed and the weights {'replicated' if plan.replicated else 'sharded'}"
+        f"{plan.checkpointed_layers} layers checkpointed and the weights "
+        f"{'replicated' if plan.replicated else 'sharded'}"
     )
