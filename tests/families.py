@@ -66,6 +66,7 @@ MULTIMODAL = {
     "gemma4": (GEMMA4, TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
     "mistral3": ({"model_type": "ministral3"}, PATCHES | {"head_dim": 8}),
 }
+TWO_CLASSES = ("llama4", "qwen3_5", "qwen3_5_moe")  # `AutoModelForCausalLM` loads their text model alone
 ALL = [*TEXT, *MULTIMODAL]
 PROCESSOR = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 28, "width": 28}}
 GENERATION = {"do_sample": True, "temperature": 0.6, "top_k": 20}

@@ -1,6 +1,7 @@
 """Other programs' adapters load here, ours load there, and one that does not fit is refused."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,9 @@ import launch
 import plain
 import tiny
 from frictive.cli import main
-from frictive.models.source import BASE_RECORD
+from frictive.inference.local import Local
+from frictive.inference.requests import Write, asking
+from frictive.models.source import BASE_RECORD, Source
 
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -93,7 +96,7 @@ def test_an_adapter_of_the_text_model_alone_loads_on_the_multimodal_checkpoint(r
     expected = answer(store(text_model, LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets)))
     torch.testing.assert_close(answer(exported("adapter")), expected, atol=1e-4, rtol=0)
     run = launch.train("sft", model="adapter", data=rows, lora_r=2, max_steps=1, learning_rate=1e-9)
-    continued = PeftModel.from_pretrained(families.load(base), run / "model", strict_adapter_check="error")
+    continued = PeftModel.from_pretrained(families.load(base), run / "model")
     torch.testing.assert_close(answer(continued), expected, atol=1e-4, rtol=0)
 
 
@@ -159,6 +162,78 @@ def test_an_adapter_whose_base_has_changed_is_refused(rows, capsys, own_record):
     for adapter in adapters:
         assert "has changed since the adapter" in launch.refusal(capsys, "export", adapter, output="other")
     assert "has changed since the adapter" in launch.refusal(capsys, "train", "sft", model="first/model", data=rows)
+
+
+@pytest.mark.parametrize("own_record", [True, False])
+def test_an_adapter_on_a_hub_model_follows_its_content_and_not_its_commit(rows, capsys, monkeypatch, own_record):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    repository = Path("hub/models--org--tiny")
+    (repository / "refs").mkdir(parents=True)
+
+    def commit(letter, seed):
+        (repository / "refs/main").write_text(letter * 40)
+        return tiny.save(repository / "snapshots" / (letter * 40), tiny.model(seed=seed))
+
+    snapshot = commit("a", seed=0)
+    run = launch.train("sft", model="org/tiny", data=rows, lora_r=2, max_steps=1)
+    if not own_record:
+        (run / "model" / BASE_RECORD).unlink()
+    commit("b", seed=0)
+    expected = answer(exported(run))
+    commit("c", seed=1)
+    if own_record:
+        assert "has changed since" in " ".join(launch.refusal(capsys, "export", run, output="other").split())
+    copy = shutil.copytree(snapshot, Path("tiny").resolve())
+    config = run / "model/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": str(copy)}))
+    shutil.rmtree("merged")
+    assert torch.equal(answer(exported(run)), expected)
+
+
+@pytest.mark.parametrize("family", families.TWO_CLASSES)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_our_adapter_loads_on_both_classes_of_a_multimodal_checkpoint(rows, family):
+    base = families.save(family)
+    adapter = launch.train("sft", model=base, data=rows, lora_r=2, max_steps=1, learning_rate=1e-2) / "model"
+    expected = answer(exported(adapter))
+    assert (expected - answer(families.load(base))).abs().max() > 1e-2
+    for model in (
+        PeftModel.from_pretrained(families.load(base), adapter),
+        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter),
+        AutoModelForCausalLM.from_pretrained(adapter),
+    ):
+        torch.testing.assert_close(answer(model), expected, atol=5e-4, rtol=0)
+
+
+def test_what_was_cached_without_a_multimodal_adapter_is_not_reused(rows, monkeypatch):
+    store(families.load(families.save("qwen3_5")), LoraConfig(task_type="CAUSAL_LM", r=2, **ATTENTION))
+    flags = {"model": "adapter", "data": rows, "lora_r": 2, "max_steps": 1, "cache_dir": "cache"}
+    request = Write(asking("Why?"), 2)
+    with monkeypatch.context() as release:  # 0.3.0 had no suffix, and left the adapter's weights out
+        release.setattr(Source, "cache_suffix", "")
+        release.setattr("frictive.models.adapters._fill", lambda *_: None)
+        old = launch.train("dpo", "old", **flags)
+        old_identity = Local("adapter").identity(request)
+    new = launch.train("dpo", "new", **flags)
+    assert launch.curve(new) == pytest.approx([math.log(2)], abs=1e-4)
+    assert launch.record(new)["identity"] == launch.record(old)["identity"]
+    assert Local("adapter").identity(request) != old_identity
+
+
+def test_a_run_that_began_with_a_target_that_matches_nothing_resumes(rows, monkeypatch):
+    words = launch.words("train", "sft", model=families.save("phi3"), data=rows, lora_r=2, max_steps=2, save_every=1)
+    words += ["--output-dir", "run", "--lora-targets", "q_proj", "o_proj"]
+    with monkeypatch.context() as release:  # 0.3.0 had no such check
+        release.setattr("frictive.models.lora._unmatched", lambda *_: [])
+        main(words)
+    expected = families.tensors("run/model")
+    shutil.rmtree("run/model")
+    shutil.rmtree("run/checkpoints/step-2")
+    Path("run/run.json").write_text(json.dumps(launch.record("run") | {"finished": False}))
+    main(words)
+    assert launch.record("run")["resumed_after_step"] == 1
+    torch.testing.assert_close(families.tensors("run/model"), expected)
 
 
 def test_an_adapter_on_an_adapter_is_refused(llama, capsys):

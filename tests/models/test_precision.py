@@ -120,6 +120,25 @@ def test_an_export_in_fp32_has_the_master_weights(rows, family, path):
         assert torch.equal(weight, masters[f"{name}/master"])
 
 
+def test_an_export_in_fp32_is_refused_when_the_master_weights_are_gone(rows, capsys):
+    launch.train("sft", model=families.save("llama", dtype=torch.bfloat16), data=rows, max_steps=1, **BF16)
+    message = launch.refusal(capsys, "export", "run", output="exact", precision="fp32")
+    assert "--save-every 1" in " ".join(message.split())
+    assert not Path("exact").exists()
+
+
+@pytest.mark.parametrize(("family", "where"), [("llama", "whole"), ("gemma4", "sharded")])
+def test_a_model_that_came_in_fp32_leaves_a_bf16_run_with_its_master_weights(rows, family, where):
+    base = families.save(family)
+    run = launch.train("sft", model=base, data=rows, max_steps=1, learning_rate=1e-6, **BF16, **layout(where))
+    before, after = families.tensors(base), families.tensors(run / "model")
+    torch.testing.assert_close(after, before, atol=1.2e-6, rtol=0)  # AdamW's first step is the learning rate
+    assert max((after[name] - before[name]).abs().max() for name in before) > 5e-7
+    assert families.load(run / "model", "auto").get_input_embeddings().weight.dtype == torch.float32
+    main(launch.words("export", run, output="exact", precision="fp32"))
+    torch.testing.assert_close(families.tensors("exact"), after, atol=0, rtol=0)
+
+
 def fp8_checkpoint():
     """Returns the folder, and the weights that it stands for."""
     base = families.save("qwen3_moe", dtype=torch.bfloat16, extra={"mtp.up_proj.weight": torch.randn(24, 32)})

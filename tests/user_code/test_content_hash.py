@@ -40,3 +40,26 @@ def test_the_hash_follows_what_a_function_computes_and_not_where_it_stands(sourc
     first, second = (re.sub("@(@?)", lambda found, k=k: found[1] or k, source) for k in "12")
     assert typed_in(first) == typed_in("\n\nunread = 3\n" + first, "another cell")
     assert typed_in(first) != typed_in(second)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import grading.rules",
+        "from grading import rules",
+        "from grading.rules import score",
+        "return lambda: __import__('grading.rules')",
+        "import importlib; importlib.import_module('grading.rules')",
+    ],
+)
+def test_the_hash_follows_local_modules_that_a_function_imports_in_its_body(body, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "grading").mkdir()
+    (tmp_path / "grading/__init__.py").touch()
+    (tmp_path / "grading/rules.py").write_text("from .points import score")
+    source = f"def reward(c):\n  import json\n  {body}"
+    digests = []
+    for score in (1, 2, 1):
+        (tmp_path / "grading/points.py").write_text(f"score = {score}")
+        digests.append(typed_in(source))
+    assert digests[0] == digests[2] != digests[1]

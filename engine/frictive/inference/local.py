@@ -70,7 +70,8 @@ class Local:
         return f"{self.source.fingerprint()} {xxhash.xxh3_64_hexdigest(text.encode())} {self._precision} {self._limit}"
 
     def identity(self, request: Request) -> str:
-        return self.fingerprint + self._prompting + (self._generation if isinstance(request, Write) else "")
+        generation = self._generation if isinstance(request, Write) else ""
+        return self.fingerprint + self.source.cache_suffix + self._prompting + generation
 
     def is_lasting(self, answer: Answer) -> bool:
         """The same request gives the same answer, silence included. Reasoning is no part of one."""

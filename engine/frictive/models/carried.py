@@ -25,6 +25,7 @@ class Carried:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # by their names in the checkpoint
     omitted: frozenset[str] = frozenset()  # names of the model's own tensors that are not to be saved
     files: dict[str, bytes] = field(default_factory=dict)
+    in_fp32: bool = False  # it came in fp32 and trains in 16 bits, so its master weights are saved
 
     def __deepcopy__(self, _: Any) -> "Carried":
         return self

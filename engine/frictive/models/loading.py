@@ -1,6 +1,7 @@
 """Loading a model, and choosing what of it trains."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from pickle import UnpicklingError
 from typing import Any
@@ -90,18 +91,24 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
     return model.eval()
 
 
-def load_policy(source: Source, settings: Settings, *, on_disk: bool, reward_pad: int | None) -> nn.Module:
+def load_policy(
+    source: Source, settings: Settings, *, on_disk: bool, reward_pad: int | None, resuming: bool = False
+) -> nn.Module:
     """The model as training starts. It then equals the reference, since a new adapter starts at zero."""
     torch.manual_seed(settings.seed)
     model = load(source, DTYPES[str(settings.precision)], on_disk=on_disk, reward_pad=reward_pad)
     if settings.lora_r:
-        model = model if source.adapter else lora.add(model, settings, reward_pad is not None)
+        model = model if source.adapter else lora.add(model, settings, reward_pad is not None, resuming=resuming)
         language_model(model).carried = carried.for_adapter(model, source).pinned()
     else:
         model, changed = merged(model, source)
         towers = tuple(f"{name}." for name in multimodal.towers(model))
         frozen = [name for name in model.state_dict() if name.startswith(towers)]
-        model.requires_grad_().carried = carried.for_model(model, source, changed, frozen).pinned()
+        in_fp32 = settings.precision != "fp32" and _is_stored_in_fp32(source)
+        if in_fp32:  # buffers have no master weights
+            frozen += [name for name, _ in model.named_buffers()]
+        unchanged = carried.for_model(model, source, changed, frozen).pinned()
+        model.requires_grad_().carried = replace(unchanged, in_fp32=in_fp32)
     freeze_towers(model)
     return model.eval()
 
@@ -133,6 +140,12 @@ def unrounded_weights(source: Source, settings: Settings, reward_pad: int | None
     model, changed = merged(model, source)
     known = changed | set(carried.targets_of(model, source, stored).values())  # which a new reward head is not
     return {name: weight for name, weight in model.named_parameters() if name in known and _is_rounded(weight, dtype)}
+
+
+def _is_stored_in_fp32(source: Source) -> bool:
+    """By its largest tensor, since a 16-bit checkpoint may keep small ones in fp32."""
+    largest = max(lazy_weights.state_dict(source.weight_files()).values(), key=torch.numel)
+    return lazy_weights.stored_dtype(largest) == torch.float32
 
 
 def _is_rounded(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -39,8 +39,8 @@ def check(source: Source, settings: Settings, scalar_head: bool) -> None:
         )
 
 
-def add(model: Any, settings: Settings, scalar_head: bool) -> Any:
-    """A new adapter, on the model's text layers only."""
+def add(model: Any, settings: Settings, scalar_head: bool, *, resuming: bool = False) -> Any:
+    """A new adapter, on the model's text layers only. A run that is `resuming` keeps the targets that it began with."""
     linears = _linear_layers(model)
     config = LoraConfig(
         task_type="SEQ_CLS" if scalar_head else "CAUSAL_LM",
@@ -51,7 +51,7 @@ def add(model: Any, settings: Settings, scalar_head: bool) -> Any:
     )
     try:
         model = adapters.inject(model, config)
-        unmatched = _unmatched(model, settings.lora_targets)
+        unmatched = [] if resuming else _unmatched(model, settings.lora_targets)
     except NoMatchingPeftModuleError:
         unmatched = list(settings.lora_targets)
     except ValueError as error:

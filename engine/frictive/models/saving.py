@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -19,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from frictive import distributed
 from frictive.data.chat.stops import configured_stops, stop_tokens
 from frictive.errors import UserError
-from frictive.models import carried
+from frictive.models import carried, multimodal
 
 SHARD_BYTES = 2 * 2**30
 Tensors = Iterable[tuple[str, Tensor]]
@@ -68,8 +69,8 @@ def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[
             yield name, fetch(tensor)
 
 
-def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> None:
-    """So that `transformers`, or `peft` for an adapter, loads it alone."""
+def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path, *, for_rollouts: bool = False) -> None:
+    """So that `transformers`, or `peft` for an adapter, loads it alone. `for_rollouts`, only a server reads it."""
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
@@ -86,17 +87,30 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path) -> N
         model.save_pretrained(
             folder, state_dict=dict(weights), selected_adapters=["default"], save_embedding_layers=False
         )
-        if unchanged.tensors:
+        text_class_names = {} if for_rollouts else multimodal.state_renamings(model)
+        if unchanged.tensors or text_class_names:
             path = folder / "adapter_model.safetensors"
             trained = {name: tensor.clone() for name, tensor in load_file(path).items()}
-            save_file(dict(unchanged.read()) | trained, path, {"format": "pt"})
+            tensors = dict(unchanged.read()) | trained
+            # A checkpoint's two classes name their layers differently, and PEFT skips the names that it does not find.
+            aliases = {multimodal.renamed(name, text_class_names): name for name in tensors}
+            tensors |= {alias: tensors[name].clone() for alias, name in aliases.items() if alias != name}
+            save_file(tensors, path, {"format": "pt"})
         return
     model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
+    config = copy.deepcopy(model.config)
+    if unchanged.in_fp32 and not for_rollouts:
+        set_dtype(config, torch.float32)
+    config.save_pretrained(folder)
     # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
     layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
     reverted = (item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items())
     write_shards(chain(reverted, unchanged.read()), folder)
+
+
+def set_dtype(config: Any, dtype: torch.dtype) -> None:
+    for part in filter(None, [config, *(getattr(config, name) for name in config.sub_configs)]):
+        part.dtype = dtype
 
 
 def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:

@@ -35,7 +35,7 @@ class Size:
     trains_mlp: bool
 
     @classmethod
-    def of(cls, config: Any, settings: Settings) -> "Size":
+    def of(cls, config: Any, settings: Settings, *, resuming: bool = False) -> "Size":
         dtype = loading.DTYPES[settings.precision or "bf16"]
         model = loading.on_meta(config, dtype)
         modules = multimodal.text_modules(model)
@@ -62,7 +62,7 @@ class Size:
         }
         if settings.lora_r:
             with torch.device("meta"):
-                model = lora.add(model, settings, scalar_head=False)
+                model = lora.add(model, settings, scalar_head=False, resuming=resuming)
         loading.freeze_towers(model)
         adapted = [name for name, module in model.named_modules() if isinstance(module, LoraLayer)]
         return cls(

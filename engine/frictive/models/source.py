@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -21,7 +22,8 @@ from frictive.errors import UserError
 from frictive.models import lazy_weights
 
 CONTENT = ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin")
-BASE_RECORD = "base_fingerprint.txt"  # in an adapter's folder: the fingerprint of the model that it was trained on
+BASE_RECORD = "base_fingerprint.txt"  # in an adapter's folder: the `base_hash` of the model that it was trained on
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("audio_tokenizer_config.json", "chat_template.json"),
@@ -139,10 +141,22 @@ class Source:
             digest = _extended(digest, self.adapter, "adapter_config.json")
         return digest.hexdigest()
 
+    def base_hash(self) -> str:
+        """Of the base's config and weights. Unlike a fingerprint, it is the same on the Hub and in a folder."""
+        files = filter(None, [_file(self.base, "config.json"), *self.weight_files()])
+        return _with_content(xxhash.xxh3_128(), files).hexdigest()
+
+    @property
+    def cache_suffix(self) -> str:
+        """Release 0.3.0 left out an adapter made on a multimodal class, and cached the bare base's results for it."""
+        return "-adapted" if self.adapter and "text_config" in self.config.sub_configs else ""
+
     def _check_base(self, adapter: Path, base: xxhash.xxh3_128) -> None:
         run = adapter.parents[2] if adapter.parent.parent.name == "checkpoints" else adapter.parent
         if record := _file(str(adapter), BASE_RECORD):
-            changed = record.read_text().strip() != base.hexdigest()
+            recorded = record.read_text().strip()
+            # Most folders have their hash as their fingerprint, which saves reading them again.
+            changed = recorded != base.hexdigest() and recorded != self.base_hash()
         else:
             record = run / "run.json"
             changed = adapter.name == "model" and record.exists() and self._contradicts(record, base)
@@ -153,14 +167,22 @@ class Source:
             )
 
     def _contradicts(self, run_json: Path, base: xxhash.xxh3_128) -> bool:
-        """A run has the fingerprint of what it started from: the base, or the base with an earlier adapter."""
+        """A run has the fingerprint of what it started from: the base, or the base with an earlier adapter.
+
+        That of a Hub model is its commit, which does not tell whether the weights have changed.
+        """
         try:
             record = json.loads(run_json.read_text())
             expected = record["identity"]["model"]
-            start = Path(record.get("working_directory", "."), record["settings"]["model"]).resolve()
+            name = record["settings"]["model"]
+            start = Path(record.get("working_directory", "."), name).resolve()
         except (ValueError, KeyError, TypeError):  # another program's
             return False
-        if (start / "adapter_config.json").exists():
+        if not Path(self.base).is_dir() or (not start.is_dir() and HUB_ID.fullmatch(name)):
+            return False
+        if (config := start / "adapter_config.json").exists():
+            if HUB_ID.fullmatch(json.loads(config.read_text())["base_model_name_or_path"]):
+                return False
             return _extended(base, str(start), "adapter_config.json").hexdigest() != expected
         return start.name == Path(self.base).name and base.hexdigest() != expected
 
@@ -179,7 +201,11 @@ def _extended(digest: xxhash.xxh3_128, model: str, config_name: str) -> xxhash.x
         config = _file(model, config_name)
         digest.update(f"{model}@{config and config.parent.name}".encode())
         return digest
-    for path in sorted(path for pattern in CONTENT for path in Path(model).glob(pattern)):
+    return _with_content(digest, sorted(path for pattern in CONTENT for path in Path(model).glob(pattern)))
+
+
+def _with_content(digest: xxhash.xxh3_128, files: Iterable[Path]) -> xxhash.xxh3_128:
+    for path in files:
         with path.open("rb") as file:
             while block := file.read(2**24):
                 digest.update(block)

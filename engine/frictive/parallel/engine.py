@@ -11,7 +11,7 @@ from transformers import get_scheduler
 from frictive import distributed
 from frictive.config import Settings
 from frictive.errors import UserError
-from frictive.models import lazy_weights, multimodal
+from frictive.models import carried, lazy_weights, multimodal
 from frictive.models.saving import weights_of
 from frictive.parallel import private_names, zero3_gradients
 from frictive.parallel.deepspeed_config import Config
@@ -135,14 +135,24 @@ class Engine(Frozen):
                     yield f"{name}/{kind}", value
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """To save. An adapter's are the fp32 masters, since 16 bits can round away much of a small update."""
-        if not isinstance(self.model, PeftModel):
+        """To save. An adapter or a model that came in fp32 gives its masters, since 16 bits round updates away."""
+        if not isinstance(self.model, PeftModel) and not carried.of(self.model).in_fp32:
             yield from weights_of(self.model, gathered)
             return
-        masters: dict[Tensor, Tensor] = {}
-        for flat in self._trained:
-            masters.update(zip(flat.members.values(), self._of_members(flat, "master"), strict=True))
-        yield from weights_of(self.model, lambda tensor: masters[tensor] if tensor in masters else gathered(tensor))
+        flats: dict[Tensor, FlatParameter] = {
+            member: flat for flat in self._trained for member in flat.members.values()
+        }
+        masters: dict[Tensor, Tensor] = {}  # gathered, and not yet handed on
+
+        def fetch(tensor: Tensor) -> Tensor:
+            if tensor not in flats:
+                return gathered(tensor)
+            if tensor not in masters:
+                flat = flats[tensor]
+                masters.update(zip(flat.members.values(), self._of_members(flat, "master"), strict=True))
+            return masters.pop(tensor)
+
+        yield from weights_of(self.model, fetch)
 
     def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
         """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""

@@ -59,7 +59,8 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path |
     """Returns the checkpoint at which a callback stopped the run, if one did."""
     checkpoint = distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
-    loop, facts = start(job, watch, folder)  # it scores the reference before a checkpoint replaces the weights
+    # This scores the reference before a checkpoint replaces the weights.
+    loop, facts = start(job, watch, folder, resuming=checkpoint is not None)
     if checkpoint:
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
         loop.dummy_step()

@@ -1,7 +1,6 @@
 """From a prepared job to a loop that is ready for its first step."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 from frictive import distributed
@@ -23,16 +22,16 @@ from frictive.trainer.stopping import Watch
 from frictive.trainer.storage.folder import Folder
 
 
-def start(job: Job, watch: Watch, folder: Folder) -> tuple[Loop, dict[str, Any]]:
+def start(job: Job, watch: Watch, folder: Folder, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
     """Plans memory, loads the policy and sets up its feed. Returns the loop, and facts about it for `run.json`."""
     lora.check(job.source, job.settings, job.method.scalar_head)
-    plan = plan_memory(job, Size.of(job.source.config, job.settings))
+    plan = plan_memory(job, Size.of(job.source.config, job.settings, resuming=resuming))
     feed_setup = setup_for(job, folder)
     plan = feed_setup.reserve_memory(plan)
     _announce(job, plan)
     feed_setup.before_policy_loads(plan, watch)
 
-    engine, load_facts = _load_engine(job, plan, feed_setup)
+    engine, load_facts = _load_engine(job, plan, feed_setup, resuming)
     policy, plan = assemble_policy(job, engine, plan)
     loading.checkpoint_layers(engine.model, plan.checkpointed_layers)
     try:
@@ -57,14 +56,16 @@ def start(job: Job, watch: Watch, folder: Folder) -> tuple[Loop, dict[str, Any]]
     }
 
 
-def _load_engine(job: Job, plan: Plan, feed_setup: FeedSetup) -> tuple[Engine, dict[str, Any]]:
+def _load_engine(job: Job, plan: Plan, feed_setup: FeedSetup, resuming: bool) -> tuple[Engine, dict[str, Any]]:
     """The model to train, under DeepSpeed and with its optimiser, and facts about loading it for `run.json`."""
     settings = job.settings
     began = time.perf_counter()
     reward_pad = job.encoder.pad if job.method.scalar_head else None
-    model = loading.load_policy(job.source, settings, on_disk=not plan.replicated, reward_pad=reward_pad)
+    model = loading.load_policy(
+        job.source, settings, on_disk=not plan.replicated, reward_pad=reward_pad, resuming=resuming
+    )
     if settings.lora_r:
-        carried.of(model).files[BASE_RECORD] = f"{_base_fingerprint(job)}\n".encode()
+        carried.of(model).files[BASE_RECORD] = f"{distributed.on_rank_zero(job.source.base_hash)}\n".encode()
     feed_setup.extend_model(model)
     ds = complete_deepspeed_config(job, plan)
     root = Root(model, loading.DTYPES[str(settings.precision)], ds, replicated=plan.replicated)
@@ -85,11 +86,6 @@ def _record_prefetch_order(loop: Loop) -> None:
     """
     loop.dummy_pass()  # discards the record
     loop.dummy_pass()  # is recorded for good
-
-
-def _base_fingerprint(job: Job) -> str:
-    base = replace(job.source, adapter=None)
-    return distributed.on_rank_zero(base.fingerprint) if job.source.adapter else job.fingerprints["model"]
 
 
 def _announce(job: Job, plan: Plan) -> None:

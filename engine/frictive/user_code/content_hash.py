@@ -21,7 +21,7 @@ import torch
 import xxhash
 
 from frictive.errors import UserError
-from frictive.user_code.imports import is_local
+from frictive.user_code.imports import files_imported_by, is_local
 from frictive.user_code.plugins import code_digests
 
 # What Python itself writes into a class.
@@ -115,7 +115,9 @@ def _function_parts(function: Any) -> dict[str, Any]:
     namespace = function.__globals__
     read = {name: namespace[name] for name in _global_names(function.__code__) if name in namespace}
     own = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)]
-    return {"its code": own, **read, **_closure(function)}
+    imported = [(file.name, file.read_bytes()) for file in files_imported_by(function)]
+    imports = {"the files that it imports": imported} if imported else {}
+    return {"its code": own, **read, **_closure(function), **imports}
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:

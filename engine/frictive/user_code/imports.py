@@ -1,6 +1,7 @@
 """The user's own Python files that a module depends on."""
 
 import ast
+import dis
 import importlib.util
 import inspect
 import sys
@@ -8,7 +9,8 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 OURS = ("frictive", "frictive_kernels")
 
@@ -17,6 +19,34 @@ def local_files(module: ModuleType) -> list[Path]:
     """Its own file, and those that it imports, directly or not, inside functions too. Installed packages are not."""
     held = (_file_of(value) for value in vars(module).values())  # however it came by them
     files = list(dict.fromkeys([Path(str(module.__file__)).resolve(), *filter(is_local, filter(None, held))]))
+    return _with_their_imports(files)
+
+
+def files_imported_by(function: Any) -> list[Path]:
+    """The local files that its body imports, directly or not. It is read as bytecode, since it may have no file."""
+    package = function.__globals__.get("__package__")
+    files: list[Path] = []
+    for name in _imported_names(function.__code__):
+        with suppress(ImportError):  # a relative import outside a package, which fails when it runs
+            files += _absolute(importlib.util.resolve_name(name, package))
+    return _with_their_imports(list(dict.fromkeys(files)))
+
+
+def _imported_names(code: CodeType) -> Iterator[str]:
+    ops = [op for op in dis.get_instructions(code) if op.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    for index, op in enumerate(ops):
+        if op.opname == "IMPORT_NAME":
+            level = ops[index - 2].argval
+            members = ops[index - 1].argval or [""]
+            yield from ("." * level + ".".join(filter(None, [op.argval, member])) for member in members)
+        elif op.opname == "LOAD_CONST" and ops[index - 1].argval in ("import_module", "__import__"):
+            yield str(op.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imported_names(constant)
+
+
+def _with_their_imports(files: list[Path]) -> list[Path]:
     for file in files:  # it grows
         files += [found for found in dict.fromkeys(_imported_by(file)) if found not in files]
     return files

@@ -52,7 +52,9 @@ class FromServer:
     ) -> list[list[Completion]]:
         model = policy.engine.model
         weights = saving.weights_of(model, gathered)
-        saving.publish(self._folder, partial(saving.write_model, model, weights, self._tokenizer), weights)
+        saving.publish(
+            self._folder, partial(saving.write_model, model, weights, self._tokenizer, for_rollouts=True), weights
+        )
         distributed.on_rank_zero(lambda: self._server.load(self._folder))
         return distributed.on_rank_zero(lambda: self._server.sample(prompts, seeds, sampling))
 

@@ -114,6 +114,7 @@ def _cached_reference(job: Job, size: Size) -> ReferenceLogprobs:
         size = Size.of(job.reference.config, replace(job.settings, lora_r=0))
     if size.kept_in_fp32:
         precision += "-mixed"  # what is cached without this may have been computed with those weights rounded
+    precision += (job.reference or job.source).cache_suffix
     reference = ReferenceLogprobs(
         distributed.on_rank_zero(lambda: ReferenceCache.open(root, job.fingerprints["reference"], precision))
     )

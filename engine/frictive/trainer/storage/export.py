@@ -43,10 +43,9 @@ def export(run: Path, output: Path, precision: str | None) -> None:
             base = base_in(dtype).state_dict()
         else:
             console.print(f"In {dtype}, rounding loses {lost:.1%} of the adapter's update.")
-    masters = _masters(folder, model) if dtype != stored and not source.adapter else {}
+    masters = _masters(folder, model, dtype) if dtype != stored and not source.adapter else {}
     model.carried = carried.for_model(model, source, changed, copied=base if dtype == stored else ())
-    for config in filter(None, [model.config, *(getattr(model.config, name) for name in model.config.sub_configs)]):
-        config.dtype = dtype
+    saving.set_dtype(model.config, dtype)
     weights = (
         (name, lazy_weights.read(masters.get(name, tensor)).to(base[name].dtype, copy=True))
         for name, tensor in saving.weights_of(model, lambda tensor: tensor)
@@ -67,14 +66,18 @@ def _model_folder(run: Path) -> Path:
     return folder
 
 
-def _masters(folder: Path, model: Any) -> dict[str, Tensor]:
+def _masters(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """The trained weights in fp32, by name. A finished run has them if it has a checkpoint of its last step."""
     checkpoint = folder.parent
     if folder.name == "model" and (checkpoint / "run.json").exists() and (checkpoint / "metrics.jsonl").exists():
         last = json.loads((checkpoint / "metrics.jsonl").read_text().splitlines()[-1])["step"]
         checkpoint = checkpoint / "checkpoints" / f"step-{last}"
         if not checkpoints.verified(checkpoint):
-            console.print(f"The run has no checkpoint of its last step, so these are the weights of {folder}.")
+            if dtype == torch.float32:
+                raise UserError(
+                    f"{folder} is in 16 bits, and the run has no checkpoint of its last step with fp32 weights. "
+                    f"Leave out --precision, or train again into a new --output-dir with --save-every {last}."
+                )
             return {}
     elif folder.name != "model" or not checkpoint.name.startswith("step-"):
         return {}
