@@ -7,7 +7,7 @@ import torch
 import tiny
 from frictive.data import forms
 from frictive.methods import Encoder, Method, Row, Scores, TokenSequence, UnusableRow, UserError, read
-from frictive.tree.scores import segment_offsets
+from frictive.tree.scores import check_same_names, segment_offsets
 
 ASKED = [{"role": "user", "content": "Ready?"}]
 REPLY = [{"role": "assistant", "content": "No."}]
@@ -59,7 +59,7 @@ def test_rows_may_lack_sequences_and_give_them_in_any_order():
 def test_sequences_that_would_be_mixed_up_are_refused():
     examples = [encode(Given(), {name: sequence(1) for name in names}) for names in ("ab", "ba")]
     with pytest.raises(UserError, match="sequence_names"):
-        segment_offsets(examples, torch.device("cpu"))
+        check_same_names(examples)
     with pytest.raises(UserError, match="'d' is not in"):
         encode(Varying(), {"d": sequence(1)})
     with pytest.raises(UserError, match="2 values for 1 sequences"):

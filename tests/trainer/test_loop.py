@@ -169,7 +169,7 @@ def test_a_model_that_cannot_share_is_planned_for_its_padded_rows(flags, monkeyp
         changes = {"model": model, "max_steps": 1, "batch_size": 13}
         return launch.record(launch.train(output_dir=model.rsplit("/")[-1], **flags["defaults"] | changes))
 
-    monkeypatch.setitem(plan.MOST_TOKENS, "cpu", 1)  # so that a micro-batch is planned as the largest row
+    monkeypatch.setitem(plan.MAX_MICRO_BATCH_TOKENS, "cpu", 1)  # so that a micro-batch is planned as the largest row
     assert (
         record(flags["a model that cannot share"]["model"])["max_tokens"]
         > 2 * record(flags["defaults"]["model"])["max_tokens"]

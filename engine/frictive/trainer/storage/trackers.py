@@ -38,7 +38,8 @@ def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], do
 
             try:
                 with patch.object(sys, "argv", sys.argv[:1]):  # it would store the command line, and any secret in it
-                    run = wandb.init(dir=folder, name=folder.name, group=folder.name, config=settings)
+                    # Its service outlives a run, and would look for a relative path in the first run's directory.
+                    run = wandb.init(dir=folder.resolve(), name=folder.name, group=folder.name, config=settings)
                 stack.enter_context(run)
             except wandb.Error as error:
                 raise UserError(f"--report-to wandb: {error}") from None
