@@ -55,17 +55,32 @@ def sample(
     As many prompts go together as have `max_tokens` between them, and keys, values and logits within `memory` bytes.
     """
     batch_size = 1
-    if layout == "tree" and len(prompts) > 1:
+    on_tree = layout == "tree" and _fits_our_cache(model)
+    if on_tree and len(prompts) > 1:
         longest = max(map(len, prompts))
         batch_size = max(1, min(max_tokens // longest, memory // _bytes_per_prompt(model, longest, sampling)))
     groups: list[list[Completion]] = []
     device = head_of(language_model(model)).weight.device
-    decode = _decode_on_tree if layout == "tree" else _decode_with_generate
+    decode = _decode_on_tree if on_tree else _decode_with_generate
     for start in range(0, len(prompts), batch_size):
         state = DecodeState(seeds[start : start + batch_size], sampling, device)
         decode(model, prompts[start : start + batch_size], state)
         groups += chunks(map(Completion, state.tokens), sampling.group_size)
     return groups
+
+
+def _fits_our_cache(model: nn.Module) -> bool:
+    """Our cache knows plain causal attention with a window and a soft cap. The tree can score more than that."""
+    inner = language_model(model)
+    config = inner.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    return (
+        set(kinds) <= {"full_attention", "sliding_attention"}
+        and not any(
+            isinstance(module, nn.Conv1d) or hasattr(module, "sinks") for module in inner.get_decoder().modules()
+        )
+        and not getattr(config, "attn_temperature_tuning", False)
+    )
 
 
 def _bytes_per_prompt(model: nn.Module, length: int, sampling: Sampling) -> int:
