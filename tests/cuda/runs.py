@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 
 import launch
-from frictive.rollout.sampler import Completion
+from frictive.rollout.sampling import Completion
 from frictive.trainer.feeds import generation
 
 SCORER = f"{__file__}:scorer"

@@ -1,6 +1,7 @@
 """A model on a DeepSpeed engine. Every rank must make the same calls on one, in the same order."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -28,24 +29,28 @@ class Frozen:
 
     def __init__(self, root: Root, config: Config) -> None:
         self.model = root.model
+        self._root = root
         self._unhooked = root.unhooked
         self._engine: Any = _initialize(root, config) if any(True for _ in root.parameters()) else root
 
     @property
     def copies(self) -> list[nn.Module]:
-        """The model, and the twin with the same weights that `run_alone` uses if they are sharded."""
+        """The model, and the twin with the same weights that `alone` uses if they are sharded."""
         return [self.model] if self._unhooked is None else [self.model, self._unhooked]
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
         """work(model)"""
         return self._engine(work)
 
-    def run_alone(self, work: Callable[[nn.Module], T]) -> T:
-        """work(model), with every weight gathered once beforehand. Within it, ranks need not keep in step."""
-        if self._unhooked is None:
-            return self.run(work)
-        with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
-            return work(self._unhooked)
+    @contextmanager
+    def alone(self) -> Iterator[nn.Module]:
+        """The model with every weight gathered. All ranks enter, and within it they need not keep in step."""
+        if self._unhooked is not None:
+            with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
+                yield self._unhooked
+            return
+        with deepspeed.zero.GatheredParameters([flat for flat in self._root.parameters() if not flat.numel()]):
+            yield self._root.forward(lambda model: model)
 
     def release(self) -> None:
         """Shards again whatever is gathered, as a forward pass that failed midway leaves it."""
@@ -64,6 +69,7 @@ class Frozen:
 class Engine(Frozen):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
         self.model = root.model
+        self._root = root
         self._unhooked = root.unhooked
         self._trained = root.trained
         self._renamings = multimodal.state_renamings(self.model)

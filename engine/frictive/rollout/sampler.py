@@ -14,6 +14,7 @@ from frictive.data.chunks import chunks
 from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.rollout.decoding import KeyValueCache
+from frictive.rollout.sampling import Completion
 from frictive.tree.batch import Layout, collate
 from frictive.tree.patches import tree_attention
 from frictive.tree.scoring import head_of, language_model
@@ -27,12 +28,6 @@ class Sampling:
     stop_token_ids: frozenset[int]
     min_new_tokens: int = 0
     stop: Callable[[list[int]], bool] = lambda tokens: False
-
-
-@dataclass(frozen=True)
-class Completion:
-    tokens: list[int]  # with the end token, if it reached one
-    logprobs: list[float] | None = None  # as a sampler that is not the policy had them
 
 
 def end_tokens(model: nn.Module, tokenizer: Any) -> frozenset[int]:

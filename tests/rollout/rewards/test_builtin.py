@@ -12,7 +12,7 @@ import tiny
 from frictive.data.example import Example, TokenSequence
 from frictive.rollout.rewards import builtin, math_worker
 from frictive.rollout.rewards.group import Group
-from frictive.rollout.sampler import Completion
+from frictive.rollout.sampling import Completion
 
 
 def earned(completion, gold, reward=builtin.answer, **more):

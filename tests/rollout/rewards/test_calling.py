@@ -10,7 +10,7 @@ from frictive.methods.online import WeightedReward
 from frictive.rollout.rewards.calling import rate
 from frictive.rollout.rewards.group import Group
 from frictive.rollout.rewards.parsing import parse
-from frictive.rollout.sampler import Completion
+from frictive.rollout.sampling import Completion
 
 TEXTS = ["a", "b"]
 GROUPS = [Group(Example(0, "line 1", {}, fields={"prompt": "p"}), [Completion([5])] * 2, TEXTS, TEXTS, TEXTS, [1, 1])]

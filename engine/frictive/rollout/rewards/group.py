@@ -7,7 +7,7 @@ from typing import Any
 
 from frictive.data.example import Example
 from frictive.rollout.rewards import reasoning
-from frictive.rollout.sampler import Completion
+from frictive.rollout.sampling import Completion
 
 
 @dataclass(frozen=True)

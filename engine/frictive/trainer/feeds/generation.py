@@ -1,62 +1,86 @@
-"""Completions from the policy as it now is. Every rank asks for the same prompts, and gets them all."""
+"""Samplers with the policy's present weights. All ranks enter a backend together, and each then samples alone."""
 
 import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from frictive import distributed
 from frictive.errors import UserError
 from frictive.models import saving
 from frictive.parallel.sharding import gathered
-from frictive.rollout.sampler import Completion, Sampling, sample
+from frictive.rollout import sampler
+from frictive.rollout.sampler import sample
+from frictive.rollout.sampling import Completion, Key, Request, Sampler, Sampling
 from frictive.trainer.policy import Policy
 
+Backend = Callable[[Policy, Sampling], AbstractContextManager[Sampler]]
 SERVED_WEIGHTS = ".served"  # in the run's folder, for a vLLM server to load
 WIDEST_SAMPLER_GAP = 0.25  # rounding gives a few hundredths
 
 
-def in_process(
-    policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling
-) -> list[list[Completion]]:
-    shard = slice(distributed.rank(), None, distributed.world_size())
-    options = {
-        "prompts": prompts[shard],
-        "seeds": seeds[shard],
-        "sampling": sampling,
-        "max_tokens": policy.max_tokens,
-        "memory": distributed.free_bytes() // 3,
-    }
-    by_rank = distributed.all_gather(policy.engine.run_alone(partial(sample, layout=policy.scorer.layout, **options)))  # type: ignore[arg-type]
-    return [
-        by_rank[index % distributed.world_size()][index // distributed.world_size()] for index in range(len(prompts))
-    ]
+class _WholeGroups:
+    """A `Sampler` over a function that completes whole groups. A step finishes every request."""
+
+    def __init__(self, sample_groups: Callable[..., list[list[Completion]]], sampling: Sampling) -> None:
+        self._sample_groups = sample_groups
+        self._sampling = sampling
+        self._queued: list[Request] = []
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._queued += requests
+
+    def step(self) -> dict[Key, Completion]:
+        groups = [list(group) for _, group in groupby(self._queued, lambda request: request.seed)]
+        self._queued = []
+        finished = {}
+        for (size, limit), alike in groupby(groups, lambda group: (len(group), group[0].max_new_tokens)):
+            batch = list(alike)
+            completions = self._sample_groups(
+                prompts=[group[0].prompt for group in batch],
+                seeds=[group[0].seed for group in batch],
+                sampling=sampler.Sampling(size, limit, self._sampling.temperature, self._sampling.stop_token_ids),
+            )
+            for group, drawn in zip(batch, completions, strict=True):
+                finished |= {request.key: drawn[request.index] for request in group}
+        return finished
+
+    def release(self, episode: int) -> None:
+        """Nothing is cached."""
+
+
+@contextmanager
+def in_process(policy: Policy, sampling: Sampling) -> Iterator[Sampler]:
+    memory = distributed.free_bytes() // 3
+    with policy.engine.alone() as model:
+        yield _WholeGroups(
+            partial(sample, model, policy.scorer.layout, max_tokens=policy.max_tokens, memory=memory), sampling
+        )
 
 
 class FromServer:
-    """Samples from a vLLM server, to which only the first rank speaks."""
+    """Samples from a vLLM server, to which the first rank gives the weights."""
 
     def __init__(self, url: str, run_folder: Path, tokenizer: Any) -> None:
         from frictive.rollout.vllm import VLLM
 
         self._folder = run_folder / SERVED_WEIGHTS
         self._tokenizer = tokenizer
-        distributed.on_rank_zero(lambda: setattr(self, "_server", VLLM(url)))
+        self._server = VLLM(url)
 
-    _server: Any
-
-    def __call__(
-        self, policy: Policy, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling
-    ) -> list[list[Completion]]:
+    @contextmanager
+    def __call__(self, policy: Policy, sampling: Sampling) -> Iterator[Sampler]:
         model = policy.engine.model
         weights = saving.weights_of(model, gathered)
         saving.publish(
             self._folder, partial(saving.write_model, model, weights, self._tokenizer, for_rollouts=True), weights
         )
         distributed.on_rank_zero(lambda: self._server.load(self._folder))
-        return distributed.on_rank_zero(lambda: self._server.sample(prompts, seeds, sampling))
+        self._server._model = distributed.on_rank_zero(lambda: self._server._model)
+        yield _WholeGroups(self._server.sample, sampling)
 
 
 def check_sampler_gap(gap: float) -> None:

@@ -16,7 +16,8 @@ from frictive.data.dataset import Dataset
 from frictive.data.example import Example, TokenSequence
 from frictive.methods.online import Online
 from frictive.rollout.rewards.group import Group
-from frictive.rollout.sampler import Completion, Sampling, end_tokens
+from frictive.rollout.sampler import end_tokens
+from frictive.rollout.sampling import Completion, Key, Request, Sampling
 from frictive.trainer.feeds import generation, idle
 from frictive.trainer.feeds.rewards import RewardModel, RolloutRewards, compute_rewards
 from frictive.trainer.job import Job
@@ -25,7 +26,6 @@ from frictive.trainer.policy import MicroBatch, Policy
 from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.folder import METRICS, Folder
 
-Generate = Callable[[Policy, list[np.ndarray], list[int], Sampling], list[list[Completion]]]
 EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation has the same draws
 LOOP_METRICS = (
     *("step", "loss", "grad_norm", "learning_rate", "tokens_flat", "tokens_computed", "reward", "with_gradient"),
@@ -73,7 +73,7 @@ class OnlineFeed:
     job: Job
     method: Online
     policy: Policy
-    generate: Generate
+    backend: generation.Backend
     reward_models: dict[str, RewardModel]
     reference: Callable[[MicroBatch], Tensor] | None
     folder: Folder
@@ -119,17 +119,35 @@ class OnlineFeed:
         method = self.method
         tokenizer = self.job.encoder.tokenizer
         ends = end_tokens(self.policy.engine.model, tokenizer)
-        sampling = Sampling(method.group_size, method.max_new_tokens, method.temperature, ends)
+        sampling = Sampling(method.temperature, ends)
         seeds = np.random.SeedSequence([self.job.settings.seed, draw]).generate_state(len(examples)).tolist()
         prompts = [example.sequences["prompt"].tokens for example in examples]
         groups = []
         absent = dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
-        for example, completions in zip(examples, self.generate(self.policy, prompts, seeds, sampling), strict=True):
+        for example, completions in zip(examples, self._sample(prompts, seeds, sampling), strict=True):
             example = replace(example, fields=absent | example.fields)
             groups.append(Group.decoded(example, completions, tokenizer, ends))
         rewards = compute_rewards(self.job.rewards, self.reward_models, groups, self._trainer_state(step))
         weighted = np.stack([reward.weight * rewards.by_name[reward.name] for reward in self.job.rewards])
         return _Rollout(groups, rewards, np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)))
+
+    def _sample(self, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
+        size = self.method.group_size
+        requests = [
+            Request(Key(group * size + index), prompts[group], seeds[group], index, self.method.max_new_tokens)
+            for group in range(distributed.rank(), len(prompts), distributed.world_size())
+            for index in range(size)
+        ]
+        finished: dict[Key, Completion] = {}
+        with self.backend(self.policy, sampling) as sampler:
+            sampler.submit(requests)
+            while len(finished) < len(requests):
+                for key, completion in sampler.step().items():
+                    finished[key] = completion
+                    sampler.release(key.episode)
+        for shard in distributed.all_gather(finished):
+            finished |= shard
+        return [[finished[Key(group * size + index)] for index in range(size)] for group in range(len(prompts))]
 
     def _trainer_state(self, step: int) -> TrainerState:
         """For reward functions, which TRL gives one."""

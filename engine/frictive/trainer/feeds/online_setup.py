@@ -13,7 +13,7 @@ from frictive.models.source import Source
 from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen, plan_memory
 from frictive.trainer.feeds import generation
-from frictive.trainer.feeds.online import Generate, OnlineFeed
+from frictive.trainer.feeds.online import OnlineFeed
 from frictive.trainer.feeds.rewards import RewardModel
 from frictive.trainer.job import Job
 from frictive.trainer.policy import MicroBatch, Policy
@@ -28,9 +28,9 @@ class OnlineSetup:
         self._job = job
         self._method = method
         self._folder = folder
-        self._generate: Generate = generation.in_process
+        self._backend: generation.Backend = generation.in_process
         if method.vllm:
-            self._generate = generation.FromServer(method.vllm, folder.path, job.encoder.tokenizer)
+            self._backend = generation.FromServer(method.vllm, folder.path, job.encoder.tokenizer)
         self._reward_models: dict[str, RewardModel] = {}
         self._reference_model: Policy | None = None  # under LoRA, the policy as it started does instead
 
@@ -59,7 +59,7 @@ class OnlineSetup:
         scorer = replace(policy.scorer, temperature=method.temperature, values=method.has_values)
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
-        return OnlineFeed(self._job, method, policy, self._generate, self._reward_models, reference, self._folder)
+        return OnlineFeed(self._job, method, policy, self._backend, self._reward_models, reference, self._folder)
 
     @property
     def facts(self) -> dict[str, Any]:
