@@ -4,6 +4,7 @@ import copy
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -14,9 +15,21 @@ def logprobs(model, tokens):
     return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
 
 
+def balance_loss(model, sequences):
+    """That of `transformers`, on a batch of these sequences alone."""
+    sequences = [torch.as_tensor(tokens, device=model.device).long() for tokens in sequences]
+    mask = pad_sequence([torch.ones_like(tokens) for tokens in sequences], batch_first=True)
+    tokens = pad_sequence(sequences, batch_first=True)
+    return model(input_ids=tokens, attention_mask=mask, output_router_logits=True, use_cache=False).aux_loss
+
+
+def with_reply(tokenizer, prompt, reply):
+    return tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}])["input_ids"]
+
+
 def reply_logprobs(model, tokenizer, prompt, reply):
     asked = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
-    whole = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}])["input_ids"]
+    whole = with_reply(tokenizer, prompt, reply)
     assert whole[: len(asked)] == asked
     return logprobs(model, whole)[len(asked) - 1 :]
 
@@ -28,7 +41,11 @@ def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, te
 
     leads = {"conditioned": f"<frictive_state>{row['frictive_state']}</frictive_state>\n", "unconditioned": ""}
     margin = sum(ratio(leads[term] + row["chosen"]) - ratio(leads[term] + row["rejected"]) for term in terms)
-    return (1 - beta * margin) ** 2
+    loss = (1 - beta * margin) ** 2
+    if coefficient := getattr(policy.config, "router_aux_loss_coef", 0):
+        replies = [leads[term] + row[name] for term in terms for name in ("chosen", "rejected")]
+        loss = loss + coefficient * balance_loss(policy, [with_reply(tokenizer, row["prompt"], r) for r in replies])
+    return loss
 
 
 def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None, decay=True, clip=1.0):

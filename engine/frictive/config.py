@@ -61,6 +61,8 @@ class Settings(Inputs):
     """On matrices only."""
     max_grad_norm: NonNegativeFloat = 1.0
     """0 turns clipping off."""
+    router_aux_loss_coef: NonNegativeFloat | None = None
+    """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
 
     lora_r: NonNegativeInt = 0
     """LoRA's rank. 0 trains all weights."""

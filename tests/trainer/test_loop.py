@@ -34,6 +34,7 @@ CASES = {
     "untied gpt2": {"model": "gpt2", "zero": SHARDED},
     "a model that cannot share": {"model": "lfm2", "zero": SHARDED, "max_tokens": 1500},
     "a mixture of experts": {"model": "moe", "zero": SHARDED, "max_tokens": 500},
+    "experts, replicated, checkpointed": {"model": "moe", "checkpointed_layers": 2},
     "nothing stays gathered": {"zero": {"stage": 3, "stage3_model_persistence_threshold": 0}},
     "stage 0": {"zero": {"stage": 0}, "max_tokens": 500},
     "stage 1": {"zero": {"stage": 1}, "max_tokens": 500},
@@ -49,7 +50,7 @@ def flags(llama, friction_file, tmp_path_factory):
     models = {
         "llama": llama,
         "gpt2": tiny.save(folder / "gpt2", tiny.model("gpt2", tie_word_embeddings=False)),
-        "moe": tiny.save(folder / "moe", tiny.model("mixtral", num_local_experts=8)),
+        "moe": tiny.save(folder / "moe", tiny.model("mixtral", num_local_experts=8, router_aux_loss_coef=0.5)),
         "lfm2": tiny.save(folder / "lfm2", tiny.model("lfm2", layer_types=["conv", "full_attention"])),
     }
     result = {}

@@ -59,6 +59,8 @@ class TrainKeywords(TypedDict, total=False):
     """On matrices only."""
     max_grad_norm: float
     """0 turns clipping off."""
+    router_aux_loss_coef: float | None
+    """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
     lora_r: int
     """LoRA's rank. 0 trains all weights."""
     lora_alpha: float | None

@@ -38,6 +38,11 @@ class Example:
     sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
 
     @property
+    def token_count(self) -> int:
+        """In all its sequences, before any are shared."""
+        return sum(len(sequence.tokens) for sequence in self.sequences.values())
+
+    @property
     def branches(self) -> dict[str, list[TokenSequence]]:
         """Each sequence that an objective reads by name, with those that continue it. A name that it lacks has none."""
         branches: dict[str, list[TokenSequence]] = {name: [] for name in self.sequence_names}

@@ -38,6 +38,7 @@ class Method(ABC):
     learning_rates: ClassVar[tuple[float, float]] = (2e-5, 2e-4)  # the defaults for all weights, and for LoRA
     uses_reference: ClassVar[bool] = True
     scalar_head: ClassVar[bool] = False
+    balances_experts: ClassVar[bool] = True  # by default, a mixture of experts' balance loss is added to the objective
     incidental: ClassVar[tuple[str, ...]] = ()  # fields that may change when a run resumes
     demonstration: ClassVar[Mapping[str, Any]] = {"data": samples.TRAIN, "eval_data": samples.HELD_OUT}  # its flags
 

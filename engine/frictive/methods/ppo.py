@@ -34,6 +34,7 @@ class PPO(Online):
     """How far a value may move from the rollout's before its loss stops falling."""
 
     has_values = True
+    balances_experts = False
 
     def advantages(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rewards themselves, with no baseline. `targets` subtracts the learnt one, token by token."""

@@ -35,6 +35,7 @@ class Reward(Method):
     learning_rates = (1e-4, 1e-3)
     uses_reference = False
     scalar_head = True
+    balances_experts = False
 
     def __post_init__(self) -> None:
         check_bounds(self)

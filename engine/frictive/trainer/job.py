@@ -36,6 +36,8 @@ INCIDENTAL = {
     *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
     *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
+# Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
+OPTIONAL = ("router_aux_loss_coef",)
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,15 @@ class Job:
     steps: list[np.ndarray]  # the rows of each step
     rewards: list[WeightedReward]
     file_digests: Digests  # of the user's code, and of each model's tokenizer
+    router_aux_loss_coef: float  # a resumed run keeps the one that it began with, whatever the default now is
 
     @property
     def identity(self) -> dict[str, Any]:
         """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
+        for name in OPTIONAL:
+            if identity[name] == getattr(Settings, name):
+                del identity[name]
         options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
         identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
@@ -142,7 +148,10 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
             files[reward_part(reward.name)] = tokenizer_digests(reward_model)
         elif reward.identity:
             fingerprints[f"reward_{reward.name}"] = reward.identity
-    job = Job(method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files)
+    balance = _router_aux_loss_coef(method, settings, source)
+    job = Job(
+        method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files, balance
+    )
     check_ranks_agree(job.identity)
     return job
 
@@ -191,6 +200,13 @@ def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
     steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
     return data, eval_data, steps
+
+
+def _router_aux_loss_coef(method: Method, settings: Settings, source: Source) -> float:
+    if settings.router_aux_loss_coef is not None:
+        return settings.router_aux_loss_coef
+    declared = getattr(source.config.get_text_config(), "router_aux_loss_coef", None)
+    return declared if declared and method.balances_experts else 0.0
 
 
 def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source | None:

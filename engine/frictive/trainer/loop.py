@@ -17,7 +17,6 @@ from frictive.methods import Method
 from frictive.parallel.engine import Engine
 from frictive.trainer.meter import Meter
 from frictive.trainer.policy import DUMMY, MicroBatch, Policy
-from frictive.tree.scores import sequences_of
 from frictive_kernels.objectives import Loss
 
 Metrics = dict[str, float]
@@ -91,9 +90,9 @@ class Loop:
         """A forward and a backward pass that add nothing to the gradient."""
         dummy = Example(0, "", {"": DUMMY})
         for batch in self.policy.split([dummy]):
-            scores = self.policy.score(batch)
-            outputs = [column for column in (scores.token_logprobs, scores.token_values) if column is not None]
-            self.engine.backward(torch.cat(outputs).sum() * 0)
+            scores, balance_losses = self.policy.score_with_balance(batch)
+            outputs = (scores.token_logprobs, scores.token_values, balance_losses)
+            self.engine.backward(torch.cat([output for output in outputs if output is not None]).sum() * 0)
 
     def dummy_step(self) -> None:
         """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
@@ -132,10 +131,14 @@ class Loop:
         }
 
     def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
-        result = self.method.objective(self.policy.score(batch))
+        scores, balance_losses = self.policy.score_with_balance(batch)
+        result = self.method.objective(scores)
         shape = list(result.losses.shape)
         if shape != [len(batch.examples)]:
             raise UserError(f"The objective must return one loss for each row, not a tensor of shape {shape}.")
+        if self.policy.balance and balance_losses is not None:
+            losses = result.losses + self.policy.balance.coefficient * balance_losses
+            result = Loss(losses, result.metrics | {"aux_loss": balance_losses.detach()})
         if learn and "margin" in result.metrics:  # from which the run reports rounding noise
             return result.with_metrics({"margin_squared": result.metrics["margin"].square()})
         return result
@@ -146,7 +149,7 @@ def _count(batches: list[MicroBatch]) -> dict[str, int]:
     examples = [example for batch in batches if not batch.is_dummy for example in batch.examples]
     counts = {
         "examples": len(examples),
-        "tokens_flat": sum(len(sequence.tokens) for sequence in sequences_of(examples)),
+        "tokens_flat": sum(example.token_count for example in examples),
         "tokens_computed": sum(batch.tokens_computed for batch in batches),
     }
     return _all_reduce_named(counts.keys(), torch.tensor(list(counts.values()), device=distributed.device()))

@@ -11,7 +11,8 @@ from frictive import distributed
 from frictive.data.chunks import chunks
 from frictive.data.example import Example, TokenSequence
 from frictive.parallel.engine import Frozen
-from frictive.tree.batch import PackedBatch, collate, on_device, pack
+from frictive.trainer.balance import BalanceLoss, recorded_router_logits, token_index
+from frictive.tree.batch import PackedBatch, collate, on_device, pack, with_last_token_read
 from frictive.tree.scores import Scores, check_same_names, segment_offsets, sequences_of
 from frictive.tree.scoring import ModelScorer
 
@@ -30,6 +31,7 @@ class MicroBatch:
     mean_lengths: dict[str, float]
     per_token: dict[str, Tensor]
     dummy_calls: list[PackedBatch] = field(default_factory=list)  # each scores one token, which is thrown away
+    token_index: Tensor | None = None  # for the balance loss: each token's row and node
 
     @property
     def tokens_computed(self) -> int:
@@ -41,19 +43,20 @@ class Policy:
     engine: Frozen
     scorer: ModelScorer
     max_tokens: int
+    balance: BalanceLoss | None = None
 
     def split(self, examples: list[Example], reference: ReferenceLookup | None = None) -> list[MicroBatch]:
         """This rank's micro-batches of a step's examples. Every rank gets the same number of them."""
         check_same_names(examples)
         world_size = distributed.world_size()
-        groups = [list(example.sequences.values()) for example in examples]
+        groups = [self._inputs([example]) for example in examples]
         assignments = pack(groups, self.scorer.layout, world_size, self.max_tokens)
         mean_lengths = {
             name: sum(sequence.scored_count for example in examples for sequence in example.branches[name])
             / len(examples)
             for name in examples[0].branches
         }
-        shortest = min(examples, key=_flat_tokens)  # what a dummy micro-batch holds
+        shortest = min(examples, key=lambda example: example.token_count)  # what a dummy micro-batch holds
         device = distributed.device()
         batches = []
         for indices_by_rank in chunks(assignments, world_size):
@@ -62,10 +65,12 @@ class Policy:
             sequences = sequences_of(members)
             # Where each sequence is a call of the model, ZeRO-3 needs as many calls from every rank.
             missing_calls = max(len(sequences_of(others)) for others in examples_by_rank) - len(sequences)
+            calls = collate(self._inputs(members), self.scorer.layout, device)
+            dummy_calls = collate([DUMMY] * missing_calls, "alone", device) if self.scorer.layout == "alone" else []
             batch = MicroBatch(
                 examples=members,
                 is_dummy=not indices_by_rank[distributed.rank()],
-                packed_batches=collate(sequences, self.scorer.layout, device),
+                packed_batches=calls,
                 offsets=segment_offsets(members, device),
                 numbers={
                     name: on_device(np.array([example.numbers[name] for example in members], np.float32), device)
@@ -77,7 +82,8 @@ class Policy:
                     name: on_device(np.concatenate([example.per_token[name] for example in members]), device)
                     for name in shortest.per_token
                 },
-                dummy_calls=collate([DUMMY] * missing_calls, "alone", device) if self.scorer.layout == "alone" else [],
+                dummy_calls=dummy_calls,
+                token_index=on_device(token_index(members, calls + dummy_calls), device) if self.balance else None,
             )
             batches.append(batch)
         return batches
@@ -89,6 +95,17 @@ class Policy:
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
         return Scores(list(batch.mean_lengths), logprobs, *constants, *values)
 
+    def score_with_balance(self, batch: MicroBatch) -> tuple[Scores, Tensor | None]:
+        """As `score`, with each example's balance loss if the run has one. [B]"""
+        if self.balance is None or batch.token_index is None:
+            return self.score(batch), None
+        with recorded_router_logits(self.engine.model) as router_logits:
+            scores = self.score(batch)
+        return scores, self.balance(router_logits, batch.token_index, len(batch.examples))
 
-def _flat_tokens(example: Example) -> int:
-    return sum(len(sequence.tokens) for sequence in example.sequences.values())
+    def _inputs(self, examples: list[Example]) -> list[TokenSequence]:
+        """The balance loss counts a sequence's last token, which only a sequence that is scored alone has read."""
+        sequences = sequences_of(examples)
+        if self.balance and self.scorer.layout != "alone":
+            return [with_last_token_read(sequence) for sequence in sequences]
+        return sequences

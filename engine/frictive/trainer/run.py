@@ -37,6 +37,7 @@ def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
         check_ranks_agree(job.digests)
         if record:
             distributed.on_rank_zero(partial(resuming.check_unchanged, job, folder, record))
+            job = resuming.as_it_began(job, folder, record)
         if record.get("finished"):
             distributed.on_rank_zero(partial(resuming.check_model, folder))
             console.print(f"This run has finished already. Its results are in {folder.path}")

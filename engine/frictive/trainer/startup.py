@@ -1,6 +1,7 @@
 """From a prepared job to a loop that is ready for its first step."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from frictive import distributed
@@ -13,6 +14,7 @@ from frictive.parallel import deepspeed_config
 from frictive.parallel.engine import Engine
 from frictive.parallel.plan import GIB, Plan
 from frictive.parallel.sharding import Root
+from frictive.trainer import balance
 from frictive.trainer.assembly import assemble_policy, complete_deepspeed_config, plan_memory
 from frictive.trainer.feeds.setup import FeedSetup, setup_for
 from frictive.trainer.job import Job
@@ -25,6 +27,7 @@ from frictive.trainer.storage.folder import Folder
 def start(job: Job, watch: Watch, folder: Folder, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
     """Plans memory, loads the policy and sets up its feed. Returns the loop, and facts about it for `run.json`."""
     lora.check(job.source, job.settings, job.method.scalar_head)
+    balance_loss = balance.for_job(job)
     plan = plan_memory(job, Size.of(job.source.config, job.settings, resuming=resuming))
     feed_setup = setup_for(job, folder)
     plan = feed_setup.reserve_memory(plan)
@@ -35,7 +38,7 @@ def start(job: Job, watch: Watch, folder: Folder, *, resuming: bool) -> tuple[Lo
     policy, plan = assemble_policy(job, engine, plan)
     loading.checkpoint_layers(engine.model, plan.checkpointed_layers)
     try:
-        feed = feed_setup.make_feed(policy, watch)
+        feed = feed_setup.make_feed(replace(policy, balance=balance_loss), watch)
     except Stopped:
         engine.close()
         raise
@@ -52,6 +55,7 @@ def start(job: Job, watch: Watch, folder: Folder, *, resuming: bool) -> tuple[Lo
         **load_facts,
         "layout": policy.scorer.layout,
         "fused_head": policy.scorer.head is not None,
+        "router_aux_loss_coef": balance_loss.coefficient if balance_loss else 0.0,
         **feed_setup.facts,
     }
 

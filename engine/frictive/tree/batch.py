@@ -27,6 +27,7 @@ class PackedBatch:
     hidden_index: Tensor  # [M], ascending: which of the R predicts each target
     target_ids: Tensor  # [M]
     sequence_order: Tensor  # [M]: indexing by it puts the targets back in the order of their sequences
+    input_index: np.ndarray  # on the host: where each token that the model reads lies in the flattened input
 
     @property
     def node_of_token(self) -> Tensor:
@@ -36,7 +37,7 @@ class PackedBatch:
 
 def collate(sequences: list[TokenSequence], layout: Layout, device: torch.device) -> list[PackedBatch]:
     if layout == "alone":
-        return [_collate([_with_last_token_read(sequence)], device, on_tree=False) for sequence in sequences]
+        return [_collate([with_last_token_read(sequence)], device, on_tree=False) for sequence in sequences]
     return [_collate(sequences, device, on_tree=layout == "tree")]
 
 
@@ -63,8 +64,8 @@ def _inputs(sequences: list[TokenSequence]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([sequence.tokens[:-1] for sequence in sequences]), offsets
 
 
-def _with_last_token_read(sequence: TokenSequence) -> TokenSequence:
-    """Has the model read the last token too, since the length may choose its RoPE."""
+def with_last_token_read(sequence: TokenSequence) -> TokenSequence:
+    """Has the model read the last token too, since the length may choose its RoPE, and a router's loss counts it."""
     return TokenSequence(np.append(sequence.tokens, np.int32(0)), np.append(sequence.scored, False))
 
 
@@ -97,6 +98,7 @@ def _collate(sequences: list[TokenSequence], device: torch.device, *, on_tree: b
         hidden_index=on_device(hidden_index[head_order], device),
         target_ids=on_device(target_ids[head_order], device),
         sequence_order=on_device(head_order.argsort(), device),
+        input_index=input_index,
     )
 
 

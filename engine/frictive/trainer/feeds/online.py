@@ -30,7 +30,7 @@ EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation
 LOOP_METRICS = (
     *("step", "loss", "grad_norm", "learning_rate", "tokens_flat", "tokens_computed", "reward", "with_gradient"),
     *("kl", "clipped", "sampler_gap", "value_loss", "seconds", "tokens_per_second", "share_of_peak_flops"),
-    "peak_memory_bytes",
+    *("peak_memory_bytes", "aux_loss"),
 )
 
 
@@ -85,6 +85,8 @@ class OnlineFeed:
             prompts = [self.job.data[row] for row in self.job.steps[first]]
             rollout = self._roll_out(prompts, draw=first, step=first)
             advantages, has_gradient = self.method.advantages(rollout.total)
+            if self.policy.balance and not self.method.has_values:  # the balance loss needs no advantage
+                has_gradient = has_gradient | (advantages == 0)
             unmasked = np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
             batches = self._batches(rollout, advantages, has_gradient, unmasked)
             # With no advantage, only the KL penalty is left. A learnt value gives any reward an advantage.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,6 +29,15 @@ def check_unchanged(job: Job, folder: Folder, record: dict[str, Any]) -> None:
         )
     if not record["digests"] and _has_other_tokens(job, folder, record):
         console.print("This run began under an earlier release, and its rows now give other tokens than they did then.")
+
+
+def as_it_began(job: Job, folder: Folder, record: dict[str, Any]) -> Job:
+    """With the recorded run's balance loss. Release 0.3.0 applied none, and recorded none."""
+    before = record.get("router_aux_loss_coef", 0.0)
+    given = job.settings.router_aux_loss_coef
+    if given not in (None, before):
+        raise UserError(f"{folder.path} holds another run (router_aux_loss_coef was {before}, now {given}). {ADVICE}")
+    return replace(job, router_aux_loss_coef=before)
 
 
 def check_model(folder: Folder) -> None:
@@ -62,7 +72,7 @@ def _has_other_tokens(job: Job, folder: Folder, record: dict[str, Any]) -> bool:
         return True
     logged = [line["tokens_flat"] for line in folder.lines(METRICS) if "tokens_flat" in line][:STEPS_COMPARED]
     return not job.method.sampled_per_row.completions and any(  # sampled tokens are not in the rows
-        tokens != sum(len(sequence.tokens) for row in rows for sequence in job.data[row].sequences.values())
+        tokens != sum(job.data[row].token_count for row in rows)
         for tokens, rows in zip(logged, job.steps, strict=False)
     )
 
