@@ -168,6 +168,7 @@ def test_a_run_that_recorded_no_coefficient_resumes_without_the_loss(moe, fricti
     message = launch.refusal(capsys, "train", "sft", output_dir=run, router_aux_loss_coef=0.25, **flags)
     assert "router_aux_loss_coef was 0.0, now 0.25" in " ".join(message.split())
     launch.train("sft", **flags)
+    assert "goes on without one" in " ".join(capsys.readouterr().out.split())
     resumed = launch.record(run)
     assert (resumed["resumed_after_step"], resumed["router_aux_loss_coef"]) == (1, 0)
     assert launch.curve(run) == unbroken and resumed["identity"] == record["identity"]

@@ -37,6 +37,8 @@ def as_it_began(job: Job, folder: Folder, record: dict[str, Any]) -> Job:
     given = job.settings.router_aux_loss_coef
     if given not in (None, before):
         raise UserError(f"{folder.path} holds another run (router_aux_loss_coef was {before}, now {given}). {ADVICE}")
+    if job.router_aux_loss_coef and "router_aux_loss_coef" not in record and not record.get("finished"):
+        console.print("This run began under a release that had no router balance loss, and goes on without one.")
     return replace(job, router_aux_loss_coef=before)
 
 
