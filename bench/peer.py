@@ -30,7 +30,7 @@ from frictive import allocator, distributed
 from frictive.inference.requests import NO_THINKING
 from frictive.integrations.trl import TreeDPOTrainer
 from frictive.models.layers import linear
-from frictive.tree.attention import FLASH_ATTN
+from frictive.tree.attention.cuda import FLASH_ATTN
 
 ON_GPU = machine.DEVICE.type == "cuda"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from frictive.tree.attention import torch_varlen
+from frictive.tree.attention.cuda import torch_varlen
 
 NAME = "torch_varlen"
 

@@ -22,7 +22,8 @@ from frictive.errors import UserError
 from frictive.models import loading
 from frictive.models.size import Size
 from frictive.models.source import Source
-from frictive.tree import attention, batch, scores
+from frictive.tree import batch, scores
+from frictive.tree.attention import cuda
 from frictive_kernels import gather
 
 ROWS = [{"prompt": "a b", "chosen": "c", "rejected": "d"}]
@@ -51,15 +52,15 @@ PLANTED = {
     ),
     "NumPy on the device": (distributed, "all_reduce", then(distributed.all_reduce, torch.Tensor.numpy), "to numpy"),
     "64-bit offsets for flash attention": (
-        attention,
+        cuda,
         "torch_varlen",
-        with_arguments(attention.torch_varlen, lambda q, k, v, cu_q, *rest: (q, k, v, cu_q.long(), *rest)),
+        with_arguments(cuda.torch_varlen, lambda q, k, v, cu_q, *rest: (q, k, v, cu_q.long(), *rest)),
         "int32",
     ),
     "fp32 for flash attention": (
-        attention,
+        cuda,
         "torch_varlen",
-        with_arguments(attention.torch_varlen, lambda q, k, v, *rest: (q.float(), k.float(), v.float(), *rest)),
+        with_arguments(cuda.torch_varlen, lambda q, k, v, *rest: (q.float(), k.float(), v.float(), *rest)),
         "fp16 and bf16",
     ),
     "a grid that is too tall": (gather, "_grid", lambda out: (1, 2**16), "invalid argument"),
@@ -69,7 +70,7 @@ PLANTED = {
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_fails_the_run(llama, monkeypatch, name):
     *fault, message = PLANTED[name]
-    monkeypatch.setattr(attention, "FLASH_ATTN", False)
+    monkeypatch.setattr(cuda, "FLASH_ATTN", False)
     monkeypatch.setattr(*fault)
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         train(llama)

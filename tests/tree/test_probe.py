@@ -11,7 +11,7 @@ import plain
 import tiny
 from frictive.data.example import TokenSequence
 from frictive.errors import UserError
-from frictive.tree import attention
+from frictive.tree.attention import cpu, dense
 from frictive.tree.batch import collate
 from frictive.tree.probe import probe
 from frictive_kernels import head
@@ -40,7 +40,7 @@ ARCHITECTURES = [
     ("phi3", "alone", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 59}),
     ("llama", "tree", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 80}),
     ("llama4_text", "padded", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
-    ("gpt_oss", "padded", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    ("gpt_oss", "tree", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     ("lfm2", "padded", {"layer_types": ["conv", "full_attention"]}),
     ("mamba", "padded", {}),
     ("bloom", "padded", {}),
@@ -98,17 +98,15 @@ def test_an_error_in_our_attention_is_raised(monkeypatch, failure):
     def broken(*_, **__):
         raise failure("ours")
 
-    monkeypatch.setattr(attention, "suits", broken)
+    monkeypatch.setattr(cpu, "suits", broken)
     with pytest.raises(failure, match="ours"):
         probe(tiny.model(), 80, torch.device("cpu"))
 
 
 def test_a_wrong_answer_from_our_attention_is_raised(monkeypatch):
-    by_segment = attention.by_segment
-    monkeypatch.setattr(attention, "suits", lambda *_: False)
-    monkeypatch.setattr(
-        attention, "by_segment", functools.wraps(by_segment)(lambda *args: by_segment(*args).roll(1, 0))
-    )
+    by_segment = dense.by_segment
+    monkeypatch.setattr(cpu, "suits", lambda *_: False)
+    monkeypatch.setattr(dense, "by_segment", functools.wraps(by_segment)(lambda *args: by_segment(*args).roll(1, 0)))
     with pytest.raises(RuntimeError, match="tree attention is off by"):
         probe(tiny.model(), 80, torch.device("cpu"))
 

@@ -21,10 +21,15 @@ def audited_attend(
     for path in metadata.paths.split(metadata.key_lengths):
         depths = torch.arange(len(path), device=key.device)
         behind = depths[:, None] - depths
-        visible[path[:, None], path] = (behind >= 0) & (behind < (attention.window or len(path)))
+        chunks = depths // (attention.chunk or len(path))
+        in_window = (behind >= 0) & (behind < (attention.window or len(path)))
+        visible[path[:, None], path] = in_window & (chunks[:, None] == chunks)
     key, value = (tensor.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = _capped(torch.einsum("qhd,khd->hqk", query.float(), key) * attention.scale, attention.softcap)
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(query), 1)], -1)
+    weights = scores.softmax(-1)[..., : len(key)]
     _compare("tree attention", output, torch.einsum("hqk,khd->qhd", weights, value))
     return output
 

@@ -33,12 +33,13 @@ class _MaskWasRead(CannotShare, AttributeError):
 
 @dataclass(frozen=True)
 class CausalMask:
-    """A placeholder for the mask. The model routes it to each layer, which is how a layer's window reaches us.
+    """A placeholder for the mask. The model routes it to each layer, which is how its window or chunk reaches us.
 
     A model that uses it as a tensor cannot share.
     """
 
-    window: int | None
+    window: int | None = None
+    chunk: int | None = None
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _MaskWasRead(f"it reads `{name}` of its attention mask")
@@ -56,15 +57,27 @@ class CausalMask:
     __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated,arg-type]
 
 
-def _mask(*, mask_function: Callable, local_size: int | None = None, **_: Any) -> CausalMask:
-    # Chunked and bidirectional masks come through here too, so see what this one allows.
-    keys = torch.arange((local_size or 0) + 4)
-    zero = torch.zeros(1, dtype=torch.long)  # the index of the batch and of the head
-    query = keys[-2:-1]
-    allowed = mask_function(zero, zero, query, keys)
-    if not torch.equal(allowed, (keys <= query) & (query - keys < (local_size or len(keys)))):
-        raise CannotShare("its attention mask is not causal with a plain window")
-    return CausalMask(local_size)
+class _OtherMask(CausalMask):
+    """Any other pattern. A model may build one that no layer uses, as Qwen2-MoE does with a window of 0."""
+
+
+def _mask(
+    *, mask_function: Callable, config: Any, device: torch.device, local_size: int | None = None, **_: Any
+) -> CausalMask:
+    """Every kind of mask comes through here, so this sees what it allows around the end of a window or a chunk."""
+    # A chunked mask holds a tensor on the model's device. Others are tried on the host, which need not wait for it.
+    has_chunks = getattr(config, "attention_chunk_size", None)
+    keys = torch.arange((local_size or 0) + 5, device=device if has_chunks else "cpu")
+    queries = keys[-5:-1, None]
+    zero = keys[:1]  # the index of the batch and of the head
+    allowed = mask_function(zero, zero, queries, keys)
+    causal = keys <= queries
+    size = local_size or len(keys)
+    if torch.equal(allowed, causal & (queries - keys < size)):
+        return CausalMask(window=local_size)
+    if torch.equal(allowed, causal & (queries // size == keys // size)):
+        return CausalMask(chunk=local_size)
+    return _OtherMask()
 
 
 def _attention(
@@ -78,14 +91,24 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if attend is None or not isinstance(attention_mask, CausalMask):
         raise CannotShare("it builds its own attention mask")
+    if isinstance(attention_mask, _OtherMask):
+        raise CannotShare("its attention mask is not causal with a plain window or chunk")
     for name, option in options.items():
         if option is not None and name not in IGNORED_OPTIONS and not name.startswith("output_"):
             raise CannotShare(f"its attention takes `{name}`")
-    attention = Attention(scaling or query.shape[-1] ** -0.5, attention_mask.window, softcap, dropout)
+    attention = Attention(
+        scale=scaling or query.shape[-1] ** -0.5,
+        window=attention_mask.window,
+        softcap=softcap,
+        dropout=dropout,
+        chunk=attention_mask.chunk,
+        sinks=None if s_aux is None else s_aux.to(torch.float32, copy=True),  # ZeRO-3 will free the parameter
+    )
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return attend(query, key, value, attention=attention)[None], None
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from frictive.data.example import TokenSequence
-from frictive.tree.attention_cpu import USABLE, cpu_attention
+from frictive.tree.attention.cpu import USABLE, cpu_attention
 from frictive.tree.batch import collate
 
 pytestmark = pytest.mark.skipif(not USABLE, reason="the kernel needs AVX-512")
@@ -75,6 +75,7 @@ def test_a_query_that_is_not_a_number_spoils_its_own_output_alone():
     assert spoilt.nonzero().tolist() == [[3, 0]]
 
 
+@pytest.mark.compiles
 def test_it_is_an_operator_that_torch_can_compile():
     metadata, inputs, _, window = problem(1)
     tree = (metadata.paths, metadata.cu_seqlens_k, metadata.cu_seqlens_q)

@@ -8,10 +8,38 @@ import torch
 from torch import Tensor
 
 from frictive.tree import _native
+from frictive.tree.attention.metadata import Attention, TreeAttentionMetadata
+from frictive.tree.attention.sinks import WithSinks
 from frictive_kernels.backend import AVX512, operator
 
 USABLE = AVX512 and _native.BUILT_FOR_AVX512
 MAX_GRADIENT_COPIES = 8  # of the keys' and values' gradients, which let more threads work than there are heads
+
+
+def suits(query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention) -> bool:
+    """The kernel trusts these shapes."""
+    num_queries, heads, head_dim = query.shape
+    kv_heads = key.shape[1]
+    one_per_node = num_queries == metadata.num_nodes and key.shape == value.shape == (num_queries, kv_heads, head_dim)
+    fits = one_per_node and heads % kv_heads == 0 and not (attention.softcap or attention.dropout)
+    return USABLE and fits and all(x.is_cpu and x.dtype == torch.float32 for x in (query, key, value))
+
+
+def without_gather(
+    query: Tensor, key: Tensor, value: Tensor, metadata: TreeAttentionMetadata, attention: Attention
+) -> Tensor:
+    tree = [metadata.paths, metadata.cu_seqlens_k, metadata.cu_seqlens_q]
+    window = attention.window or len(query)
+
+    def forward(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return cpu_attention(*inputs, *tree, window, attention.scale)
+
+    def backward(grad: Tensor, *heads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _backward(grad, list(heads), tree, window, attention.scale)
+
+    if attention.sinks is None:
+        return forward(query, key, value)[0]
+    return WithSinks.apply(query, key, value, attention.sinks, forward, backward)
 
 
 @operator("cpu_attention")
@@ -39,15 +67,6 @@ def _backward(
     gradients = _arrays(grad, grad_query, *grad_key_value.flatten(2, 3))
     _native.attend(_arrays(*heads) + gradients, _arrays(*tree), window, scale, threads)
     return grad_query, grad_key_value[0].sum(1), grad_key_value[1].sum(1)
-
-
-def suits(query: Tensor, key: Tensor, value: Tensor, num_nodes: int) -> bool:
-    """The kernel trusts these shapes."""
-    num_queries, heads, head_dim = query.shape
-    kv_heads = key.shape[1]
-    one_per_node = num_queries == num_nodes and key.shape == value.shape == (num_nodes, kv_heads, head_dim)
-    fits = one_per_node and heads % kv_heads == 0
-    return USABLE and fits and all(x.is_cpu and x.dtype == torch.float32 for x in (query, key, value))
 
 
 def _outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
