@@ -41,8 +41,8 @@ ARCHITECTURES = [
     ("llama", "tree", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 80}),
     ("llama4_text", "padded", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
     ("gpt_oss", "tree", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    ("lfm2", "padded", {"layer_types": ["conv", "full_attention"]}),
-    ("mamba", "padded", {}),
+    ("lfm2", "tree", {"layer_types": ["conv", "full_attention"]}),
+    ("mamba", "tree", {}),
     ("bloom", "padded", {}),
 ]
 
@@ -68,10 +68,11 @@ def test_scoring_gives_the_models_own_answer(kind, layout, changes):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("roberta", {"is_decoder": True, "initializer_range": 0.02}), ("mamba", {})]
+    ("kind", "layout", "changes"),
+    [("roberta", "padded", {"is_decoder": True, "initializer_range": 0.02}), ("mamba", "tree", {})],
 )
-def test_bf16_leads_to_the_same_choice(kind, changes):
-    assert probe(tiny.model(kind, **changes).to(tiny.DEVICE, torch.bfloat16), 80, tiny.DEVICE).layout == "padded"
+def test_bf16_leads_to_the_same_choice(kind, layout, changes):
+    assert probe(tiny.model(kind, **changes).to(tiny.DEVICE, torch.bfloat16), 80, tiny.DEVICE).layout == layout
 
 
 def test_dynamic_rope_is_refused_where_it_has_no_one_answer():

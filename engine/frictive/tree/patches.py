@@ -4,7 +4,7 @@ Each change lasts for a `with` block. If a library renames one of these names, i
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.utils._pytree import tree_flatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from frictive.errors import UserError
@@ -46,6 +47,26 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def replaced_forward(module: nn.Module, forward: Callable) -> AbstractContextManager[None]:
     """The module's hooks still run around the new forward."""
     return replaced(module, "forward", forward)
+
+
+@contextmanager
+def replaced_forwards(model: nn.Module, forwards: Mapping[nn.Module, Callable]) -> Iterator[None]:
+    """`replaced_forward` for several modules of a model. It holds again when a checkpointed layer is recomputed."""
+
+    @contextmanager
+    def within(scope: nn.Module) -> Iterator[None]:
+        with PATCH_LOCK, ExitStack() as stack:
+            for module in filter(forwards.__contains__, modules_outside_lora(scope)):
+                stack.enter_context(replaced_forward(module, forwards[module]))
+            yield
+
+    with _also_when_recomputed(model, within):
+        yield
+
+
+def called_as(module: nn.Module, function: Callable) -> AbstractContextManager[None]:
+    """Calling the module calls `function`, and none of the module's hooks."""
+    return replaced(module, "_call_impl", function)
 
 
 @contextmanager
@@ -97,17 +118,25 @@ def tree_attention(model: Any) -> Iterator[None]:
     # The public `set_attn_implementation` walks every module and validates the implementation anew. It would run twice
     # for each micro-batch and for each recomputed layer, and would also switch a multimodal model's other towers.
     @contextmanager
-    def selected() -> Iterator[None]:
+    def selected(_: nn.Module) -> Iterator[None]:
         with PATCH_LOCK, replaced(model.config.get_text_config(), "_attn_implementation_internal", IMPLEMENTATION_NAME):
             yield
 
-    def checkpoint_on_tree(checkpoint: Callable, layer: Callable, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(selected()(layer), *args, **kwargs)
+    with _also_when_recomputed(model, selected):
+        yield
 
-    with selected(), ExitStack() as stack:
-        for module in _modules_outside_lora(model):
+
+@contextmanager
+def _also_when_recomputed(model: nn.Module, patch: Callable[[nn.Module], Any]) -> Iterator[None]:
+    """Enters `patch(model)` now, and `patch(layer)` each time that a layer which is checkpointed meanwhile runs."""
+
+    def patched(layer: nn.Module, checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(patch(layer)(function), *args, **kwargs)
+
+    with patch(model), ExitStack() as stack:
+        for module in modules_outside_lora(model):
             if name := _checkpoint_attribute(module):
-                stack.enter_context(replaced(module, name, partial(checkpoint_on_tree, getattr(module, name))))
+                stack.enter_context(replaced(module, name, partial(patched, module, getattr(module, name))))
         yield
 
 
@@ -124,6 +153,16 @@ def forward_hooks(module: nn.Module) -> list[Callable]:
     return list(module._forward_hooks.values())
 
 
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def flatten(nested: Any) -> tuple[list[Any], Callable[[Any], Any]]:
+    """The leaves of nested tuples, lists and dictionaries, and a function that puts other leaves in their places."""
+    leaves, structure = tree_flatten(nested)
+    return leaves, structure.unflatten
+
+
 def _checkpoint_attribute(module: nn.Module) -> str | None:
     """The attribute that holds the module's checkpointing function, if it has one."""
     in_torch = "checkpoint_fn"
@@ -135,12 +174,12 @@ def _checkpoint_attribute(module: nn.Module) -> str | None:
     return next((name for name in (in_transformers, in_torch) if name in vars(module)), None)
 
 
-def _modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
+def modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
     """Most modules are inside LoRA's layers, and this runs for each micro-batch, so it leaves those out."""
     yield module
     if "base_layer" not in module._modules:
         for child in module.children():
-            yield from _modules_outside_lora(child)
+            yield from modules_outside_lora(child)
 
 
 def _require(owner: object, name: str) -> None:

@@ -5,6 +5,7 @@ The config rules out what a short input cannot show. Then a probe compares each 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 
 from frictive.data.example import TokenSequence
 from frictive.errors import UserError
-from frictive.tree.batch import Layout, collate
+from frictive.tree.batch import collate
 from frictive.tree.interface import CannotShare
+from frictive.tree.mixers.discovery import find_mixers
+from frictive.tree.mixers.forward import Mixers
 from frictive.tree.patches import eval_mode, forward_hooks, replaced_forward, uses_attention_interface
 from frictive.tree.scoring import Head, ModelScorer, head_of, is_reward_model, language_model
 
@@ -23,6 +26,8 @@ from frictive.tree.scoring import Head, ModelScorer, head_of, is_reward_model, l
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
 # Packages whose hooks only move or gather weights.
 LEAVE_LOGITS_ALONE = ("deepspeed.", "torch.distributed.", "accelerate.", "frictive.")
+# What a model's own code raises on an input that it was not written for.
+MODEL_ERRORS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError, AssertionError)
 
 
 def probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
@@ -52,26 +57,33 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
         inner, lambda: torch.cat([_plain(model, sequence.tokens, device) for sequence in sequences])
     )
 
-    def objection(layout: Layout) -> str:
-        packed_batches = collate(sequences, layout, device)
+    def objection(scorer: ModelScorer) -> str:
+        packed_batches = collate(sequences, scorer.layout, device)
         try:
-            why = _moved(ModelScorer(layout, head)(model, packed_batches)[0], plain, tolerance)
+            why = _moved(scorer(model, packed_batches)[0], plain, tolerance)
         except CannotShare as reason:
             return str(reason)
+        except MODEL_ERRORS as error:
+            if not scorer.mixers:
+                raise
+            replace(scorer, mixers={}, audited=True)(model, packed_batches)  # raises if our attention or head failed
+            return f"its recurrent or convolutional layers fail on the tree's paths ({error!r:.200})"
         if why:
-            ModelScorer(layout, head, audited=True)(model, packed_batches)  # raises if the fault is ours
+            replace(scorer, audited=True)(model, packed_batches)  # raises if the fault is ours
         return why
 
     if why := depends_on_length(config, longest):
         return ModelScorer("alone", head, why)
-    why = _mixes_outside_attention(inner) or objection("tree") or _positions_differ(model, sequences[0].tokens, device)
+    mixers, why = _mixers(model, device)
+    on_tree = ModelScorer("tree", head, mixers=mixers)
+    why = why or objection(on_tree) or _positions_differ(model, sequences[0].tokens, device)
     if not why:
-        return ModelScorer("tree", head)
-    if not objection("padded"):
+        return on_tree
+    if not objection(ModelScorer("padded", head)):
         return ModelScorer("padded", head, why)
     if is_reward_model(inner) or (_plain(model, sequences[0].tokens[:4], device) - plain[:3]).abs().mean() > tolerance:
         raise UserError(f"{type(inner).__name__} is not a causal language model: its tokens see those after them.")
-    return ModelScorer("alone", None if objection("alone") else head, why)
+    return ModelScorer("alone", None if objection(ModelScorer("alone", head)) else head, why)
 
 
 def _with_tolerance(inner: Any, score: Callable[[], Tensor]) -> tuple[Tensor, float]:
@@ -114,13 +126,20 @@ def _plain(model: nn.Module, ids: np.ndarray, device: torch.device) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[1:, None])[:, 0]
 
 
-def _mixes_outside_attention(model: Any) -> str:
+def _mixers(model: nn.Module, device: torch.device) -> tuple[Mixers, str]:
+    """The modules that must run on paths, or else why the tree cannot hold this model."""
+    if why := _attention_differs(language_model(model)):
+        return {}, why
+    try:
+        return find_mixers(model, language_model(model), device), ""
+    except CannotShare as reason:
+        return {}, str(reason)
+    except MODEL_ERRORS as error:  # none of our kernels has run
+        return {}, f"it fails with an attention function other than its own ({error!r:.200})"
+
+
+def _attention_differs(model: Any) -> str:
     config = model.config.get_text_config()
-    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        return f"it has {' and '.join(sorted(others))} layers"
-    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
-        return "it has convolutions along the sequence"
     if not uses_attention_interface(model):
         return "its attention does not go through transformers' AttentionInterface"
     if getattr(config, "attn_temperature_tuning", False):

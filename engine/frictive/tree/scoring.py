@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, PackedBatch
+from frictive.tree.mixers.forward import Mixers, mixers_on_paths
 from frictive.tree.patches import head_as_logits, is_checkpointed, replaced_forward, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
@@ -38,6 +39,7 @@ class ModelScorer:
     entropy: bool = False
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
+    mixers: Mixers = field(default_factory=dict)  # recurrent and convolutional modules, which run on the tree's paths
 
     def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> TokenOutputs:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
@@ -61,6 +63,8 @@ class ModelScorer:
                 stack.enter_context(head_of(inner).register_forward_pre_hook(estimate_values))
             if batch.metadata is not None:
                 stack.enter_context(_on_tree(inner, batch))
+                if self.mixers:
+                    stack.enter_context(mixers_on_paths(inner, self.mixers, batch.metadata))
             outputs = self._logprobs(model, inner, batch)
         return tuple(output[batch.sequence_order] for output in (*outputs, *values))
 
