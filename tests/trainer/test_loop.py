@@ -8,6 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+import hybrids
 import launch
 import plain
 import tiny
@@ -32,7 +33,9 @@ CASES = {
     "lora, sharded, checkpointed": {"lora_r": 4, "zero": SHARDED, "checkpointed_layers": 2},
     "checkpointed": {"checkpointed_layers": 1, "max_tokens": 500},
     "untied gpt2": {"model": "gpt2", "zero": SHARDED},
-    "a model that cannot share": {"model": "lfm2", "zero": SHARDED, "max_tokens": 1500},
+    "a model that cannot share": {"model": "bloom", "zero": SHARDED, "max_tokens": 1500},
+    "hybrid": {"model": "hybrid", "zero": SHARDED, "max_tokens": 1500},
+    "hybrid, lora, checkpointed": {"model": "hybrid", "lora_r": 4, "zero": SHARDED, "checkpointed_layers": 1},
     "a mixture of experts": {"model": "moe", "zero": SHARDED, "max_tokens": 500},
     "experts, replicated, checkpointed": {"model": "moe", "checkpointed_layers": 2},
     "nothing stays gathered": {"zero": {"stage": 3, "stage3_model_persistence_threshold": 0}},
@@ -51,7 +54,8 @@ def flags(llama, friction_file, tmp_path_factory):
         "llama": llama,
         "gpt2": tiny.save(folder / "gpt2", tiny.model("gpt2", tie_word_embeddings=False)),
         "moe": tiny.save(folder / "moe", tiny.model("mixtral", num_local_experts=8, router_aux_loss_coef=0.5)),
-        "lfm2": tiny.save(folder / "lfm2", tiny.model("lfm2", layer_types=["conv", "full_attention"])),
+        "bloom": tiny.save(folder / "bloom", tiny.model("bloom")),
+        "hybrid": tiny.save(folder / "hybrid", hybrids.model("qwen3_5_text")),
     }
     result = {}
     for index, (name, case) in enumerate(CASES.items()):
@@ -96,6 +100,7 @@ def test_one_rank_matches_the_plain_loop(flags, name):
 def test_two_ranks_match_the_plain_loop(flags, two_ranks, name):
     record = launch.record(two_ranks / name)
     assert (record["ranks"], record["weights_whole"]) == (2, not CASES[name].get("zero", {}).items() >= SHARDED.items())
+    assert (record["layout"] == "tree") == (name != "a model that cannot share")
     assert_matches_the_plain_loop(two_ranks / name, flags[name])
 
 

@@ -73,7 +73,7 @@ def test_values_and_gradients_are_those_of_each_row_alone(name):
 
 
 def test_a_model_that_cannot_share_says_so_and_is_right():
-    model = tiny.model("mamba").to(tiny.DEVICE)
+    model = tiny.model("bloom").to(tiny.DEVICE)
     with pytest.warns(UserWarning, match="without sharing"):
         torch.testing.assert_close(tree_logprobs(model, *batch()), one_by_one(model, *batch()), atol=1e-4, rtol=0)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, PackedBatch
-from frictive.tree.mixers.forward import Mixers, mixers_on_paths
+from frictive.tree.mixers.forward import Mixers, instances, mixers_on_paths
 from frictive.tree.patches import head_as_logits, is_checkpointed, replaced_forward, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
@@ -62,7 +62,7 @@ class ModelScorer:
             if self.values:
                 stack.enter_context(head_of(inner).register_forward_pre_hook(estimate_values))
             if batch.metadata is not None:
-                stack.enter_context(_on_tree(inner, batch))
+                stack.enter_context(_on_tree(inner, batch, self.mixers))
                 if self.mixers:
                     stack.enter_context(mixers_on_paths(inner, self.mixers, batch.metadata))
             outputs = self._logprobs(model, inner, batch)
@@ -134,10 +134,10 @@ def head_of(inner: Any) -> Any:
 
 
 @contextmanager
-def _on_tree(inner: Any, batch: PackedBatch) -> Iterator[None]:
+def _on_tree(inner: Any, batch: PackedBatch, mixers: Mixers) -> Iterator[None]:
     """Tree attention, with the last layer's MLP run only on the nodes whose hidden states the head reads."""
     with tree_attention(inner), ExitStack() as stack:
-        if mlp := _last_mlp(inner):
+        if (mlp := _last_mlp(inner)) and not _may_mix_last(inner.get_decoder(), mixers):
             stack.enter_context(replaced_forward(mlp, partial(_forward_only_at, batch.logits_to_keep, mlp.forward)))
         yield
 
@@ -149,6 +149,12 @@ def _last_mlp(inner: Any) -> Any:
         return None
     mlp = getattr(layers[-1], "mlp", None)
     return mlp if hasattr(mlp, "down_proj") else None
+
+
+def _may_mix_last(decoder: Any, mixers: Mixers) -> bool:
+    """Whether a mixer could read the last MLP's output at the nodes that the head does not read."""
+    ending = [decoder.layers[-1], *(child for child in decoder.children() if child is not decoder.layers)]
+    return any(next(instances(module, mixers), None) for module in ending)
 
 
 def _forward_only_at(nodes: Tensor, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

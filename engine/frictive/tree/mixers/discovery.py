@@ -18,14 +18,10 @@ from frictive.tree.interface import CannotShare
 from frictive.tree.mixers.forward import Mixers, Projections, instances, is_per_token
 from frictive.tree.patches import flatten, tree_attention
 
-SHAPE = (1, 13)  # of the input. The length is unlike any other size in a model
+SHAPE = (1, 67)  # of the input. The length is past a block of 64 tokens, and unlike any other size in a model
 MARKED = 1  # the position of the token that is NaN
-ATTENTION_LAYERS = {
-    "attention",
-    "full_attention",
-    "sliding_attention",
-    "chunked_attention",
-}  # in a config's layer types
+# Of a config's layer types, those that `attend` covers at any length.
+ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
 
 
 def find_mixers(model: nn.Module, inner: Any, device: torch.device) -> Mixers:
@@ -73,6 +69,7 @@ class _Trace:
     lookups: list[tuple] = field(default_factory=list)  # the arguments of each embedding, for the unchanged tokens
     running: list[tuple[nn.Module, int]] = field(default_factory=list)  # each with the length of `calls` at its start
     calls: list[_Call] = field(default_factory=list)  # that have ended
+    given_mixed_ids: set[nn.Module] = field(default_factory=set)  # embeddings, whose callers are the mixers
     attending: set[nn.Module] = field(default_factory=set)
     mixers: dict[nn.Module, Projections] = field(default_factory=dict)
 
@@ -87,11 +84,14 @@ class _Trace:
     def record_lookup(self, _: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> None:
         self.lookups.append(args)
 
-    def mark_embedding(self, _: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
+    def mark_embedding(self, table: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
         before = self.lookups.pop(0)
         if not args or getattr(args[0], "shape", None) != output.shape[:-1]:  # some tables of positions take no ids
             return output
-        return output.masked_fill((args[0] != before[0])[..., None], torch.nan)
+        marked = output.masked_fill((args[0] != before[0])[..., None], torch.nan)
+        if _is_mixed(marked):
+            self.given_mixed_ids.add(table)
+        return marked
 
     def enter(self, module: nn.Module, _: tuple) -> None:
         self.running.append((module, len(self.calls)))
@@ -100,7 +100,8 @@ class _Trace:
         """Notes a mixer, and takes back what it spread, so that the modules after it can be judged too."""
         _, start = self.running.pop()
         leaves, rebuild = flatten(output)
-        mixes = any(_is_mixed(x) for x in leaves if is_per_token(x, SHAPE)) and _are_unmixed((args, kwargs))
+        is_mixed = any(_is_mixed(x) for x in leaves if is_per_token(x, SHAPE))
+        mixes = is_mixed and module not in self.given_mixed_ids and _are_unmixed((args, kwargs))
         if mixes:
             if module in self.attending or isinstance(module, GradientCheckpointingLayer) or not self.running:
                 raise CannotShare(f"{type(module).__name__} mixes tokens in code that cannot be run apart from it")
