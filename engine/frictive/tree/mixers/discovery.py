@@ -88,10 +88,10 @@ class _Trace:
         before = self.lookups.pop(0)
         if not args or getattr(args[0], "shape", None) != output.shape[:-1]:  # some tables of positions take no ids
             return output
-        marked = output.masked_fill((args[0] != before[0])[..., None], torch.nan)
-        if _is_mixed(marked):
+        changed = args[0] != before[0]
+        if _is_mixed(torch.where(changed, torch.nan, 0.0)):
             self.given_mixed_ids.add(table)
-        return marked
+        return output.masked_fill(changed[..., None], torch.nan)
 
     def enter(self, module: nn.Module, _: tuple) -> None:
         self.running.append((module, len(self.calls)))
