@@ -51,10 +51,10 @@ def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, te
 def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None, decay=True, clip=1.0):
     """Returns each step's loss and gradient norm, and the model. Rows go in order."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)  # as in a run, before loading, which draws random numbers for some architectures
     policy = start or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     reference = copy.deepcopy(policy).eval().requires_grad_(False)
     if lora_r:
-        torch.manual_seed(0)
         config = LoraConfig(task_type="CAUSAL_LM", r=lora_r, lora_alpha=2 * lora_r, target_modules="all-linear")
         policy = get_peft_model(policy, config)
     trained = [parameter for parameter in policy.eval().parameters() if parameter.requires_grad]
