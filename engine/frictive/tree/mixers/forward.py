@@ -134,7 +134,9 @@ class _OnPaths:
         projected, args, kwargs = rebuild(
             [group.spread(x) if is_per_token(x, self.paths.tree_shape) else x for x in leaves]
         )
-        stand_ins = {name: partial(_constant, x) for name, x in zip(self.projections.inputs, projected, strict=True)}
+        stand_ins: dict[str, Callable] = {
+            name: partial(_constant, x) for name, x in zip(self.projections.inputs, projected, strict=True)
+        }
         if self.projections.output:
             stand_ins[self.projections.output] = _identity
         with self._unhooked(weights, stand_ins):
