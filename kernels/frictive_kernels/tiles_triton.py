@@ -12,7 +12,7 @@ FLOOR = tl.constexpr(tiles.FLOOR)
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near zero, where a Padé approximant is exact to fp32.
     square = x * x
     near = x * (945 + square * (105 + square)) / (945 + square * (420 + 15 * square))
@@ -29,7 +29,7 @@ def _logits(
     if bias is not None:
         x += tl.load(bias + columns, mask=valid, other=0.0)
     if inner is not None:
-        x = _tanh(x * inner)
+        x = tanh(x * inner)
     return x * outer
 
 

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import numpy as np
 
 import launch
+from frictive.rollout.builtin.drawing import Turn
 from frictive.rollout.sampling import Completion
-from frictive.trainer.feeds import generation
 
 SCORER = f"{__file__}:scorer"
 REWARD = f"{__file__}:reward"
@@ -29,15 +29,12 @@ def scorer(prompt, reply, row):
 @contextmanager
 def same_completions_everywhere():
     """The sampler runs, but rounding would change what it draws, so the run goes on with tokens from the seed."""
-    sample = generation.sample
 
-    def sample_and_replace(*args, seeds, sampling, **kwargs):
-        groups = sample(*args, seeds=seeds, sampling=sampling, **kwargs)
-        assert [len(group) for group in groups] == [sampling.group_size] * len(seeds)
-        draws = [np.random.default_rng(seed).integers(300, 900, (sampling.group_size, 2)) for seed in seeds]
-        return [[Completion([*tokens.tolist(), 2]) for tokens in group] for group in draws]
+    def from_seed(turn):
+        draws = np.random.default_rng([turn.request.seed, turn.request.index])
+        return Completion([*draws.integers(300, 900, 2).tolist(), 2])
 
-    with patch.object(generation, "sample", sample_and_replace):
+    with patch.object(Turn, "completion", property(from_seed)):
         yield
 
 

@@ -11,7 +11,7 @@ import plain
 import tiny
 from frictive.cli import main
 from frictive.models import saving
-from frictive.rollout.sampler import end_tokens
+from frictive.rollout.ends import end_tokens
 
 
 def exported(run, kind=AutoModelForCausalLM, **flags):

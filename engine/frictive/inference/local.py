@@ -26,8 +26,10 @@ from frictive.methods.reward import reward_model_input
 from frictive.models import loading
 from frictive.models.layers import cpu
 from frictive.models.source import Source
+from frictive.rollout import sampling
+from frictive.rollout.builtin.choice import builtin_sampler, complete
+from frictive.rollout.ends import end_tokens
 from frictive.rollout.rewards import reasoning
-from frictive.rollout.sampler import Sampling, end_tokens, sample
 from frictive.tree.batch import collate, pack
 from frictive.tree.probe import probe
 from frictive.tree.scoring import ModelScorer
@@ -186,12 +188,13 @@ class Local:
 
         ends = end_tokens(model, tokenizer)
         least = AT_LEAST if manner.stop else 0
-        sampling = Sampling(1, manner.max_tokens, manner.temperature, ends, least, has_stopped)
-        budget = 8 * MAX_TOKENS[distributed.device().type], distributed.own_free_bytes() // 3
+        drawing = sampling.Sampling(manner.temperature, ends, min_new_tokens=least, stop=has_stopped)
+        turns = [
+            sampling.Request(sampling.Key(index), prompt, seed, 0, manner.max_tokens)
+            for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
+        ]
         answers = []
-        for prompt, [completion] in zip(
-            prompts, sample(model, scorer.layout, prompts, seeds, sampling, *budget), strict=True
-        ):
+        for prompt, completion in zip(prompts, complete(builtin_sampler(model, scorer, drawing), turns), strict=True):
             text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
             answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
         return answers

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from frictive.errors import RolloutError
 from frictive.methods.online import VLLM_KEY_VARIABLE
-from frictive.rollout.sampler import Completion, Sampling
+from frictive.rollout.sampling import Completion, Sampling
 from frictive.servers.addresses import Address
 from frictive.servers.client import Server, ServerError
 
@@ -59,18 +59,22 @@ class VLLM:
             if old != self._base:
                 self._post("/v1/unload_lora_adapter", {"lora_name": old})
 
-    def sample(self, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
+    def sample(
+        self, prompts: list[np.ndarray], seeds: list[int], size: int, limit: int, sampling: Sampling
+    ) -> list[list[Completion]]:
         """A request for each prompt, since within one the prompts would share their random draws."""
         return self._server.each(
-            lambda index: self._group(prompts[index], seeds[index], sampling), len(prompts), REQUESTS_AT_ONCE
+            lambda i: self._group(prompts[i], seeds[i], size, limit, sampling),
+            len(prompts),
+            REQUESTS_AT_ONCE,
         )
 
-    def _group(self, prompt: np.ndarray, seed: int, sampling: Sampling) -> list[Completion]:
+    def _group(self, prompt: np.ndarray, seed: int, size: int, limit: int, sampling: Sampling) -> list[Completion]:
         request = {
             "model": self._model,
             "prompt": [prompt.tolist()],
-            "n": sampling.group_size,
-            "max_tokens": sampling.max_new_tokens,
+            "n": size,
+            "max_tokens": limit,
             "temperature": sampling.temperature,
             "seed": seed,
             "logprobs": 0,
@@ -81,8 +85,8 @@ class VLLM:
         unfiltered = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
         with _asking("generate"):
             choices = self._server.ask("/completions", request | unfiltered, _Completions).choices
-            if len(choices) != sampling.group_size:
-                raise ServerError(f"it gave {len(choices)} completions of {sampling.group_size}.")
+            if len(choices) != size:
+                raise ServerError(f"it gave {len(choices)} completions of {size}.")
             if any(len(choice.token_ids) != len(choice.logprobs.token_logprobs) for choice in choices):
                 raise ServerError("it did not give one log-probability for each token.")
         choices.sort(key=lambda choice: choice.index)

@@ -109,8 +109,9 @@ def _attention(
         chunk=attention_mask.chunk,
         sinks=None if s_aux is None else s_aux.to(torch.float32, copy=True),  # ZeRO-3 will free the parameter
     )
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(query, key, value, attention=attention)[None], None
+    rows = len(query)  # the tree is one row, and the sampler gives a recurrent model a row for each sequence
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    return attend(query, key, value, attention=attention).unflatten(0, (rows, -1)), None
 
 
 AttentionInterface.register(IMPLEMENTATION_NAME, _attention)

@@ -12,8 +12,7 @@ from frictive import distributed
 from frictive.errors import UserError
 from frictive.models import saving
 from frictive.parallel.sharding import gathered
-from frictive.rollout import sampler
-from frictive.rollout.sampler import sample
+from frictive.rollout.builtin.choice import builtin_sampler
 from frictive.rollout.sampling import Completion, Key, Request, Sampler, Sampling
 from frictive.trainer.policy import Policy
 
@@ -36,13 +35,15 @@ class _WholeGroups:
     def step(self) -> dict[Key, Completion]:
         groups = [list(group) for _, group in groupby(self._queued, lambda request: request.seed)]
         self._queued = []
-        finished = {}
+        finished: dict[Key, Completion] = {}
         for (size, limit), alike in groupby(groups, lambda group: (len(group), group[0].max_new_tokens)):
             batch = list(alike)
             completions = self._sample_groups(
                 prompts=[group[0].prompt for group in batch],
                 seeds=[group[0].seed for group in batch],
-                sampling=sampler.Sampling(size, limit, self._sampling.temperature, self._sampling.stop_token_ids),
+                size=size,
+                limit=limit,
+                sampling=self._sampling,
             )
             for group, drawn in zip(batch, completions, strict=True):
                 finished |= {request.key: drawn[request.index] for request in group}
@@ -54,11 +55,8 @@ class _WholeGroups:
 
 @contextmanager
 def in_process(policy: Policy, sampling: Sampling) -> Iterator[Sampler]:
-    memory = distributed.free_bytes() // 3
     with policy.engine.alone() as model:
-        yield _WholeGroups(
-            partial(sample, model, policy.scorer.layout, max_tokens=policy.max_tokens, memory=memory), sampling
-        )
+        yield builtin_sampler(model, policy.scorer, sampling)  # it measures the free memory, so the weights come first
 
 
 class FromServer:

@@ -15,8 +15,8 @@ from frictive import distributed
 from frictive.data.dataset import Dataset
 from frictive.data.example import Example, TokenSequence
 from frictive.methods.online import Online
+from frictive.rollout.ends import end_tokens
 from frictive.rollout.rewards.group import Group
-from frictive.rollout.sampler import end_tokens
 from frictive.rollout.sampling import Completion, Key, Request, Sampling
 from frictive.trainer.feeds import generation, idle
 from frictive.trainer.feeds.rewards import RewardModel, RolloutRewards, compute_rewards

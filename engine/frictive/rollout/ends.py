@@ -1,0 +1,13 @@
+"""The tokens at which every sampler ends a turn."""
+
+from typing import Any
+
+from torch import nn
+
+from frictive.data.chat.stops import stop_tokens
+from frictive.tree.scoring import language_model
+
+
+def end_tokens(model: nn.Module, tokenizer: Any) -> frozenset[int]:
+    """Those of the generation config, and those with which the chat template ends a turn."""
+    return frozenset(stop_tokens(tokenizer, language_model(model).generation_config))
