@@ -19,3 +19,11 @@ class Stopped(Exception):
 
 class RolloutError(UserError):
     """A reward or a server failed. The weights are as the last step left them, so that step is saved."""
+
+
+class UserCodeError(RolloutError):
+    """A reward or an environment failed. These `parts` of the run may be edited before it resumes."""
+
+    def __init__(self, message: str, parts: tuple[str, ...]) -> None:
+        super().__init__(message)
+        self.parts = parts

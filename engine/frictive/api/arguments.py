@@ -12,6 +12,7 @@ from frictive.data.reading.sources import as_sources
 from frictive.errors import UserError
 from frictive.methods import Online
 from frictive.options import Sources, field_types, nearest, takes_several
+from frictive.rollout.episodes import environments
 from frictive.rollout.rewards.parsing import as_specifications
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ def _convert(owner: type, name: str, value: Any) -> Any:
         return as_sources(name, value)
     if name == "reward" and issubclass(owner, Online):
         return as_specifications(value)
+    if name in ("tools", "environment") and issubclass(owner, Online):
+        return environments.as_specifications(name, value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if takes_several(hint) and isinstance(value, str):

@@ -47,8 +47,10 @@ def train(
         method = instantiate(method_class, method_settings)
     check_bounds(method)
     shared = Settings(**run_settings)
-    if shared.data is None:
+    if shared.data is None and not method.makes_prompts:
         raise UserError("Pass data: a path, a Hub id, a datasets.Dataset or a list of dictionaries.")
+    if shared.data is None and not shared.max_steps:
+        raise UserError("Without --data the environment makes the prompts, so pass --max-steps for the run's length.")
     if "model" not in settings:
         console.print(f"No --model, so this trains {shared.model}.")
 

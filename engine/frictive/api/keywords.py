@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 DataSource: TypeAlias = "str | Path | Dataset | DatasetDict | Sequence[Mapping[str, Any]]"
 Data: TypeAlias = "DataSource | Sequence[DataSource]"
-Reward: TypeAlias = str | Path | Callable[..., Any] | tuple[str | Path | Callable[..., Any], float]
+Code: TypeAlias = str | Path | Callable[..., Any]
+Reward: TypeAlias = Code | tuple[Code, float]
 
 
 class TrainKeywords(TypedDict, total=False):
@@ -114,7 +115,19 @@ class TrainKeywords(TypedDict, total=False):
     group_size: int
     """Completions of each prompt."""
     max_new_tokens: int
-    """The longest completion."""
+    """The longest completion, or the longest turn of an episode."""
+    tools: Code | Sequence[Code]
+    """Functions that the model may call, as TRL's `tools`."""
+    environment: Code | Mapping[str, Code] | None
+    """As TRL's `environment_factory`: a class or a factory, or several by the names in the column `environment`."""
+    max_turns: int | None
+    """The assistant's turns in an episode. By default, as many as fit in `max_length`."""
+    max_result_tokens: int
+    """A tool's result is cut after this many tokens."""
+    tool_timeout: float
+    """Seconds for one call of a tool. The model is then told that it did not answer."""
+    tools_on_main_thread: bool
+    """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
     temperature: float
     """For sampling and scoring alike."""
     updates: int
@@ -135,6 +148,10 @@ class TrainKeywords(TypedDict, total=False):
     """One importance ratio for each token, or for each sequence."""
     scale_rewards: Literal["group", "batch", "none"]
     """Whose standard deviation divides the advantages."""
+    dynamic_sampling: bool
+    """As in DAPO, a prompt whose completions all earn the same is replaced by another."""
+    max_sampling_rounds: int
+    """How often `dynamic_sampling` may sample for one rollout, counting the first time."""
 
     # ppo, far
     gamma: float

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     keywords = {
         name: getattr(part, name) for part in (method, settings) for name in given & field_types(type(part)).keys()
     }
-    if demonstration := settings.data is None:
+    if demonstration := settings.data is None and not method.makes_prompts:
         console.print(f"No --data, so this is a demonstration: {settings.model} on a small model-written sample.")
         keywords |= _demonstration(method, settings, given)
     model = train(kind, **keywords).model_dir

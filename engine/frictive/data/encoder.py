@@ -124,6 +124,12 @@ class Encoder:
         tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
         return TokenSequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
 
+    def prompt_text(self, prompt: Chat) -> str:
+        """The whole prompt as the template writes it, for `tokens.rendered`."""
+        prompt = self._prepared(prompt)
+        self.template.check(prompt)
+        return self.template.render(prompt, open_turn=True)
+
     def opening(self, prompt: Chat, start: str, room: int) -> np.ndarray:
         """The tokens to generate from: the prompt and the `start` of a reply, with `room` left for the rest."""
         return self._opening(prompt, start, room).tokens

@@ -16,6 +16,7 @@ CONVERSATION = ("messages", "conversations")
 COMPLETION = ("completion", "output", "response", "chosen")
 COLUMNS = friction.COLUMNS | {*CONVERSATION, *COMPLETION, "instruction", "input", "history", "text"}
 QUESTION = ("question", "query", "problem")
+PROMPT = ("prompt", *CONVERSATION, "instruction", *QUESTION)
 LIKE_A_PROMPT = (*QUESTION, "input", "context")
 NO_PROMPT = "there is no prompt column, and the replies share no start"
 LAST_TURN = "\nAssistant:"
@@ -68,18 +69,26 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
     return whole
 
 
-def prompt(row: Row) -> Chat | str:
+def prompt(row: Row, *, may_be_blank: bool = False) -> Chat | str:
     """What to sample from. Only a `prompt` in plain text goes without the chat template."""
     if friction.has_state(row):
         return friction.dialogue(row)
-    name = column(row, "prompt", *CONVERSATION, "instruction", *QUESTION)
+    name = column(row, *PROMPT)
     turns = messages(row, name, "user") if name in QUESTION else _prompt(row)
     while turns and turns[-1]["role"] == "assistant":  # a reference answer
         turns = turns[:-1]
-    if is_blank(turns):
+    if not turns or (is_blank(turns) and not may_be_blank):
         raise UnusableRow("the prompt is empty")
     is_plain = name == "prompt" and not is_chat(row, name) and not row.has("system")
     return text(row, name) if is_plain else chat(row, turns)
+
+
+def episode_prompt(row: Row, *, optional: bool) -> Chat:
+    """Always a chat, as further turns follow. If it is `optional`, an environment's `reset` may supply all its text."""
+    if optional and not (friction.has_state(row) or row.has(*PROMPT)):
+        return chat(row, [{"role": "user", "content": ""}])
+    found = prompt(row, may_be_blank=optional)
+    return chat(row, [{"role": "user", "content": found}]) if isinstance(found, str) else found
 
 
 def said(reply: str) -> list[Message]:

@@ -10,7 +10,7 @@ import numpy as np
 import frictive_kernels as kernels
 from frictive.errors import UserError
 from frictive.methods.online import Online
-from frictive.options import NonNegativeFloat
+from frictive.options import NonNegativeFloat, PositiveInt
 from frictive_kernels.variants import GRPOLoss, Level
 
 if TYPE_CHECKING:
@@ -32,6 +32,10 @@ class GRPO(Online):
     """One importance ratio for each token, or for each sequence."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
+    dynamic_sampling: bool = False
+    """As in DAPO, a prompt whose completions all earn the same is replaced by another."""
+    max_sampling_rounds: PositiveInt = 4
+    """How often --dynamic-sampling may sample for one rollout, counting the first time."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +43,10 @@ class GRPO(Online):
             raise UserError("GRPO compares completions, so --group-size must be 2 or more.")
         if self.loss == "cispo" and not (self.epsilon_high or 0) >= 1:
             raise UserError("cispo caps the ratio at --epsilon-high, which must be 1 or more, such as 5.")
+
+    @property
+    def sampling_rounds(self) -> int:
+        return self.max_sampling_rounds if self.dynamic_sampling else 1
 
     def advantages(self, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scored = np.ma.masked_invalid(rewards)
@@ -56,4 +64,4 @@ class GRPO(Online):
             level=self.ratio,
             mean_length=scores.mean_lengths["completion"],
             max_length=self.max_new_tokens,
-        ).with_metrics(self.sampler_metrics(scores))
+        ).with_metrics(self.policy_metrics(scores))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class SampledPerRow:
     completions: int = 0
     max_tokens: int = 0  # in each
+    has_turns: bool = False  # then each may grow until it reaches --max-length
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Method(ABC):
     def sampled_per_row(self) -> SampledPerRow:
         """What the policy adds to a row by sampling."""
         return SampledPerRow()
+
+    @property
+    def makes_prompts(self) -> bool:
+        """Whether it can do without rows."""
+        return False
 
     @property
     def given_rewards(self) -> tuple[str, ...]:

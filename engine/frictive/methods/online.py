@@ -12,6 +12,7 @@ import numpy as np
 
 import frictive_kernels as kernels
 from frictive.data import forms, samples
+from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
@@ -49,7 +50,19 @@ class Online(Method):
     group_size: PositiveInt = 8
     """Completions of each prompt."""
     max_new_tokens: PositiveInt = 256
-    """The longest completion."""
+    """The longest completion, or the longest turn of an episode."""
+    tools: tuple[str, ...] = ()
+    """Each is FILE.py:FUNCTION, which the model may call."""
+    environment: tuple[str, ...] = ()
+    """FILE.py:CLASS, as TRL's environment_factory. Of several, as NAME=FILE.py:CLASS, a row's column picks one."""
+    max_turns: PositiveInt | None = None
+    """The assistant's turns in an episode. By default, as many as fit in --max-length."""
+    max_result_tokens: PositiveInt = 1024
+    """A tool's result is cut after this many tokens."""
+    tool_timeout: PositiveFloat = 60.0
+    """Seconds for one call of a tool. The model is then told that it did not answer."""
+    tools_on_main_thread: bool = False
+    """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
     temperature: PositiveFloat = 1.0
     """For sampling and scoring alike."""
     updates: PositiveInt = 1
@@ -69,7 +82,12 @@ class Online(Method):
     learning_rates = (1e-6, 1e-5)
     uses_reference = False  # not a cached one
     has_values: ClassVar[bool] = False
-    incidental: ClassVar[tuple[str, ...]] = ("vllm", "max_idle_rollouts")  # they leave the result alone
+    incidental: ClassVar[tuple[str, ...]] = (
+        "vllm",
+        "max_idle_rollouts",
+        "tool_timeout",
+        "tools_on_main_thread",
+    )  # they leave the result alone
     # It learns to end its reply within a few words.
     demonstration: ClassVar[Mapping[str, Any]] = {
         "data": samples.TRAIN, "reward": ("finished",), "max_new_tokens": 24, "batch_size": 2
@@ -77,8 +95,20 @@ class Online(Method):
 
     def __post_init__(self) -> None:
         check_bounds(self)
+        if (self.max_turns or 1) > 1 and not self.has_turns:
+            raise UserError("--max-turns needs --tools or --environment. Without them, an episode has one turn.")
         if self.vllm:
             Address.parse(self.vllm, VLLM_KEY_VARIABLE)
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether an episode may go on after the first reply."""
+        return bool(self.tools or self.environment)
+
+    @property
+    def sampling_rounds(self) -> int:
+        """With more than one, a group that has no advantages gives way to another prompt's."""
+        return 1
 
     @property
     def accepts_reference(self) -> bool:
@@ -90,7 +120,11 @@ class Online(Method):
 
     @property
     def sampled_per_row(self) -> SampledPerRow:
-        return SampledPerRow(self.group_size, self.max_new_tokens)
+        return SampledPerRow(self.group_size, self.max_new_tokens, self.has_turns)
+
+    @property
+    def makes_prompts(self) -> bool:
+        return bool(self.environment)
 
     @property
     def given_rewards(self) -> tuple[str, ...]:
@@ -103,16 +137,20 @@ class Online(Method):
         if not given and not own:
             raise UserError(
                 f"{self.name} needs a --reward: FILE.py:FUNCTION, a reward model, or a built-in such as answer."
+                + (" Or give the environment a method get_reward." if self.environment else "")
             )
         return given + own
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
-        return {"prompt": encoder.prompt(forms.prompt(row), self.max_new_tokens)}
+        return {"prompt": encoder.prompt(self._prompt(row), self.max_new_tokens)}
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        prompt = forms.prompt(row)
+        prompt = self._prompt(row)
         fields = row.fields | {"prompt": prompt if isinstance(prompt, str) else prompt.messages}
         return replace(super().encode(row, encoder), fields=fields)
+
+    def _prompt(self, row: Row) -> Chat | str:
+        return forms.episode_prompt(row, optional=self.makes_prompts) if self.has_turns else forms.prompt(row)
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[WeightedReward]:
         """Those that the method adds to `--reward`, for a run that starts from `model`."""
@@ -125,6 +163,12 @@ class Online(Method):
     def targets(self, scores: Scores) -> dict[str, Tensor]:
         """With values: constants for each token, from the policy that sampled. `advantages` are then whitened."""
         raise NotImplementedError
+
+    def policy_metrics(self, scores: Scores) -> dict[str, Tensor]:
+        """Each is [B]. The step's mean of `entropy` weighs all of its tokens alike, as in TRL."""
+        assert scores.token_entropy is not None
+        entropy = kernels.segments.segment_sums(scores.token_entropy, scores.sequence_offsets)
+        return {"entropy": entropy / scores.numbers["mean_scored"]} | self.sampler_metrics(scores)
 
     def sampler_metrics(self, scores: Scores) -> dict[str, Tensor]:
         """How far a server's log-probabilities lie from ours, a token."""

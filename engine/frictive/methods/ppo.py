@@ -64,4 +64,4 @@ class PPO(Online):
             value_clip=self.value_clip,
             value_weight=self.value_weight,
             mean_length=scores.mean_lengths["completion"],
-        ).with_metrics(self.sampler_metrics(scores))
+        ).with_metrics(self.policy_metrics(scores))

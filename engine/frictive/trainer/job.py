@@ -6,8 +6,10 @@ import math
 import os
 import tempfile
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import date
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,24 @@ from frictive.data.encoder import Encoder
 from frictive.data.example import Example
 from frictive.data.reading.sources import read_stored_rows, restored
 from frictive.errors import UserError
-from frictive.methods import Method
+from frictive.methods import Method, Online
 from frictive.models.source import Source
 from frictive.options import InMemory, Sources, default_cache, sources_label
 from frictive.parallel import deepspeed_config
+from frictive.rollout.episodes.environments import Environments, load_environments
 from frictive.rollout.rewards.parsing import WeightedReward, check_columns
 from frictive.rollout.rewards.parsing import parse as parse_rewards
 from frictive.trainer import order
 from frictive.trainer.storage import trackers
-from frictive.trainer.storage.digests import METHOD, Digests, method_digests, reward_part, tokenizer_digests
+from frictive.trainer.storage.digests import (
+    ENVIRONMENT,
+    METHOD,
+    Digests,
+    method_digests,
+    reward_part,
+    tokenizer_digests,
+)
+from frictive.user_code.plugins import module_at
 
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
@@ -37,7 +48,10 @@ INCIDENTAL = {
     *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
 }
 # Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
-OPTIONAL = ("router_aux_loss_coef",)
+OPTIONAL = (
+    *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
+    *("dynamic_sampling", "max_sampling_rounds"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,7 @@ class Job:
     eval_data: Dataset | None
     steps: list[np.ndarray]  # the rows of each step
     rewards: list[WeightedReward]
+    environments: Environments | None  # where episodes have tools or an environment
     file_digests: Digests  # of the user's code, and of each model's tokenizer
     router_aux_loss_coef: float  # a resumed run keeps the one that it began with, whatever the default now is
 
@@ -71,11 +86,12 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
-        for name in OPTIONAL:
-            if identity[name] == getattr(Settings, name):
-                del identity[name]
         options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
         identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
+        defaults = {field.name: field.default for field in (*fields(self.settings), *fields(self.method))}
+        for name in OPTIONAL:
+            if name in identity and identity[name] == defaults[name]:
+                del identity[name]
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
         return json.loads(json.dumps(identity, default=str))
@@ -96,6 +112,9 @@ class Job:
         longest_sequence = max(data.longest for data in self.datasets)
         largest_tree = max(data.largest for data in self.datasets)
         rows_per_rank = math.ceil(self.settings.batch_size / distributed.world_size())
+        if sampled.has_turns:
+            limit = self.encoder.max_length
+            return TokenBounds(limit, limit, per_rank=sampled.completions * limit * rows_per_rank)
         return TokenBounds(
             per_sequence=longest_sequence + sampled.max_tokens,
             per_example=largest_tree + sampled.max_tokens,
@@ -116,7 +135,8 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     source = Source.find(settings.model)
     encoder = source.encoder(settings.max_length)
     reference = _reference(method, settings, encoder)
-    rewards = parse_rewards(method.given_rewards)
+    load = cache(module_at)  # the rewards, tools and environments of one file share its state
+    rewards = parse_rewards(method.given_rewards, load)
     for name in (reward.source for reward in rewards if isinstance(reward.source, str)):
         Source.find(name).require_reward_model()
     default_rate = method.learning_rates[settings.lora_r > 0]
@@ -133,6 +153,14 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     data, eval_data, steps = _read(method, settings, encoder)
     check_columns(rewards, data.columns)
     distributed.start()
+    environments = None
+    if isinstance(method, Online) and method.has_turns:
+        environments = load_environments(method, encoder, load)
+        environments.check_rows(chain(data, eval_data or ()))
+        # As with a reward, a function may read values that rightly differ between ranks.
+        is_in_memory = any(isinstance(given, InMemory) for given in (*method.tools, *method.environment))
+        files[ENVIRONMENT] = distributed.all_gather(environments.digests)[0] if is_in_memory else environments.digests
+        rewards += environments.rewards(files[ENVIRONMENT], taken={reward.name for reward in rewards})
     rewards = method.complete_rewards(rewards, settings.model, Path(str(settings.cache_dir)))
     fingerprints = dict.fromkeys(("model", "reference"), distributed.on_rank_zero(source.fingerprint))
     if reference:
@@ -150,7 +178,20 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
             fingerprints[f"reward_{reward.name}"] = reward.identity
     balance = _router_aux_loss_coef(method, settings, source)
     job = Job(
-        method, settings, ds, source, reference, fingerprints, encoder, data, eval_data, steps, rewards, files, balance
+        method,
+        settings,
+        ds,
+        source,
+        reference,
+        fingerprints,
+        encoder,
+        data,
+        eval_data,
+        steps,
+        rewards,
+        environments,
+        files,
+        balance,
     )
     check_ranks_agree(job.identity)
     return job
@@ -196,7 +237,7 @@ def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset
         console.print(f"{sources_label(sources)}: {data.account}")
         return data
 
-    data = dataset(settings.data or (), "train")
+    data = dataset(settings.data or InMemory.named("<no data>", [{"prompt": ""}] * settings.batch_size), "train")
     eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
     steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
     return data, eval_data, steps

@@ -1,6 +1,7 @@
 """Which rows each step takes. It depends on the seed alone, not on the ranks."""
 
 import math
+from collections.abc import Iterator
 from itertools import count, islice
 
 import numpy as np
@@ -28,6 +29,14 @@ def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.
         for _ in range(repeats)
     )
     return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))
+
+
+def replacements(taken: np.ndarray, num_rows: int, seed: int, step: int) -> Iterator[int]:
+    """Rows at random, for a step that needs more than its own. None repeats until the step has had them all."""
+    generator = np.random.default_rng([seed, step, 1])  # not an epoch's
+    yield from generator.permutation(np.setdiff1d(np.arange(num_rows), taken))
+    while True:
+        yield from generator.permutation(num_rows)
 
 
 def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:

@@ -92,8 +92,9 @@ class Policy:
         """The forward pass: each scored token's log-probability, and its value if the model has a value head."""
         outputs = self.engine.run(partial(self.scorer, packed_batches=batch.packed_batches + batch.dummy_calls))
         logprobs, *values = (output[: len(output) - len(batch.dummy_calls)] for output in outputs)
+        entropy = values.pop(0).detach() if self.scorer.entropy else None
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
-        return Scores(list(batch.mean_lengths), logprobs, *constants, *values)
+        return Scores(list(batch.mean_lengths), logprobs, *constants, values[0] if values else None, entropy)
 
     def score_with_balance(self, batch: MicroBatch) -> tuple[Scores, Tensor | None]:
         """As `score`, with each example's balance loss if the run has one. [B]"""

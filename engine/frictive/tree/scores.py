@@ -31,6 +31,7 @@ class Scores:
     numbers: dict[str, Tensor]  # the examples' numeric columns
     per_token: dict[str, Tensor]  # constants, each [M], which stay with the micro-batch from one update to the next
     token_values: Tensor | None = None
+    token_entropy: Tensor | None = None  # [M], with no gradient
 
     def has(self, name: Names) -> Tensor:
         """Whether the row has this sequence."""

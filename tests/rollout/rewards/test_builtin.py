@@ -4,15 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
-import numpy as np
 import pytest
 from trl import chat_template_utils
 
 import tiny
-from frictive.data.example import Example, TokenSequence
+from frictive.data.encoder import Encoder
+from frictive.data.example import Example
+from frictive.rollout.episodes.episode import Episode
+from frictive.rollout.episodes.replies import ReplyReader
 from frictive.rollout.rewards import builtin, math_worker
 from frictive.rollout.rewards.group import Group
-from frictive.rollout.sampling import Completion
 
 
 def earned(completion, gold, reward=builtin.answer, **more):
@@ -240,10 +241,10 @@ def test_a_mention_is_of_the_answer_itself(completion, gold, expected):
 def group(prompt, texts, special=False, response_template=None):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
-    tokenizer.response_template = response_template
-    tokens = np.array(tokenizer.encode(f"<|im_start|>assistant\n{prompt}"))
-    example = Example(0, "", {"prompt": TokenSequence(tokens, tokens < 0)}, fields={"prompt": []})
-    return Group.decoded(example, [Completion([*tokenizer.encode(text), 2]) for text in texts], tokenizer, {2})
+    tokens = tokenizer.encode(f"<|im_start|>assistant\n{prompt}")
+    reader = ReplyReader(Encoder(tokenizer, 100), {2}, response_template)
+    replies = [reader.read(tokens, [*tokenizer.encode(text), 2]) for text in texts]
+    return Group(Example(0, "", {}), [Episode([], replies=[reply], messages=[reply.message]) for reply in replies])
 
 
 @pytest.mark.parametrize("special", [False, True])
@@ -258,9 +259,9 @@ def group(prompt, texts, special=False, response_template=None):
 def test_reasoning_counts_from_where_the_template_opened_it(prompt, formats, answers, special):
     texts = ["<think>a</think> 9", "a</think> 9", "<think>9</think>", "9", "<think>a</think><think>a</think> 9"]
     drawn = group(prompt, texts, special)
-    assert drawn.texts == texts
-    assert builtin.format(drawn.replies, drawn.whole_texts) == formats
-    assert builtin.answer(drawn.replies, drawn.whole_texts, answer=[9] * 5) == answers
+    assert [message["content"] for [message] in drawn.completions] == texts
+    assert builtin.format(drawn.completions, drawn.whole_texts) == formats
+    assert builtin.answer(drawn.completions, drawn.whole_texts, answer=[9] * 5) == answers
 
 
 def test_without_a_prompt_to_go_by_either_opening_is_in_the_format():
@@ -269,4 +270,4 @@ def test_without_a_prompt_to_go_by_either_opening_is_in_the_format():
 
 def test_a_response_template_gives_the_message_that_trl_gives():
     drawn = group("", ["<think>a</think> 9"], response_template=chat_template_utils.qwen3_template)
-    assert drawn.replies == [[{"role": "assistant", "reasoning_content": "a", "content": "9"}]]
+    assert drawn.completions == [[{"role": "assistant", "reasoning_content": "a", "content": "9"}]]

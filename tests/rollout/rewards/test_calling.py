@@ -7,13 +7,15 @@ import pytest
 from frictive.data.example import Example
 from frictive.errors import RolloutError, UserError
 from frictive.methods.online import WeightedReward
+from frictive.rollout.episodes.episode import Episode
+from frictive.rollout.episodes.replies import Reply
 from frictive.rollout.rewards.calling import rate
 from frictive.rollout.rewards.group import Group
 from frictive.rollout.rewards.parsing import parse
 from frictive.rollout.sampling import Completion
 
-TEXTS = ["a", "b"]
-GROUPS = [Group(Example(0, "line 1", {}, fields={"prompt": "p"}), [Completion([5])] * 2, TEXTS, TEXTS, TEXTS, [1, 1])]
+EPISODES = [Episode("p", completions=[Completion([5])], replies=[Reply(text, "", True)]) for text in "ab"]
+GROUPS = [Group(Example(0, "line 1", {}, fields={"prompt": "p"}), EPISODES)]
 MEETING = """
 import asyncio
 both = asyncio.Barrier(2)

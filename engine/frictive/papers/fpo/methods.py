@@ -74,11 +74,11 @@ class Frictive(Online, Serving):
         scorer: Scorer,
         completions: list,
         friction_context: list[Context],
-        whole_texts: list[str] | None = None,
+        first_replies: list[str] | None = None,
         **_: Any,
     ) -> list[float]:
-        """Of what the user would read: a doubt that stays in the reasoning is no intervention."""
-        parts = assess(scorer, friction_context, list(map(after_reasoning, texts_of(completions, whole_texts))))
+        """Of what the user would read in answer to the context: a doubt in the reasoning is no intervention."""
+        parts = assess(scorer, friction_context, list(map(after_reasoning, texts_of(completions, first_replies))))
         values = parts.friction(self.needless_cost, self.disobedience).tolist()
         if all(map(math.isnan, values)):
             raise UserError(

@@ -39,7 +39,7 @@ def finished(finished: list[bool], **_: Any) -> list[float]:
 
 def texts_of(completions: list, whole_texts: list[str] | None = None) -> list[str]:
     """A run gives `whole_texts`, which have all of the reasoning and its tags. Any other caller has only TRL's form."""
-    return whole_texts or [text if isinstance(text, str) else text[0]["content"] for text in completions]
+    return whole_texts or [text if isinstance(text, str) else text[-1]["content"] for text in completions]
 
 
 def _thinks_then_answers(text: str) -> bool:

@@ -5,12 +5,9 @@ import copy
 import inspect
 import json
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,10 +15,15 @@ import numpy as np
 from frictive.data.example import Example
 from frictive.errors import RolloutError
 from frictive.methods.online import WeightedReward
+from frictive.rollout.event_loop import FAILURES, in_background
 from frictive.rollout.rewards.group import Group
 
-FAILURES = (Exception, SystemExit, asyncio.CancelledError)
-ON_REQUEST = ("finished", "whole_texts")  # ours, not TRL's: only for a function that names them
+ON_REQUEST = (
+    "finished",
+    "whole_texts",
+    "first_replies",
+    "own_rewards",
+)  # ours, not TRL's: only for a function that names them
 
 
 @dataclass
@@ -71,23 +73,25 @@ def _call(rewards: list[WeightedReward], groups: list[Group], trainer_state: Any
         assert callable(reward.source)
         arguments = copy.deepcopy(_arguments(groups))
         arguments |= {"trainer_state": trainer_state, "log_metric": log.metric, "log_extra": log.extra}
+        if environments := [environment for group in groups for environment in group.environments]:
+            arguments["environments"] = environments
         try:
             results.append(reward.source(**_accepted(reward.source, arguments, groups)))
         except FAILURES as error:
             results.append(error)
     if any(map(inspect.isawaitable, results)):
-        results = asyncio.run_coroutine_threadsafe(_awaited(results), _event_loop()).result()
+        results = in_background(_awaited(results)).result()
     return [_checked(*outcome, groups) for outcome in zip(rewards, results, logs, strict=True)]
 
 
 def _arguments(groups: list[Group]) -> dict[str, Any]:
     rows = _rows(groups)
     columns = {name: [row.fields.get(name) for row in rows] for name in rows[0].fields}
-    prompts = columns.pop("prompt")
+    del columns["prompt"]
     return columns | {
-        "prompts": prompts,
-        "completions": [reply for group in groups for reply in group.replies],
-        "completion_ids": [completion.tokens for group in groups for completion in group.completions],
+        "prompts": [episode.prompt for group in groups for episode in group.episodes],
+        "completions": [completion for group in groups for completion in group.completions],
+        "completion_ids": [episode.tokens for group in groups for episode in group.episodes],
     }
 
 
@@ -108,20 +112,6 @@ async def _awaited(results: list[Any]) -> list[Any]:
             return error
 
     return await asyncio.gather(*map(settled, results))
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, as a function's clients are bound to it. The caller's thread may have a loop already."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a function's own task; whoever awaits that gets it too
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="rewards", daemon=True).start()
-    return loop
 
 
 def _checked(reward: WeightedReward, result: Any, log: Log, groups: list[Group]) -> Rated | RewardFailure:
@@ -153,7 +143,7 @@ def _checked(reward: WeightedReward, result: Any, log: Log, groups: list[Group])
 
 def _rows(groups: list[Group]) -> list[Example]:
     """One for each completion."""
-    return [group.example for group in groups for _ in group.completions]
+    return [group.example for group in groups for _ in group.episodes]
 
 
 def _for_json(value: Any) -> Any:

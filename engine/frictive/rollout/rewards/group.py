@@ -1,42 +1,46 @@
-"""A prompt and its completions, in the forms that rewards read."""
+"""A prompt and its episodes, in the forms that rewards read."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from frictive.data.example import Example
-from frictive.rollout.rewards import reasoning
-from frictive.rollout.sampling import Completion
+from frictive.rollout.episodes.episode import Episode
 
 
 @dataclass(frozen=True)
 class Group:
+    """Each property has a value for each episode."""
+
     example: Example
-    completions: list[Completion]
-    texts: list[str]
-    whole_texts: list[str]  # with the `<think>` that the template opened, if it did
-    replies: list[str | list[dict[str, Any]]]  # as TRL gives them to a reward function
-    finished: list[bool]
+    episodes: list[Episode]
+    environments: Sequence[Any] = ()  # if there are any, and only on the rank that played them
 
-    @classmethod
-    def decoded(cls, example: Example, completions: list[Completion], tokenizer: Any, ends: Collection[int]) -> "Group":
-        prompt = example.sequences["prompt"].tokens.tolist()
-        opening = reasoning.opening(tokenizer, prompt)
-        texts = [reasoning.decoded(tokenizer, completion.tokens) for completion in completions]
-        is_chat = not isinstance(example.fields["prompt"], str)
-        replies: list[Any] = [
-            [_message(tokenizer, prompt, completion.tokens, text)] if is_chat else text
-            for completion, text in zip(completions, texts, strict=True)
+    @property
+    def completions(self) -> list[Any]:
+        """As TRL gives them to a reward function: text after a prompt in plain text, and otherwise messages."""
+        return [
+            episode.replies[-1].text if isinstance(episode.prompt, str) else episode.messages
+            for episode in self.episodes
         ]
-        finished = [completion.tokens[-1] in ends for completion in completions]
-        return cls(example, completions, texts, [opening + text for text in texts], replies, finished)
 
+    @property
+    def finished(self) -> list[bool]:
+        return [episode.finished for episode in self.episodes]
 
-def _message(tokenizer: Any, prompt: list[int], tokens: list[int], text: str) -> dict[str, Any]:
-    """A tokenizer with a response template puts reasoning and tool calls in fields of their own."""
-    if getattr(tokenizer, "response_template", None):
-        with suppress(TypeError, ValueError):  # such as a tool call that is cut off
-            message = tokenizer.parse_response(tokens, prefix=prompt)
-            return message | {"content": (message.get("content") or "").removesuffix(tokenizer.eos_token)}
-    return {"role": "assistant", "content": text}
+    @property
+    def whole_texts(self) -> list[str]:
+        """The last turn, with the `<think>` that the template opened, if it did."""
+        return [episode.replies[-1].whole_text for episode in self.episodes]
+
+    @property
+    def first_replies(self) -> list[str]:
+        """As `whole_texts`, of the first turn that calls no tool: what the user reads in answer to the prompt."""
+        return [
+            next((reply.whole_text for reply in episode.replies if not (reply.tool_calls or reply.fault)), "")
+            for episode in self.episodes
+        ]
+
+    @property
+    def own_rewards(self) -> list[dict[str, Any]]:
+        return [episode.own_rewards for episode in self.episodes]

@@ -37,12 +37,12 @@ def _as_specification(reward: Any) -> str:
     return InMemory.named(name + suffix, source)
 
 
-def parse(specifications: tuple[str, ...]) -> list[WeightedReward]:
+def parse(specifications: tuple[str, ...], load: Callable[[str], ModuleType] | None = None) -> list[WeightedReward]:
     """Each is FILE.py:FUNCTION, a built-in's name or a reward model, with an optional =WEIGHT."""
     from frictive.user_code.content_hash import content_digests  # it imports torch
 
     rewards: dict[str, WeightedReward] = {}
-    load = cache(module_at)  # two functions of one file share its state
+    load = load or cache(module_at)  # two functions of one file share its state
     for specification in specifications:
         what, equals, written = specification.rpartition("=") if "=" in specification else (specification, "", "1")
         if (weight := finite(written)) is None:

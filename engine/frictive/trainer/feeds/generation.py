@@ -33,10 +33,12 @@ class _WholeGroups:
         self._queued += requests
 
     def step(self) -> dict[Key, Completion]:
-        groups = [list(group) for _, group in groupby(self._queued, lambda request: request.seed)]
+        groups = [
+            list(group) for _, group in groupby(self._queued, lambda request: (request.seed, request.prompt.tobytes()))
+        ]
         self._queued = []
         finished: dict[Key, Completion] = {}
-        for (size, limit), alike in groupby(groups, lambda group: (len(group), group[0].max_new_tokens)):
+        for (size, limit), alike in groupby(groups, lambda group: (group[-1].index + 1, group[0].max_new_tokens)):
             batch = list(alike)
             completions = self._sample_groups(
                 prompts=[group[0].prompt for group in batch],

@@ -7,7 +7,7 @@ from frictive.trainer.loop import Metrics
 
 TRIAL = 3  # rollouts. So short a run tries a command out, and may well have every completion cut off.
 UNRATED = "every reward was None for every completion. Check the rewards, and the columns that they read"
-CUT_OFF = "every completion was cut off. Raise --max-new-tokens"
+CUT_OFF = "every completion was cut off. Raise --max-new-tokens, or --max-length for episodes of several turns"
 EQUAL = "the completions of each prompt all earned the same. Check the rewards, or raise --group-size or --temperature"
 
 

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,14 +13,18 @@ from torch import Tensor
 from transformers import TrainerState
 
 from frictive import distributed
+from frictive.data.chunks import chunks
 from frictive.data.dataset import Dataset
-from frictive.data.example import Example, TokenSequence
+from frictive.data.example import Example
 from frictive.methods.online import Online
 from frictive.rollout.ends import end_tokens
 from frictive.rollout.rewards.group import Group
-from frictive.rollout.sampling import Completion, Key, Request, Sampling
+from frictive.rollout.sampling import Sampling
+from frictive.trainer import order
 from frictive.trainer.feeds import generation, idle
-from frictive.trainer.feeds.rewards import RewardModel, RolloutRewards, compute_rewards
+from frictive.trainer.feeds.episodes import played
+from frictive.trainer.feeds.rewards import RewardModel, compute_rewards
+from frictive.trainer.feeds.rollout import Notices, Rollout
 from frictive.trainer.job import Job
 from frictive.trainer.loop import Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy
@@ -27,45 +32,6 @@ from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.folder import METRICS, Folder
 
 EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation has the same draws
-LOOP_METRICS = (
-    *("step", "loss", "grad_norm", "learning_rate", "tokens_flat", "tokens_computed", "reward", "with_gradient"),
-    *("kl", "clipped", "sampler_gap", "value_loss", "seconds", "tokens_per_second", "share_of_peak_flops"),
-    *("peak_memory_bytes", "aux_loss"),
-)
-
-
-@dataclass(frozen=True)
-class _Rollout:
-    groups: list[Group]
-    rewards: RolloutRewards
-    total: np.ndarray  # [prompts, G], NaN where no reward applies
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """Of the completions, in tokens. [prompts, G]"""
-        return np.array([[len(completion.tokens) for completion in group.completions] for group in self.groups])
-
-    @property
-    def metrics(self) -> Metrics:
-        named = {"reward": self.total} | {f"reward_{name}": values for name, values in self.rewards.by_name.items()}
-        own = {name: float(np.nanmean(values)) for name, values in named.items() if not np.isnan(values).all()} | {
-            "completion_length": float(np.mean(self.lengths)),
-            "truncated": 1 - float(np.mean([group.finished for group in self.groups])),
-        }
-        return own | _without_clashes(self.rewards.metrics, {*own, *named, *LOOP_METRICS})
-
-    @property
-    def samples(self) -> list[dict[str, Any]]:
-        """The first group."""
-        example = self.groups[0].example
-        samples = []
-        for index, text in enumerate(self.groups[0].texts):
-            rewards = {name: values[0, index].item() for name, values in self.rewards.by_name.items()}
-            own = {"where": example.where, "prompt": example.fields["prompt"], "completion": text}
-            own["rewards"] = {name: None if math.isnan(value) else value for name, value in rewards.items()}
-            logged = {name: column[index] for name, column in self.rewards.columns.items()}
-            samples.append(own | _without_clashes(logged, {"step", *own}))
-        return samples
 
 
 @dataclass(frozen=True)
@@ -78,24 +44,21 @@ class OnlineFeed:
     reference: Callable[[MicroBatch], Tensor] | None
     folder: Folder
     history: list[Metrics] = field(default_factory=list)  # the metrics of each step so far
+    _notices: Notices = field(default_factory=Notices)
 
     def steps(self, done: int) -> Iterator[Step]:
         last = len(self.job.steps)
         for first in range(done, last, self.method.updates):
-            prompts = [self.job.data[row] for row in self.job.steps[first]]
-            rollout = self._roll_out(prompts, draw=first, step=first)
-            advantages, has_gradient = self.method.advantages(rollout.total)
-            if self.policy.balance and not self.method.has_values:  # the balance loss needs no advantage
-                has_gradient = has_gradient | (advantages == 0)
-            unmasked = np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
-            batches = self._batches(rollout, advantages, has_gradient, unmasked)
-            # With no advantage, only the KL penalty is left. A learnt value gives any reward an advantage.
-            with_gradient = has_gradient & unmasked & ((advantages != 0) | self.method.has_values)
-            metrics = rollout.metrics | {"with_gradient": float(with_gradient.mean())}
+            sampled, kept = self._sample_step(first)
+            advantages, is_computed = self._advantages(kept)
+            batches = self._batches(kept, advantages, is_computed)
+            metrics = sampled.metrics(self.method) | {"with_gradient": float(self._with_gradient(kept).mean())}
+            self._notices.print_new(sampled)
             updates = min(self.method.updates, last - first)
             for update in range(updates):
-                samples = [] if update else rollout.samples
-                yield Step(batches, rollout.total.size, metrics, samples, resumable=update == updates - 1)
+                samples = [] if update else sampled.samples(self.method)
+                seconds = {"sampling_seconds": 0.0 if update else sampled.sampling_seconds}
+                yield Step(batches, kept.total.size, metrics | seconds, samples, resumable=update == updates - 1)
 
     def resume(self) -> None:
         lines = distributed.on_rank_zero(lambda: self.folder.lines(METRICS))
@@ -115,41 +78,61 @@ class OnlineFeed:
         generation.remove_served_weights(self.folder.path)
 
     def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
-        return self._roll_out(list(data), EVALUATION, len(self.history)).metrics
+        examples = list(data)
+        seeds = self._seeds(len(examples), EVALUATION)
+        size = self.job.settings.batch_size if self.method.has_turns else len(examples)  # each episode has a session
+        parts = zip(chunks(examples, size), chunks(seeds, size), strict=True)
+        return Rollout.joined([self._roll_out(*part, len(self.history)) for part in parts]).metrics(self.method)
 
-    def _roll_out(self, examples: list[Example], draw: int, step: int) -> _Rollout:
-        method = self.method
-        tokenizer = self.job.encoder.tokenizer
-        ends = end_tokens(self.policy.engine.model, tokenizer)
-        sampling = Sampling(method.temperature, ends)
-        seeds = np.random.SeedSequence([self.job.settings.seed, draw]).generate_state(len(examples)).tolist()
-        prompts = [example.sequences["prompt"].tokens for example in examples]
-        groups = []
-        absent = dict.fromkeys(sorted(set().union(*(data.columns for data in self.job.datasets))))
-        for example, completions in zip(examples, self._sample(prompts, seeds, sampling), strict=True):
-            example = replace(example, fields=absent | example.fields)
-            groups.append(Group.decoded(example, completions, tokenizer, ends))
-        rewards = compute_rewards(self.job.rewards, self.reward_models, groups, self._trainer_state(step))
-        weighted = np.stack([reward.weight * rewards.by_name[reward.name] for reward in self.job.rewards])
-        return _Rollout(groups, rewards, np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0)))
+    def _sample_step(self, step: int) -> tuple[Rollout, Rollout]:
+        """All that was sampled, and the groups of it that the step trains on. They differ under dynamic sampling."""
+        data = self.job.data
+        rows = self.job.steps[step]
+        sampled = self._roll_out([data[row] for row in rows], self._seeds(len(rows), step), step)
+        if self.method.sampling_rounds == 1:
+            return sampled, sampled
+        useful = np.flatnonzero(self._with_gradient(sampled).any(1))
+        others = order.replacements(rows, len(data), self.job.settings.seed, step)
+        for attempt in range(1, self.method.sampling_rounds):
+            if (missing := len(rows) - len(useful)) <= 0:
+                break
+            # As many as would fill the step, at the rate so far.
+            count = min(len(rows), math.ceil(missing * len(sampled.groups) / max(1, len(useful))))
+            examples = [data[row] for row in islice(others, count)]
+            sampled = Rollout.joined([sampled, self._roll_out(examples, self._seeds(count, step, attempt), step)])
+            useful = np.flatnonzero(self._with_gradient(sampled).any(1))
+        return sampled, sampled.only(useful[: len(rows)] if len(useful) else np.arange(len(rows)))
 
-    def _sample(self, prompts: list[np.ndarray], seeds: list[int], sampling: Sampling) -> list[list[Completion]]:
-        size = self.method.group_size
-        requests = [
-            Request(Key(group * size + index), prompts[group], seeds[group], index, self.method.max_new_tokens)
-            for group in range(distributed.rank(), len(prompts), distributed.world_size())
-            for index in range(size)
-        ]
-        finished: dict[Key, Completion] = {}
-        with self.backend(self.policy, sampling) as sampler:
-            sampler.submit(requests)
-            while len(finished) < len(requests):
-                for key, completion in sampler.step().items():
-                    finished[key] = completion
-                    sampler.release(key.episode)
-        for shard in distributed.all_gather(finished):
-            finished |= shard
-        return [[finished[Key(group * size + index)] for index in range(size)] for group in range(len(prompts))]
+    def _seeds(self, count: int, *draw: int) -> list[int]:
+        return np.random.SeedSequence([self.job.settings.seed, *draw]).generate_state(count).tolist()
+
+    def _roll_out(self, examples: list[Example], seeds: list[int], step: int) -> Rollout:
+        job = self.job
+        sampling = Sampling(self.method.temperature, end_tokens(self.policy.engine.model, job.encoder.tokenizer))
+        absent = dict.fromkeys(sorted(set().union(*(data.columns for data in job.datasets))))
+        examples = [replace(example, fields=absent | example.fields) for example in examples]
+        began = time.perf_counter()
+        with played(job, self.method, self.backend(self.policy, sampling), sampling, examples, seeds) as groups:
+            seconds = time.perf_counter() - began
+            rewards = compute_rewards(job.rewards, self.reward_models, groups, self._trainer_state(step))
+        weighted = np.stack([reward.weight * rewards.by_name[reward.name] for reward in job.rewards])
+        total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
+        return Rollout(groups, rewards, total, seconds)
+
+    def _unmasked(self, rollout: Rollout) -> np.ndarray:
+        return np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)
+
+    def _advantages(self, rollout: Rollout) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode's advantage, and whether it has any gradient. [prompts, G]"""
+        advantages, has_gradient = self.method.advantages(rollout.total)
+        if self.policy.balance and not self.method.has_values:  # the balance loss needs no advantage
+            has_gradient = has_gradient | (advantages == 0)
+        return advantages, has_gradient & self._unmasked(rollout)
+
+    def _with_gradient(self, rollout: Rollout) -> np.ndarray:
+        """From its reward: with no advantage, only the KL penalty is left. A learnt value gives any reward one."""
+        advantages, is_computed = self._advantages(rollout)
+        return is_computed & ((advantages != 0) | self.method.has_values)
 
     def _trainer_state(self, step: int) -> TrainerState:
         """For reward functions, which TRL gives one."""
@@ -167,19 +150,18 @@ class OnlineFeed:
         )
 
     @torch.no_grad()
-    def _batches(
-        self, rollout: _Rollout, advantages: np.ndarray, has_gradient: np.ndarray, unmasked: np.ndarray
-    ) -> list[MicroBatch]:
+    def _batches(self, rollout: Rollout, advantages: np.ndarray, is_computed: np.ndarray) -> list[MicroBatch]:
         """Completions with no gradient are left out, and still count in every mean. The arrays are [prompts, G]."""
         lengths = rollout.lengths
+        mean_scored = lengths[is_computed].mean() if is_computed.any() else lengths[0, 0]
         examples = [
-            _example(rollout.groups[group], member, advantages[group, member])
-            for group, member in np.argwhere(has_gradient & unmasked)
+            _example(rollout.groups[group], member, advantages[group, member], mean_scored)
+            for group, member in np.argwhere(is_computed)
         ]
         if not examples:  # the optimiser still takes its step
-            dummy = _example(rollout.groups[0], 0, 0.0)
+            dummy = _example(rollout.groups[0], 0, 0.0, mean_scored)
             examples = [replace(dummy, numbers=dummy.numbers | {"weight": 0.0})]
-        mean_lengths = {"completion": max(1, (lengths * unmasked).sum()) / lengths.size}
+        mean_lengths = {"completion": max(1, (lengths * self._unmasked(rollout)).sum()) / lengths.size}
         batches = [replace(batch, mean_lengths=mean_lengths) for batch in self.policy.split(examples)]
         if self.reference:
             batches = [replace(batch, reference=self.reference(batch)) for batch in batches]
@@ -190,21 +172,20 @@ class OnlineFeed:
         return batches
 
 
-def _without_clashes(logged: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """What a reward function logs never replaces a figure of the run's own."""
-    return {f"logged_{name}" if name in ours or name.startswith("eval_") else name: v for name, v in logged.items()}
-
-
-def _example(group: Group, member: int, advantage: float) -> Example:
-    prompt = group.example.sequences["prompt"].tokens
-    completion = group.completions[member]
-    tokens = np.concatenate([prompt, np.array(completion.tokens, np.int32)])
+def _example(group: Group, member: int, advantage: float, mean_scored: float) -> Example:
+    """`mean_scored` is the mean number of scored tokens in the examples that the step computes."""
+    episode = group.episodes[member]
+    sequences = {
+        f"completion_{index + 1}" if index else "completion": sequence
+        for index, sequence in enumerate(episode.sequences)
+    }
+    sampled = [logprob for completion in episode.completions for logprob in completion.logprobs or ()]
     return Example(
         group.example.row,
         group.example.where,
-        {"completion": TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))},
-        group.example.numbers | {"advantage": advantage},
-        {} if completion.logprobs is None else {"sampled": np.array(completion.logprobs, np.float32)},
+        sequences,
+        group.example.numbers | {"advantage": advantage, "mean_scored": mean_scored},
+        {"sampled": np.array(sampled, np.float32)} if sampled else {},
     )
 
 

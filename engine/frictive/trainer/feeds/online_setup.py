@@ -59,6 +59,7 @@ class OnlineSetup:
         scorer = replace(policy.scorer, temperature=method.temperature, values=method.has_values)
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
+        policy = replace(policy, scorer=replace(scorer, entropy=True))
         return OnlineFeed(self._job, method, policy, self._backend, self._reward_models, reference, self._folder)
 
     @property

@@ -9,27 +9,19 @@ import torch
 
 from frictive import distributed
 from frictive.data import friction
+from frictive.data.chat.dialects import read_message
 from frictive.data.chat.messages import Chat
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
 from frictive.data.row import Row
-from frictive.errors import RolloutError, UnusableRow
+from frictive.errors import RolloutError, UnusableRow, UserCodeError
 from frictive.methods.online import WeightedReward
 from frictive.methods.reward import reward_model_input
+from frictive.rollout.episodes.episode import Episode
 from frictive.rollout.rewards.calling import Rated, RewardFailure, rate
 from frictive.rollout.rewards.group import Group
 from frictive.trainer.policy import Policy
 from frictive.trainer.storage import digests
-
-
-class RewardError(RolloutError):
-    """A reward function failed."""
-
-    def __init__(self, failure: RewardFailure, functions: list[WeightedReward]) -> None:
-        super().__init__(*failure.args)
-        reward = next(reward for reward in functions if reward.name == failure.reward_name)
-        # One with no file of its own may be a part of the method.
-        self.parts = (digests.reward_part(reward.name), *(() if reward.digests else (digests.METHOD,)))
 
 
 @dataclass(frozen=True)
@@ -40,14 +32,14 @@ class RewardModel:
     @torch.no_grad()
     def __call__(self, groups: list[Group]) -> np.ndarray:
         """The reward of each completion. [prompts, G]"""
-        completions = [(group, text) for group in groups for text in group.texts]
-        examples = [self._encode(index, group, text) for index, (group, text) in enumerate(completions)]
+        episodes = [(group, episode) for group in groups for episode in group.episodes]
+        examples = [self._encode(index, group, episode) for index, (group, episode) in enumerate(episodes)]
         local: dict[int, float] = {}
         for batch in self.policy.split(examples):
             scores = self.policy.score(batch).token_logprobs.tolist()
             if not batch.is_dummy:
                 local |= {example.row: score for example, score in zip(batch.examples, scores, strict=True)}
-        rewards = np.full((len(groups), len(groups[0].texts)), np.nan)
+        rewards = np.full((len(groups), len(groups[0].episodes)), np.nan)
         for shard in distributed.all_gather(local):
             rewards.flat[list(shard)] = list(shard.values())
         for group, values in zip(groups, rewards, strict=True):
@@ -55,13 +47,16 @@ class RewardModel:
                 raise RolloutError(f"The reward model's score is not finite at {group.example.where}.")
         return rewards
 
-    def _encode(self, index: int, group: Group, text: str) -> Example:
+    def _encode(self, index: int, group: Group, episode: Episode) -> Example:
+        """The whole conversation, through the last reply."""
         where = group.example.where
-        prompt = group.example.fields["prompt"]
+        earlier = [message for given in episode.messages[:-1] for message in read_message(given, where)]
+        prompt = episode.prompt if isinstance(episode.prompt, str) else Chat(episode.prompt + earlier)
+        text = episode.replies[-1].text
         if friction.has_state(Row("", group.example.fields)):  # a reward model learns from such rows without φ
             text = friction.spoken(text)
         try:
-            sequence = reward_model_input(self.encoder, prompt if isinstance(prompt, str) else Chat(prompt), text)
+            sequence = reward_model_input(self.encoder, prompt, text)
         except UnusableRow as reason:
             raise RolloutError(f"The reward model cannot rate a completion at {where}: {reason}.") from None
         return Example(index, where, {"": sequence})
@@ -70,7 +65,7 @@ class RewardModel:
 @dataclass(frozen=True)
 class RolloutRewards:
     by_name: dict[str, np.ndarray]  # each [groups, completions], NaN where it does not apply
-    metrics: dict[str, float]  # the means of what the functions gave to `log_metric`
+    metrics: dict[str, list[float]]  # what the functions gave to `log_metric`
     columns: dict[str, list[Any]]  # what they gave to `log_extra`, which starts with the first group
 
 
@@ -78,7 +73,7 @@ def compute_rewards(
     rewards: list[WeightedReward], models: dict[str, RewardModel], groups: list[Group], trainer_state: Any
 ) -> RolloutRewards:
     """A function gets its rank's shard of the groups. No group is split."""
-    shape = len(groups), len(groups[0].texts)
+    shape = len(groups), len(groups[0].episodes)
     values = {
         reward.name: models[reward.name](groups) if reward.name in models else np.empty(shape) for reward in rewards
     }
@@ -93,10 +88,17 @@ def compute_rewards(
     columns: dict[str, list[Any]] = {}
     for rank, shard in enumerate(distributed.all_gather(outcome)):
         if isinstance(shard, RewardFailure):
-            raise RewardError(shard, functions)
+            raise _blamed(shard, functions)
         for name, rated in shard.items():
             values[name][rank :: distributed.world_size()] = rated.values
             columns |= rated.columns if rank == 0 else {}
             for metric, numbers in rated.metrics.items():
                 logged[metric] += numbers
-    return RolloutRewards(values, {metric: float(np.mean(numbers)) for metric, numbers in logged.items()}, columns)
+    return RolloutRewards(values, dict(logged), columns)
+
+
+def _blamed(failure: RewardFailure, functions: list[WeightedReward]) -> UserCodeError:
+    """A reward with no file of its own may be a part of the method."""
+    reward = next(reward for reward in functions if reward.name == failure.reward_name)
+    parts = (digests.reward_part(reward.name), *(() if reward.digests else (digests.METHOD,)))
+    return UserCodeError(str(failure), parts)

@@ -16,6 +16,7 @@ from frictive.user_code.plugins import code_digests
 
 Digests = dict[str, dict[str, str]]  # by part of the run, such as "the method", and then by file
 METHOD = "the method"
+ENVIRONMENT = "the tools or the environment"
 TOKENIZER_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
     *("chat_template.*", "additional_chat_templates/*", "generation_config.json"),

@@ -74,7 +74,9 @@ class Folder:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
         if changed := [
-            f"{key} was {before[key]}, now {identity.get(key)}" for key in before if before[key] != identity.get(key)
+            f"{key} was {before.get(key, 'not set')}, now {identity.get(key, 'not set')}"
+            for key in before | identity
+            if before.get(key) != identity.get(key)
         ]:
             raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {ADVICE}")
         return record

@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from frictive import distributed
 from frictive.console import console
-from frictive.errors import RolloutError, UserError
-from frictive.trainer.feeds.rewards import RewardError
+from frictive.errors import RolloutError, UserCodeError, UserError
 from frictive.trainer.job import Job
 from frictive.trainer.storage import digests
 from frictive.trainer.storage.folder import ADVICE, METRICS, Folder
@@ -53,13 +52,13 @@ def check_model(folder: Folder) -> None:
 
 @contextmanager
 def blaming(folder: Folder, *parts: str) -> Iterator[None]:
-    """Records whose error ends the block: a reward's, or else these parts'. Their code may then be fixed."""
+    """Records whose error ends the block: a reward's or an environment's, or else these parts'. They may be fixed."""
     try:
         yield
     except (OSError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if isinstance(error, RewardError):
+        if isinstance(error, UserCodeError):
             parts = error.parts
         elif isinstance(error, RolloutError) and digests.METHOD in parts:  # a server failed
             raise

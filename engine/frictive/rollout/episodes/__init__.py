@@ -1,0 +1,1 @@
+"""Episodes: the policy's turns, and between them the user's tools and environments."""

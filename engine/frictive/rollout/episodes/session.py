@@ -1,0 +1,127 @@
+"""What an episode talks to: its tools, and its own instance of an environment."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from frictive.errors import RolloutError
+from frictive.rollout.episodes.worker import Raised, Worker
+
+HOOKS = ("reset", "respond", "get_reward")  # an environment's methods that are not tools
+
+
+class EnvironmentFailure(RolloutError):
+    """One of an environment's hooks failed. That is the user's to fix, where a tool's error is the model's to read."""
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    problem: str = ""  # if the call failed, how
+
+    @classmethod
+    def error(cls, message: str, problem: str) -> "ToolResult":
+        return cls(str({"error": message}), problem)  # as TRL words it
+
+
+class Session:
+    """It serves one episode after another. Its coroutines run on the background event loop."""
+
+    def __init__(
+        self, factory: Callable[[], Any] | None, functions: Sequence[Callable], *, on_main_thread: bool
+    ) -> None:
+        self.factory = factory
+        self._worker = Worker(on_main_thread=on_main_thread)
+        self.environment: Any = None
+        self.tools = list(functions)
+        self.is_reusable = True  # not once a call has been left running, which could yet change the environment
+
+    async def open(self) -> None:
+        """Makes the environment, once. Its public methods become tools."""
+        if self.factory is None or self.environment is not None:
+            return
+        self.environment = await self._required("when it was made", self.factory)
+        names = [name for name, _ in inspect.getmembers(type(self.environment), inspect.isfunction)]  # no property runs
+        self.tools += [getattr(self.environment, name) for name in names if name[0] != "_" and name not in HOOKS]
+
+    def has(self, hook: str) -> bool:
+        return callable(getattr(self.environment, hook, None))
+
+    async def reset(self, row: Mapping[str, Any], seed: int) -> str | None:
+        """A `reset` without `**kwargs` gets only the columns that it names, and `seed` too must be named."""
+        await self.open()
+        parameters = inspect.signature(self.environment.reset).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        keywords = {name: value for name, value in row.items() if takes_all or name in parameters}
+        if "seed" in parameters and keywords.get("seed") is None:
+            keywords["seed"] = seed
+        return await self._message("reset", **copy.deepcopy(keywords))
+
+    async def respond(self, reply: str) -> str | None:
+        return await self._message("respond", reply)
+
+    async def reward(self) -> Any:
+        return await self._required("in get_reward", self.environment.get_reward)
+
+    async def call_tools(self, calls: list[dict[str, Any]], timeout: float) -> list[ToolResult]:
+        """The plain tools run in turn, and then the `async` ones at once. The results are in the order of the calls."""
+        tools = {tool.__name__: tool for tool in self.tools}
+        results: dict[int, ToolResult] = {}
+        together = {}
+        for index, call in enumerate(calls):
+            if (tool := tools.get(call["name"])) is None:
+                results[index] = ToolResult.error(
+                    f"Tool {call['name']} not found.", "the model called a tool that does not exist"
+                )
+            elif inspect.iscoroutinefunction(tool):
+                together[index] = self._call_tool(tool, call["arguments"], timeout)
+            else:
+                results[index] = await self._call_tool(tool, call["arguments"], timeout)
+        awaited = await asyncio.gather(*together.values())
+        results.update(zip(together, awaited, strict=True))
+        return [results[index] for index in range(len(calls))]
+
+    async def _call_tool(self, tool: Callable, arguments: dict[str, Any], timeout: float) -> ToolResult:
+        call = asyncio.create_task(self._worker.call(partial(tool, **copy.deepcopy(arguments))))
+        await asyncio.wait([call], timeout=timeout)  # `wait_for` would wait on for a tool that ignores cancellation
+        if not call.done():
+            call.cancel()
+            self._worker = Worker(on_main_thread=self._worker.on_main_thread)
+            self.is_reusable = False
+            message = f"The tool did not answer within {timeout:g} seconds."
+            return ToolResult.error(message, f"{tool.__name__} passed --tool-timeout")
+        value = call.result()
+        if isinstance(value, Raised):
+            kind = type(value.error).__name__
+            return ToolResult.error(str(value.error) or kind, f"{tool.__name__} raised {kind}")
+        return ToolResult(text if (text := _as_text(value)) is not None else str(value))
+
+    async def _message(self, hook: str, /, *arguments: Any, **keywords: Any) -> str | None:
+        value = await self._required(f"in {hook}", partial(getattr(self.environment, hook), *arguments, **keywords))
+        if (text := _as_text(value)) is None and value is not None:
+            raise EnvironmentFailure(f"The environment's {hook} must return text or None, not {value!r:.60}")
+        return text
+
+    async def _required(self, when: str, function: Callable[[], Any]) -> Any:
+        value = await self._worker.call(function)
+        if isinstance(value, Raised):
+            error = f"{type(value.error).__name__}: {value.error!s:.300}"
+            raise EnvironmentFailure(f"The environment raised {error}{thread_advice(error)}, {when}")
+        return value
+
+
+def thread_advice(error: str) -> str:
+    """Python's signals and SQLite's connections name the thread when they refuse another one."""
+    return " (--tools-on-main-thread may mend this)" if "thread" in error else ""
+
+
+def _as_text(value: Any) -> str | None:
+    """Of a string, or of a list of text blocks."""
+    if isinstance(value, str):
+        return value
+    is_blocks = isinstance(value, list) and all(isinstance(x, dict) and x.get("type") == "text" for x in value)
+    return "".join(str(block.get("text")) for block in value) if is_blocks and value else None
