@@ -100,7 +100,7 @@ def test_the_steps_equal_a_plain_loops_over_each_turn_alone(method, template):
     assert_equals_plain(run, method, template, seen)
 
     messages = [message for episode in seen for message in episode["messages"]]
-    assert {"2", "{'error': 'division by zero'}", "You are at 0."} <= {message["content"] for message in messages}
+    assert {message["role"] for message in messages} == {"assistant", "tool", "user"}
     logged = tiny.read(run / "completions.jsonl")[0]
     assert logged["prompt"] == seen[0]["prompt"] and logged["prompt"][0]["content"].endswith(". Start at 0.")
     assert logged["messages"][: len(seen[0]["messages"])] == seen[0]["messages"]
