@@ -4,7 +4,7 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -32,8 +32,10 @@ from frictive.parallel.sharding import Root
 from frictive.trainer.loop import Loop, Step
 from frictive.trainer.policy import Policy
 from frictive.tree.batch import on_device, tree_size
+from frictive.tree.probe import probe
 from frictive.tree.scores import sequences_of
 from frictive.tree.scoring import Head, ModelScorer, language_model
+from shapes import config_of
 from simulated_gpu import dry_run
 from simulated_gpu.placement import CUDA, memory
 
@@ -67,6 +69,13 @@ def _model(setup: Setup, **options: Any) -> nn.Module:
     return model.to_empty(device=CUDA)
 
 
+def scorer_for(config: Any) -> ModelScorer:
+    """What the probe would find. It needs values, so a hybrid's mixers are found in a small model of its family."""
+    if not config.model_type.startswith("qwen3_5"):
+        return ModelScorer("tree", Head(1.0, None))
+    return probe(AutoModelForCausalLM.from_config(config_of("qwen3.5-toy", layers=4)), 100, torch.device("cpu"))
+
+
 class Frictive:
     """The product's own plan, engine and loop, put together as a run does it. Only the probe is left out."""
 
@@ -84,7 +93,8 @@ class Frictive:
             engine = Engine(root, ds, setup.settings, len(steps), deepspeed_config.adam_options(ds))
         for patch in liger.patches(language_model(model).get_decoder(), CUDA):
             patch.apply()
-        policy = Policy(engine, ModelScorer("tree", Head(1.0, None)), self.plan.max_tokens)
+        scorer = replace(scorer_for(setup.config), planned_tokens=self.plan.max_tokens)
+        policy = Policy(engine, scorer, self.plan.max_tokens)
         self._loop = Loop(setup.method, engine, policy, feed=None, meter=None)
 
     def prepare(self, examples: list[Example]) -> tuple[Callable[[], Any], int]:

@@ -59,6 +59,13 @@ def random_tree(seed, count=8, longest=40):
     return [TokenSequence(tokens, np.arange(len(tokens)) > 0) for tokens in sequences[1:]]
 
 
+def fan(branches, prefix=200):
+    return [
+        TokenSequence(np.array([*range(3, 3 + prefix), 500 + branch, 7], np.int32), np.arange(prefix + 2) > prefix)
+        for branch in range(branches)
+    ]
+
+
 class Echo(nn.Module):
     """Takes an MLP's place. Nothing in its names, its children or the model's config says that it mixes tokens."""
 

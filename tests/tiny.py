@@ -1,20 +1,18 @@
 """Real architectures and a real tokenizer, small enough to train in a second."""
 
 import json
-import weakref
 from functools import cache
 from pathlib import Path
 
 import torch
 from huggingface_hub.constants import HF_HOME
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from frictive.data import samples
+from frictive.tree.patches import Peak
 
-__all__ = ["HF_HOME"]
+__all__ = ["HF_HOME", "Peak"]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 1200
@@ -82,24 +80,3 @@ def write(path, rows):
 
 def read(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
-
-
-class Peak(TorchDispatchMode):
-    """The most bytes that new tensors held at once."""
-
-    def __init__(self, existing):
-        super().__init__()
-        self.seen, self.now, self.most = weakref.WeakSet(tensor.untyped_storage() for tensor in existing), 0, 0
-
-    def __torch_dispatch__(self, function, types, args, kwargs=None):
-        result = function(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if storage not in self.seen:
-                self.seen.add(storage)
-                self.add(storage.nbytes())
-                weakref.finalize(storage, self.add, -storage.nbytes())
-        return result
-
-    def add(self, amount):
-        self.now += amount
-        self.most = max(self.most, self.now)

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from frictive.config import Settings
 from frictive.models import loading, lora, multimodal, pretrained
+from frictive.tree.mixers.memory import PathMemory, path_memory
 
 ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn")
 QKV = ("q_", "k_", "v_")
@@ -30,6 +31,10 @@ class Size:
     mlp: int  # the width that one token passes through
     qk_norm: bool
     norms: int  # of the hidden state, in a layer
+    attention_layers: int
+    mixer_layers: int  # that have a recurrent or convolutional mixer
+    mixer: int  # the width of its projections, in and out
+    path_memory: PathMemory
     family: str
     lora: bool
     trains_mlp: bool
@@ -46,6 +51,8 @@ class Size:
             "Norm" in type(module).__name__ and not name.endswith(("q_norm", "k_norm"))
             for name, module in modules.items()
         )
+        widest = max(widths, key=lambda width: width.projected)
+        mixing = path_memory(widest.mixer, hidden, widest.projected, dtype) if widest.mixer else PathMemory()
         shape = {
             "active": sum(width.active for width in widths),
             "largest": max(parameter.numel() for parameter in model.parameters()),
@@ -58,6 +65,10 @@ class Size:
             "mlp": max(width.mlp for width in widths),
             "qk_norm": any(name.endswith("q_norm") for name in modules),
             "norms": max(1, hidden_norms // len(layers)),
+            "attention_layers": sum(bool(width.queries or not width.mixer) for width in widths),
+            "mixer_layers": sum(bool(width.mixer) for width in widths),
+            "mixer": widest.projected + widest.mixed,
+            "path_memory": mixing,
             "family": model.config.get_text_config().model_type,
         }
         if settings.lora_r:
@@ -81,6 +92,9 @@ class _Widths:
     active: int
     queries: int = 0
     keys: int = 0
+    mixer: nn.Module | None = None
+    projected: int = 0  # what the mixer's input projections give
+    mixed: int = 0  # what its output projection takes
     mlp: int = 0
 
     @classmethod
@@ -113,7 +127,9 @@ class _Widths:
         width = linears.pop(leaving[-1])[0]
         projected = sum(outputs for _, outputs in linears.values())
         if any(isinstance(child, nn.Conv1d) for child in block.children()):  # a recurrent or convolutional mixer
-            self.mlp += projected
+            self.mixer = block
+            self.projected += projected
+            self.mixed += width
         elif "Attention" in type(block).__name__:
             self.queries += width
             self.keys += linears["k_proj"][1] if "k_proj" in linears else max(projected - width, 0) // 2

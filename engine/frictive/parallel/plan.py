@@ -1,5 +1,6 @@
 """Memory on one device, part by part, and the settings that fit. `frictive plan` and the trainer both use this."""
 
+import math
 from collections.abc import Collection
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -8,6 +9,7 @@ from frictive.errors import UserError
 from frictive.models.size import Size
 from frictive.parallel.deepspeed_config import Config, explicit
 from frictive.tree.attention import KEPT_GATHER
+from frictive.tree.mixers.paths import KEPT_PATHS
 from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
 
 GIB = 2**30
@@ -129,12 +131,14 @@ class Plan:
     def _bytes_per_token(self) -> int:
         """Of activations, at their peak: as the backward pass starts."""
         size = self.size
-        layer = self._norm_bytes() + self._attention_bytes() + self._mlp_bytes()
         stored_layers = max(size.layers - self.checkpointed_layers, 1)  # or the one that is being recomputed
+        stored = stored_layers * (self._norm_bytes() + self._mlp_bytes())
+        stored += math.ceil(stored_layers * size.attention_layers / size.layers) * self._attention_bytes()
+        stored += math.ceil(stored_layers * size.mixer_layers / size.layers) * self._mixer_bytes()
         checkpointed_inputs = self.checkpointed_layers * self.itemsize * size.hidden
-        return stored_layers * layer + checkpointed_inputs + self._backward_bytes()
+        return stored + checkpointed_inputs + self._backward_bytes()
 
-    # These three give the bytes that one layer saves of one token for the backward pass.
+    # These four give the bytes that one layer saves of one token for the backward pass.
 
     def _norm_bytes(self) -> int:
         size = self.size
@@ -156,6 +160,10 @@ class Plan:
         queries_and_output = (2 if flash else 3) * size.queries  # dense attention copies its output
         return self.itemsize * (size.hidden + queries_and_output + keys_and_values)
 
+    def _mixer_bytes(self) -> int:
+        size = self.size
+        return self.itemsize * (size.hidden + size.mixer) + int(KEPT_PATHS * size.path_memory.saved)
+
     def _mlp_bytes(self) -> int:
         size = self.size
         width = 2 * size.mlp  # the gate and up projections
@@ -169,7 +177,8 @@ class Plan:
         """Of one token's temporary gradients, in the layer that the backward pass has reached."""
         mlp = self.itemsize if self._is_fused("gated MLP") else 2 * self.itemsize
         norm = 2 * self.itemsize if self._is_fused("RMSNorm") else 3 * FP32_BYTES
-        return mlp * self.size.mlp + norm * self.size.hidden
+        recomputed_paths = self.size.path_memory.peak  # a group of them has at most a micro-batch's tokens
+        return mlp * self.size.mlp + norm * self.size.hidden + recomputed_paths
 
     def _is_fused(self, part: str) -> bool:
         return self.machine.device == "cuda" and _has_fused_layers(self.size.family) and part not in self.plain_parts

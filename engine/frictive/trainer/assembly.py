@@ -72,7 +72,8 @@ def assemble_policy(job: Job, engine: Frozen, plan: Plan) -> tuple[Policy, Plan]
             "checkpointed."
         )
     keeps_budget = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))
-    return Policy(engine, scorer, revised.max_tokens if keeps_budget else revised.tokens_with_full_logits), revised
+    max_tokens = revised.max_tokens if keeps_budget else revised.tokens_with_full_logits
+    return Policy(engine, replace(scorer, planned_tokens=max_tokens), max_tokens), revised
 
 
 def _padded_size(example: Example) -> int:

@@ -4,7 +4,8 @@ Each change lasts for a `with` block. If a library renames one of these names, i
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -161,6 +163,28 @@ def flatten(nested: Any) -> tuple[list[Any], Callable[[Any], Any]]:
     """The leaves of nested tuples, lists and dictionaries, and a function that puts other leaves in their places."""
     leaves, structure = tree_flatten(nested)
     return leaves, structure.unflatten
+
+
+class Peak(TorchDispatchMode):
+    """The bytes that new tensors hold now, and the most that they held at once. It counts on the meta device too."""
+
+    def __init__(self, existing: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self.now = self.most = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = function(*args, **kwargs or {})
+        for storage in (x.untyped_storage() for x in flatten(result)[0] if isinstance(x, Tensor)):
+            if storage not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, amount: int) -> None:
+        self.now += amount
+        self.most = max(self.most, self.now)
 
 
 def _checkpoint_attribute(module: nn.Module) -> str | None:

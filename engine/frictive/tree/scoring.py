@@ -13,6 +13,7 @@ from frictive.tree.attention import attend
 from frictive.tree.audit import audited_attend, audited_head_logprobs
 from frictive.tree.batch import Layout, PackedBatch
 from frictive.tree.mixers.forward import Mixers, instances, mixers_on_paths
+from frictive.tree.mixers.paths import Paths
 from frictive.tree.patches import head_as_logits, is_checkpointed, replaced_forward, tree_attention
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
@@ -40,6 +41,7 @@ class ModelScorer:
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
     mixers: Mixers = field(default_factory=dict)  # recurrent and convolutional modules, which run on the tree's paths
+    planned_tokens: int = 0  # the size of tree that memory is planned for, if there is a plan
 
     def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> TokenOutputs:
         """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
@@ -64,7 +66,8 @@ class ModelScorer:
             if batch.metadata is not None:
                 stack.enter_context(_on_tree(inner, batch, self.mixers))
                 if self.mixers:
-                    stack.enter_context(mixers_on_paths(inner, self.mixers, batch.metadata))
+                    paths = Paths.of(batch.metadata, self.planned_tokens)
+                    stack.enter_context(mixers_on_paths(inner, self.mixers, paths))
             outputs = self._logprobs(model, inner, batch)
         return tuple(output[batch.sequence_order] for output in (*outputs, *values))
 

@@ -3,7 +3,6 @@
 import copy
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,18 +13,19 @@ from transformers.models.mamba2 import modeling_mamba2
 import hybrids
 import plain
 import tiny
-from frictive.data.example import TokenSequence
+from frictive import tree_logprobs
 from frictive.errors import UserError
 from frictive.models import loading
 from frictive.models.layers import linear
 from frictive.tree.batch import collate, tree_size
 from frictive.tree.mixers import paths
 from frictive.tree.probe import probe
+from hybrids import fan
 
 
 @pytest.fixture(autouse=True)
 def several_groups(monkeypatch):
-    monkeypatch.setattr(paths, "SMALL_GROUP", 0)
+    monkeypatch.setitem(paths.SMALL_GROUP, tiny.DEVICE.type, 0)
 
 
 def on_tree(model):
@@ -53,13 +53,6 @@ def assert_as_alone(model, seed=0, original=None):
         assert (gradients[name] - gradient).norm() <= 1e-4 * gradient.norm() + 1e-6, name
 
 
-def fan(branches, prefix=200):
-    return [
-        TokenSequence(np.array([*range(3, 3 + prefix), 500 + branch, 7], np.int32), np.arange(prefix + 2) > prefix)
-        for branch in range(branches)
-    ]
-
-
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(hybrids.REQUIRED)))
 def test_values_and_gradients_are_those_of_each_sequence_alone(family, seed):
     assert_as_alone(hybrids.model(family).to(tiny.DEVICE), seed)
@@ -74,6 +67,15 @@ def test_every_recurrent_family_shares(family, seed):
 
 def test_a_made_up_mixer_shares():
     assert_as_alone(hybrids.made_up().to(tiny.DEVICE))
+
+
+@pytest.mark.filterwarnings("error:tree_logprobs")
+def test_tree_logprobs_shares_a_hybrids_rows_whichever_side_they_are_padded_on():
+    model = hybrids.model("qwen3_5_text").to(tiny.DEVICE)
+    ids = torch.tensor([[0, 0, 5, 6, 7, 8], [5, 6, 7, 9, 10, 0]], device=tiny.DEVICE)
+    logprobs = tree_logprobs(model, ids, ids, ids > 0)
+    alone = torch.cat([plain.logprobs(model, tokens) for tokens in ([5, 6, 7, 8], [5, 6, 7, 9, 10])])
+    torch.testing.assert_close(torch.cat([logprobs[0, 3:], logprobs[1, 1:5]]), alone, atol=1e-4, rtol=0)
 
 
 def by_transformers(model, reentrant):
@@ -157,7 +159,7 @@ def test_memory_does_not_grow_with_branches_times_prefix():
             score(fan(branches)).sum().backward()
         return memory.most
 
-    assert peak(16) < 1.2 * peak(2)
+    assert peak(8) < 1.2 * peak(2)
 
 
 def test_a_model_that_cuts_the_tree_into_pieces_is_stopped():

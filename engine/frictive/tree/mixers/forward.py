@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from frictive.errors import UserError
-from frictive.tree.attention import TreeAttentionMetadata
 from frictive.tree.mixers.paths import PathGroup, Paths
 from frictive.tree.patches import (
     PATCH_LOCK,
@@ -46,9 +45,8 @@ Mixers = Mapping[type[nn.Module], Projections]
 
 
 @contextmanager
-def mixers_on_paths(model: Any, mixers: Mixers, metadata: TreeAttentionMetadata) -> Iterator[None]:
+def mixers_on_paths(model: Any, mixers: Mixers, paths: Paths) -> Iterator[None]:
     """Within this, the model's mixers take and return the nodes of the tree, [1, nodes, ...]."""
-    paths = Paths.of(metadata)
     forwards = {
         module: _OnPaths(module, module.forward, projections, paths)
         for module, projections in instances(model.get_decoder(), mixers)

@@ -10,11 +10,12 @@ from frictive.tree.attention import TreeAttentionMetadata
 from frictive.tree.batch import on_device
 from frictive_kernels.gather import RowGather
 
-# A mixer keeps its activations for this many path tokens for each node of the tree, and recomputes the other paths
+# A mixer keeps its activations for this many path tokens for each token of capacity, and recomputes the other paths
 # group by group, so memory does not grow with branches × prefix. Sequences that share nothing need no recomputation.
 KEPT_PATHS = 1.25
 MAX_PADDING = 0.125  # as a fraction of a group
-SMALL_GROUP = 512  # tokens. Splitting a group of this size would cost more in launches than it saves
+# Splitting a group of this many tokens would cost more in launches than it saves in padding.
+SMALL_GROUP = {"cuda": 4096, "cpu": 512}
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Paths:
         return 1, len(self.node_order)
 
     @classmethod
-    def of(cls, metadata: TreeAttentionMetadata) -> "Paths":
+    def of(cls, metadata: TreeAttentionMetadata, planned_tokens: int = 0) -> "Paths":
+        """A tree that is smaller than memory was planned for uses the rest for larger groups, and recomputes fewer."""
         device = metadata.paths.device
+        capacity = max(metadata.num_nodes, planned_tokens)
         lengths = np.array(metadata.key_lengths)
         shared = lengths - metadata.query_lengths
         # Where the next segment carries a path on, the longer path serves for both.
@@ -60,8 +63,8 @@ class Paths:
 
         groups = []
         owned_nodes = []
-        room = KEPT_PATHS * metadata.num_nodes
-        for members in _similar_lengths(lengths, max(metadata.num_nodes, SMALL_GROUP)):
+        room = KEPT_PATHS * capacity
+        for members in _similar_lengths(lengths, capacity, SMALL_GROUP[device.type]):
             column = members[:, None]
             depths = np.arange(lengths[members[0]])
             is_real = depths < lengths[column]
@@ -77,12 +80,12 @@ class Paths:
         return cls(groups, on_device(np.concatenate(owned_nodes).argsort(), device))
 
 
-def _similar_lengths(lengths: np.ndarray, max_tokens: int) -> Iterator[np.ndarray]:
+def _similar_lengths(lengths: np.ndarray, max_tokens: int, small_group: int) -> Iterator[np.ndarray]:
     """Groups of indices, each with its longest first, that have up to `max_tokens` once they are padded."""
     remaining = np.argsort(-lengths, kind="stable")
     while len(remaining):
         padded = lengths[remaining[0]] * np.arange(1, len(remaining) + 1)
         is_dense = lengths[remaining].cumsum() >= (1 - MAX_PADDING) * padded
-        count = np.count_nonzero((padded <= max_tokens) & (is_dense | (padded <= SMALL_GROUP)))
+        count = np.count_nonzero((padded <= max_tokens) & (is_dense | (padded <= small_group)))
         yield remaining[:count]
         remaining = remaining[count:]
