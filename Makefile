@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+VLLM_READY := .venv-vllm/.ready
 
-.PHONY: run test test-cuda test-docs test-families test-install lint bench gpu-check
+.PHONY: run test test-cuda test-docs test-families test-install test-vllm lint bench gpu-check
 
 run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
@@ -23,6 +24,11 @@ test-families: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
+# vLLM needs other versions of some libraries, so it has an environment of its own.
+# That is installed without bytecode, and the first process to import a module must keep it for the others.
+test-vllm: $(VLLM_READY)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -m vllm tests/real_vllm
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,4 +47,9 @@ gpu-check:
 $(READY): pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VLLM_READY): pyproject.toml setup.py constraints.txt tests/real_vllm/install.sh $(wildcard csrc/*)
+	test -d .venv-vllm || $(PYTHON) -m venv .venv-vllm
+	tests/real_vllm/install.sh .venv-vllm
 	touch $@

@@ -76,11 +76,11 @@ def take_recorded():
 PHRASES = ["<think>\nhm\n</think>\n\n", "[so]", "[done]", call("add", amount=2), call("divide", a=1, b=0)]
 
 
-def model(folder, template, phrases=()):
+def model(folder, template, phrases=(), **changes):
     """Random weights. Each of `phrases` is one token, and the model draws nothing but those and its stop token."""
     tokenizer = tiny.tokenizer((templates.FOLDER / f"{template}.jinja").read_text())
     tokenizer.add_tokens(list(phrases) or ["<tool_call>", "</tool_call>"])
-    weights = tiny.model(vocab_size=len(tokenizer))
+    weights = tiny.model(vocab_size=len(tokenizer), **changes)
     if phrases:
         with torch.no_grad():  # the first feature is the same everywhere, so it serves the head as a bias
             weights.model.embed_tokens.weight[:, 0] = 3

@@ -147,3 +147,11 @@ def test_segments_are_expandable_unless_the_user_says_otherwise(llama, monkeypat
     monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "ALLOC_CONF" not in k} | given)
     launch.main(["plan", "--model", llama])
     assert {name: value for name, value in os.environ.items() if "ALLOC_CONF" in name} == expected
+
+
+def test_a_run_without_vllm_says_that_it_would_be_faster(llama, monkeypatch, capsys):
+    monkeypatch.setattr("frictive.rollout.choice.has_vllm", lambda: False)
+    flags = {"reward": "finished", "group_size": 2, "max_new_tokens": 1, "max_steps": 1}
+    run = launch.train("grpo", model=llama, data=tiny.write("rows.jsonl", ROWS), **flags)
+    assert launch.record(run)["sampler"] == "builtin"
+    assert "vLLM would be faster, but it is not installed" in capsys.readouterr().out

@@ -138,6 +138,10 @@ class TrainKeywords(TypedDict, total=False):
     """Do not learn from completions that `max_new_tokens` cut off."""
     max_idle_rollouts: int
     """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
+    sampler: Literal["auto", "builtin", "vllm"]
+    """What samples in this process. auto takes vLLM on a GPU, if it is installed and fits."""
+    vllm_tensor_parallel_size: int | None
+    """Ranks over which vLLM in this process splits the model. By default, as few as it needs."""
     vllm: str | None
     """The URL of a vLLM server to sample from. By default, this process samples."""
 

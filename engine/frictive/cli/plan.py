@@ -3,12 +3,15 @@
 import json
 import math
 from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from frictive.cli.flags import parse
 from frictive.cli.methods import every_method
 from frictive.config import DEFAULT_MAX_LENGTH, Settings
 from frictive.console import console
 from frictive.errors import UserError
+from frictive.methods import Online
+from frictive.options import PositiveInt, check_bounds
 from frictive.parallel import deepspeed_config
 
 MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
@@ -33,31 +36,73 @@ class Options:
             raise UserError("--gpus, --gpu-memory and --row-tokens must be above 0.")
 
 
+@dataclass(frozen=True)
+class RolloutOptions:
+    """Give any of these to count the rollouts of an online method, such as GRPO."""
+
+    sampler: Literal["auto", "builtin", "vllm"] = Online.sampler
+    """auto takes vLLM if it is installed here and fits."""
+    vllm_tensor_parallel_size: PositiveInt | None = None
+    """GPUs over which vLLM splits the model. By default, as few as it needs."""
+    vllm: str | None = None
+    """The URL of a vLLM server. Its rollouts take none of these GPUs' memory."""
+    group_size: PositiveInt = Online.group_size
+    """Completions of each prompt."""
+    max_new_tokens: PositiveInt = Online.max_new_tokens
+    """The longest completion. --row-tokens includes it."""
+    reward: tuple[str, ...] = ()
+    """It only marks the run as online. A reward model's memory is not counted."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self)
+
+
 def main(arguments: list[str]) -> None:
-    (options, settings), given = parse("frictive plan", arguments, Options, Settings, others=every_method())
+    kinds = (Options, Settings, RolloutOptions)
+    (options, settings, online), given = parse("frictive plan", arguments, *kinds, others=every_method())
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, options.gpus)
 
     from frictive.models.size import Size
     from frictive.models.source import Source
     from frictive.parallel.plan import GIB, Machine, Plan, choose
+    from frictive.parallel.rollout_memory import Rollouts
+    from frictive.rollout.choice import samplers
 
-    size = Size.of(Source.find(settings.model).config, settings)
+    source = Source.find(settings.model)
+    size = Size.of(source.config, settings)
     row_tokens = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
     step_tokens = row_tokens * math.ceil(settings.batch_size / options.gpus)
-    blank = Plan(size, Machine(options.gpus, options.gpu_memory * GIB), ds, 4 if settings.precision == "fp32" else 2)
+    rollouts = None
+    if given & asdict(online).keys():
+        completion_tokens = min(online.max_new_tokens, row_tokens)
+        step_tokens += (online.group_size - 1) * completion_tokens * math.ceil(settings.batch_size / options.gpus)
+        if not online.vllm:
+            rollouts = Rollouts(
+                samplers(online.sampler, source, settings, "cuda"),
+                prompts=settings.batch_size,
+                group_size=online.group_size,
+                tokens=row_tokens,
+                config=source.config.get_text_config(),
+                tensor_parallel=online.vllm_tensor_parallel_size,
+            )
+    machine = Machine(options.gpus, options.gpu_memory * GIB)
+    blank = Plan(size, machine, ds, 4 if settings.precision == "fp32" else 2, rollouts=rollouts)
     plan = choose(blank, row_tokens, step_tokens, settings.max_tokens, settings.checkpointed_layers)
     rows_per_micro_batch = max(1, plan.max_tokens // row_tokens)
     sent = plan.sent(micro_batches=math.ceil(step_tokens / (rows_per_micro_batch * row_tokens)))
     recomputed_flops = 2 * size.active * step_tokens * plan.checkpointed_layers / size.layers
     compute = (plan.flops(step_tokens) + recomputed_flops) / MATMUL_RATE
     if options.json:
-        choices = {
+        choices: dict[str, Any] = {
             "max_tokens": plan.max_tokens,
             "checkpointed_layers": plan.checkpointed_layers,
             "whole": plan.replicated,  # the key keeps its released name
         }
-        figures = {"total": plan.parts.total, "sent_per_step": sent, "compute_seconds": compute}
+        figures: dict[str, Any] = {"total": plan.parts.total, "sent_per_step": sent, "compute_seconds": compute}
+        if plan.sampler and plan.rollout_parts:
+            choices |= {"sampler": plan.sampler.name, "tensor_parallel": plan.sampler.tensor_parallel}
+            figures |= {"rollouts": asdict(plan.rollout_parts), "peak": plan.peak}
         print(json.dumps(asdict(plan.parts) | figures | choices))
         return
 
@@ -67,6 +112,11 @@ def main(arguments: list[str]) -> None:
     )
     for name, amount in (asdict(plan.parts) | {"total": plan.parts.total}).items():
         console.print(f"  {name:<12}{amount / GIB:7.1f} GiB")
+    if plan.rollout_parts:
+        console.print(f"\nWhile it samples with {plan.sampler}, these replace the activations and the head:\n")
+        for name, amount in asdict(plan.rollout_parts).items():
+            console.print(f"  {name:<12}{amount / GIB:7.1f} GiB")
+        console.print(f"\nThe run's peak is {plan.peak / GIB:.1f} GiB.")
     console.print(
         f"\nIt fits with --max-tokens {plan.max_tokens} --checkpointed-layers {plan.checkpointed_layers}, and the "
         f"weights {'replicated on every GPU' if plan.replicated else 'sharded'}. The trainer chooses these by itself."

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -75,6 +75,10 @@ class Online(Method):
     """Do not learn from completions that --max-new-tokens cut off."""
     max_idle_rollouts: PositiveInt = 20
     """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
+    sampler: Literal["auto", "builtin", "vllm"] = "auto"
+    """What samples in this process. auto takes vLLM on a GPU, if it is installed and fits."""
+    vllm_tensor_parallel_size: PositiveInt | None = None
+    """Ranks over which vLLM in this process splits the model. By default, as few as it needs."""
     vllm: str | None = None
     """The URL of a vLLM server to sample from. By default, this process samples."""
 
@@ -82,12 +86,15 @@ class Online(Method):
     learning_rates = (1e-6, 1e-5)
     uses_reference = False  # not a cached one
     has_values: ClassVar[bool] = False
+    # They leave the distribution of the result alone.
     incidental: ClassVar[tuple[str, ...]] = (
+        "sampler",
+        "vllm_tensor_parallel_size",
         "vllm",
         "max_idle_rollouts",
         "tool_timeout",
         "tools_on_main_thread",
-    )  # they leave the result alone
+    )
     # It learns to end its reply within a few words.
     demonstration: ClassVar[Mapping[str, Any]] = {
         "data": samples.TRAIN, "reward": ("finished",), "max_new_tokens": 24, "batch_size": 2
@@ -99,6 +106,8 @@ class Online(Method):
             raise UserError("--max-turns needs --tools or --environment. Without them, an episode has one turn.")
         if self.vllm:
             Address.parse(self.vllm, VLLM_KEY_VARIABLE)
+            if self.sampler != "auto" or self.vllm_tensor_parallel_size:
+                raise UserError("With --vllm a server samples. Leave out --sampler and --vllm-tensor-parallel-size.")
 
     @property
     def has_turns(self) -> bool:

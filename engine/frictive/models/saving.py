@@ -102,10 +102,19 @@ def write_model(model: Any, weights: Tensors, tokenizer: Any, folder: Path, *, f
     if unchanged.in_fp32 and not for_rollouts:
         set_dtype(config, torch.float32)
     config.save_pretrained(folder)
-    # Layer by layer, back into the layout of the architecture's own checkpoints: one tensor an expert, for example.
-    layers = groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0]))
-    reverted = (item for _, layer in layers for item in revert_weight_conversion(model, dict(layer)).items())
-    write_shards(chain(reverted, unchanged.read()), folder)
+    write_shards(chain(in_checkpoint_layout(model, by_layer(weights)), unchanged.read()), folder)
+
+
+def by_layer(weights: Tensors) -> Iterator[dict[str, Tensor]]:
+    """Each numbered layer's tensors together, and every other tensor alone."""
+    for _, layer in groupby(weights, key=lambda item: re.sub(r"(\.\d+\.).*", r"\1", item[0])):
+        yield dict(layer)
+
+
+def in_checkpoint_layout(model: Any, layers: Iterable[dict[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """As the architecture's own checkpoints have them: with one tensor for each expert, for example."""
+    for layer in layers:
+        yield from revert_weight_conversion(model, layer).items()
 
 
 def set_dtype(config: Any, dtype: torch.dtype) -> None:

@@ -1,13 +1,14 @@
 """Memory on one device, part by part, and the settings that fit. `frictive plan` and the trainer both use this."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from frictive.errors import UserError
 from frictive.models.size import Size
 from frictive.parallel.deepspeed_config import Config, explicit
+from frictive.parallel.rollout_memory import ASLEEP_BYTES, RolloutMemory, Rollouts, SamplerLayout
 from frictive.tree.attention import KEPT_GATHER
 from frictive.tree.mixers.paths import KEPT_PATHS
 from frictive_kernels.head import MAX_MEMORY, TILE_BYTES
@@ -58,6 +59,8 @@ class Plan:
     checkpointed_layers: int = 0
     max_tokens: int = 0
     plain_parts: Collection[str] = ()  # of the layers, where they turned out not to be fused
+    rollouts: Rollouts | None = None  # if the run samples on these devices
+    sampler: SamplerLayout | None = None
 
     @property
     def stage(self) -> int:
@@ -76,12 +79,27 @@ class Plan:
         )
 
     @property
-    def fits(self) -> bool:
-        parts = self.parts
-        between_steps = parts.weights + parts.gradients + parts.optimiser
+    def rollout_parts(self) -> RolloutMemory | None:
+        if not (self.rollouts and self.sampler):
+            return None
+        room = self.machine.usable - self._resident_bytes
+        return self.rollouts.memory(
+            self.sampler, self.size, self.itemsize, self.machine.ranks, replicated=self.replicated, room=room
+        )
+
+    @property
+    def peak(self) -> int:
+        """The most bytes that the run holds: in a pass, between steps, or while it samples."""
+        between_steps = self._resident_bytes
         if self._gathers_each_step:  # ZeRO-3 may gather all the trained weights into one buffer, and copy them out
             between_steps += self.itemsize * self.size.trained
-        return max(parts.total, between_steps) <= self.machine.usable
+        rollout = self.rollout_parts
+        sampling = self._resident_bytes + rollout.total if rollout else 0
+        return max(self.parts.total + self._asleep_bytes, between_steps, sampling)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.machine.usable
 
     def sent(self, micro_batches: int) -> int:
         """Bytes that each rank receives in a step."""
@@ -99,6 +117,16 @@ class Plan:
     def flops(self, tokens: int) -> float:
         """Of the matrix products that the layers need for these tokens, without any recomputation."""
         return (4 if self.size.lora else 6) * self.size.active * tokens
+
+    @property
+    def _resident_bytes(self) -> int:
+        """What is held at all times."""
+        parts = self.parts
+        return parts.weights + parts.gradients + parts.optimiser + self._asleep_bytes
+
+    @property
+    def _asleep_bytes(self) -> int:
+        return ASLEEP_BYTES[self.machine.device] if self.sampler and self.sampler.name == "vllm" else 0
 
     def _offloads(self, what: str) -> bool:
         return self.machine.device != "cpu" and offloads(self.ds, what)
@@ -213,14 +241,17 @@ def choose(
         return plan
     smallest = replace(
         blank,
+        sampler=_sampler_choices(blank)[-1],
         replicated=_replication_choices(blank)[-1],
         max_tokens=_micro_batch_sizes(blank, workload)[-1],
         checkpointed_layers=_checkpointing_choices(blank, workload)[-1],
     )
     parts = ", ".join(f"{name} {amount / GIB:.1f}" for name, amount in vars(smallest.parts).items())
+    if rollout := smallest.rollout_parts:
+        parts += f"; {rollout.total / GIB:.1f} for the sampler, in place of the last two"
     advice = "; or ".join(_remedies(blank, row_tokens)) or "a smaller model, or devices with more memory"
     raise UserError(
-        f"This run needs {smallest.parts.total / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
+        f"This run needs {smallest.peak / GIB:.1f} GiB on each of {blank.machine.ranks} device(s) ({parts}), "
         f"and {blank.machine.usable / GIB:.1f} can be used. What would fit: {advice}."
     )
 
@@ -239,10 +270,12 @@ def revise(
 
 
 def _best_plan(blank: Plan, workload: _Workload) -> Plan | None:
-    """Replicated weights, unless sharding them spares some recomputation."""
-    layouts = [replace(blank, replicated=replicated) for replicated in _replication_choices(blank)]
-    plans = [_fit_activations(layout, workload) for layout in layouts]
-    return min(filter(None, plans), key=lambda plan: plan.checkpointed_layers, default=None)
+    """The best sampler that fits. Replicated weights, unless sharding them spares some recomputation."""
+    for sampler in _sampler_choices(blank):
+        layouts = [replace(blank, sampler=sampler, replicated=replicated) for replicated in _replication_choices(blank)]
+        if plans := [plan for layout in layouts if (plan := _fit_activations(layout, workload))]:
+            return min(plans, key=lambda plan: plan.checkpointed_layers)
+    return None
 
 
 def _fit_activations(layout: Plan, workload: _Workload) -> Plan | None:
@@ -253,6 +286,13 @@ def _fit_activations(layout: Plan, workload: _Workload) -> Plan | None:
             if plan.fits:
                 return replace(plan, max_tokens=workload.max_tokens or _largest_micro_batch(plan))
     return None
+
+
+def _sampler_choices(blank: Plan) -> Sequence[SamplerLayout | None]:
+    """The values that `Plan.sampler` may take, best first."""
+    if blank.sampler or not blank.rollouts:  # a revised plan keeps its sampler
+        return [blank.sampler]
+    return blank.rollouts.layouts(blank.machine.ranks)
 
 
 def _replication_choices(blank: Plan) -> list[bool]:
@@ -310,6 +350,14 @@ def _remedies(blank: Plan, row_tokens: int) -> list[str]:
     adapter_weights = 16 * size.layers * (9 * size.hidden + 3 * size.mlp)
     if not size.lora and fits(size=replace(size, lora=True, trained=adapter_weights)):
         remedies.append("--lora-r 16")
+    if rollouts := blank.rollouts:
+        for name in ("vllm", "builtin"):
+            if fits(rollouts=replace(rollouts, samplers=(name,))):
+                remedies.append(f"--sampler {name}")
+        if rollouts.tensor_parallel and fits(rollouts=replace(rollouts, tensor_parallel=None)):
+            remedies.append("leaving --vllm-tensor-parallel-size unset")
+        if fits(rollouts=None):
+            remedies.append("a vLLM server on other GPUs, with --vllm URL")
     if fits(itemsize=2):
         remedies.append("--precision bf16")
     if fits(ds={"zero_optimization": {"stage": 3}}):

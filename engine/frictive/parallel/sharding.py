@@ -122,6 +122,12 @@ def shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def gathered_everywhere(tensors: list[Tensor]) -> list[Tensor]:
+    """The whole of each on every rank's device, for which every rank must ask. Those that are whole are not copied."""
+    with deepspeed.zero.GatheredParameters([tensor for tensor in tensors if not tensor.numel()]):
+        return [tensor.detach() for tensor in tensors]
+
+
 def gathered(parameter: Tensor) -> Tensor:
     """A copy on the first rank's CPU, for which every rank must ask."""
     with deepspeed.zero.GatheredParameters([parameter]):

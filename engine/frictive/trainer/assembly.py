@@ -14,6 +14,7 @@ from frictive.models.source import Source
 from frictive.parallel import deepspeed_config
 from frictive.parallel.engine import Frozen
 from frictive.parallel.plan import Machine, Plan, choose, revise
+from frictive.parallel.rollout_memory import Rollouts
 from frictive.parallel.sharding import Root
 from frictive.trainer.fusing import fuse_layers
 from frictive.trainer.job import Job
@@ -22,10 +23,10 @@ from frictive.tree.probe import probe
 from frictive.tree.scoring import is_reward_model, language_model
 
 
-def plan_memory(job: Job, size: Size) -> Plan:
+def plan_memory(job: Job, size: Size, rollouts: Rollouts | None = None) -> Plan:
     """For the memory that is free now."""
     machine = Machine(distributed.world_size(), distributed.free_bytes(), distributed.device().type)
-    blank = Plan(size, machine, job.ds, loading.DTYPES[str(job.settings.precision)].itemsize)
+    blank = Plan(size, machine, job.ds, loading.DTYPES[str(job.settings.precision)].itemsize, rollouts=rollouts)
     tokens = job.tokens
     return choose(blank, tokens.per_example, tokens.per_rank, job.settings.max_tokens, job.settings.checkpointed_layers)
 

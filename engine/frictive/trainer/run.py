@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import date
 from functools import partial
@@ -43,8 +44,8 @@ def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
             console.print(f"This run has finished already. Its results are in {folder.path}")
             stopped_at = None
         else:
-            with watching(job.settings.seconds_allowed) as watch:
-                stopped_at = _run(job, folder, watch, Callbacks(callbacks))
+            with watching(job.settings.seconds_allowed) as watch, ExitStack() as cleanup:
+                stopped_at = _run(job, folder, watch, Callbacks(callbacks), cleanup)
         metrics = distributed.on_rank_zero(partial(folder.lines, METRICS))
     finally:
         folder.release()
@@ -56,12 +57,12 @@ def _first_day(job: Job, record: dict[str, Any]) -> date | None:
     return date.fromisoformat(record["template_date"]) if record.get("template_date") else job.encoder.template.today
 
 
-def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks) -> Path | None:
+def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks, cleanup: ExitStack) -> Path | None:
     """Returns the checkpoint at which a callback stopped the run, if one did."""
     checkpoint = distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
     # This scores the reference before a checkpoint replaces the weights.
-    loop, facts = start(job, watch, folder, resuming=checkpoint is not None)
+    loop, facts = start(job, watch, folder, cleanup, resuming=checkpoint is not None)
     if checkpoint:
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
         loop.dummy_step()

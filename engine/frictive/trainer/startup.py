@@ -1,6 +1,7 @@
 """From a prepared job to a loop that is ready for its first step."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -24,12 +25,12 @@ from frictive.trainer.stopping import Watch
 from frictive.trainer.storage.folder import Folder
 
 
-def start(job: Job, watch: Watch, folder: Folder, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
+def start(job: Job, watch: Watch, folder: Folder, cleanup: ExitStack, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
     """Plans memory, loads the policy and sets up its feed. Returns the loop, and facts about it for `run.json`."""
     lora.check(job.source, job.settings, job.method.scalar_head)
     balance_loss = balance.for_job(job)
     plan = plan_memory(job, Size.of(job.source.config, job.settings, resuming=resuming))
-    feed_setup = setup_for(job, folder)
+    feed_setup = setup_for(job, folder, cleanup)
     plan = feed_setup.reserve_memory(plan)
     _announce(job, plan)
     feed_setup.before_policy_loads(plan, watch)
@@ -100,7 +101,7 @@ def _announce(job: Job, plan: Plan) -> None:
         f"{plan.size.trained:,} of {plan.size.weights:,} weights\n"
         f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {settings.warmup_steps} warm-up "
         f"steps), weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
-        f"Memory: up to {plan.parts.total / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
+        f"Memory: up to {plan.peak / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
         f"{plan.checkpointed_layers} layers checkpointed and the weights "
         f"{'replicated' if plan.replicated else 'sharded'}"
     )

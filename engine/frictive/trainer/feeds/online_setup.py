@@ -1,5 +1,6 @@
 """Sets up the online feed: its sampler, its reward models and its reference."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from frictive.models import loading, lora
 from frictive.models.source import Source
 from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen, plan_memory
-from frictive.trainer.feeds import generation
+from frictive.trainer.feeds import backends
 from frictive.trainer.feeds.online import OnlineFeed
 from frictive.trainer.feeds.rewards import RewardModel
 from frictive.trainer.job import Job
@@ -24,13 +25,13 @@ from frictive.tree.scores import sequences_of
 
 
 class OnlineSetup:
-    def __init__(self, job: Job, method: Online, folder: Folder) -> None:
+    def __init__(self, job: Job, method: Online, folder: Folder, cleanup: ExitStack) -> None:
         self._job = job
         self._method = method
         self._folder = folder
-        self._backend: generation.Backend = generation.in_process
-        if method.vllm:
-            self._backend = generation.FromServer(method.vllm, folder.path, job.encoder.tokenizer)
+        self._cleanup = cleanup
+        self._rollouts = backends.rollouts_of(job, method)
+        self._server = backends.FromServer(method.vllm, folder.path, job.encoder.tokenizer) if method.vllm else None
         self._reward_models: dict[str, RewardModel] = {}
         self._reference_model: Policy | None = None  # under LoRA, the policy as it started does instead
 
@@ -43,7 +44,8 @@ class OnlineSetup:
                 self._reward_models[reward.name] = _load_reward_model(job, reward.source)
         if self._method.beta and (job.reference or not plan.size.lora):
             self._reference_model = load_frozen(job, job.reference or job.source)
-        return plan_memory(job, plan.size)
+        self._plan = plan_memory(job, plan.size, self._rollouts)
+        return self._plan
 
     def before_policy_loads(self, plan: Plan, watch: Watch) -> None:
         """There is nothing to score until the policy has sampled."""
@@ -60,11 +62,13 @@ class OnlineSetup:
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
         policy = replace(policy, scorer=replace(scorer, entropy=True))
-        return OnlineFeed(self._job, method, policy, self._backend, self._reward_models, reference, self._folder)
+        backend = self._server or backends.in_this_process(self._job, method, self._plan, policy, self._cleanup)
+        return OnlineFeed(self._job, method, policy, backend, self._reward_models, reference, self._folder)
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"reference_tokens_computed": 0, "reference_seconds": 0}
+        sampler = self._plan.sampler.name if self._plan.sampler else "server"
+        return {"sampler": sampler, "reference_tokens_computed": 0, "reference_seconds": 0}
 
 
 def _load_reward_model(job: Job, name: str) -> RewardModel:

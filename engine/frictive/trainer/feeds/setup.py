@@ -1,5 +1,6 @@
 """What a feed does while a run starts. This is the one place that tells offline methods from online ones."""
 
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from frictive.methods import Online
@@ -33,5 +34,6 @@ class FeedSetup(Protocol):
         """For `run.json`."""
 
 
-def setup_for(job: Job, folder: Folder) -> FeedSetup:
-    return OnlineSetup(job, job.method, folder) if isinstance(job.method, Online) else OfflineSetup(job)
+def setup_for(job: Job, folder: Folder, cleanup: ExitStack) -> FeedSetup:
+    """`cleanup` is closed however the run ends."""
+    return OnlineSetup(job, job.method, folder, cleanup) if isinstance(job.method, Online) else OfflineSetup(job)
