@@ -29,6 +29,7 @@ from frictive.parallel import deepspeed_config, plan
 from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.engine import Engine
 from frictive.parallel.sharding import Root
+from frictive.trainer.balance import BalanceLoss
 from frictive.trainer.loop import Loop, Step
 from frictive.trainer.policy import Policy
 from frictive.tree.batch import on_device, tree_size
@@ -94,7 +95,8 @@ class Frictive:
         for patch in liger.patches(language_model(model).get_decoder(), CUDA):
             patch.apply()
         scorer = replace(scorer_for(setup.config), planned_tokens=self.plan.max_tokens)
-        policy = Policy(engine, scorer, self.plan.max_tokens)
+        balance = BalanceLoss(0.001, setup.config.num_experts_per_tok) if size.router_logits else None
+        policy = Policy(engine, scorer, self.plan.max_tokens, balance)
         self._loop = Loop(setup.method, engine, policy, feed=None, meter=None)
 
     def prepare(self, examples: list[Example]) -> tuple[Callable[[], Any], int]:

@@ -69,7 +69,7 @@ class Settings(Inputs):
     lora_alpha: PositiveFloat | None = None
     """By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
-    """Names of the modules to adapt, such as q_proj. By default, every linear layer but the head."""
+    """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
 
     precision: Literal["bf16", "fp16", "fp32"] | None = None
     """By default, bf16 on a GPU and fp32 on a CPU."""

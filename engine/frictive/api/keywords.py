@@ -67,7 +67,7 @@ class TrainKeywords(TypedDict, total=False):
     lora_alpha: float | None
     """By default, twice the rank."""
     lora_targets: Sequence[str]
-    """Names of the modules to adapt, such as q_proj. By default, every linear layer but the head."""
+    """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
     precision: Literal["bf16", "fp16", "fp32"] | None
     """By default, bf16 on a GPU and fp32 on a CPU."""
     max_tokens: int | None

@@ -70,7 +70,7 @@ def main(arguments: list[str]) -> None:
     from frictive.rollout.choice import samplers
 
     source = Source.find(settings.model)
-    size = Size.of(source.config, settings)
+    size = Size.of(source.config, settings, source=source)
     row_tokens = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
     step_tokens = row_tokens * math.ceil(settings.batch_size / options.gpus)
     rollouts = None

@@ -43,6 +43,12 @@ def attach(model: Any, source: Source) -> PeftModel:
     return adapted
 
 
+def attach_shapes(model: Any, source: Source) -> PeftModel | None:
+    """For a model on the meta device. None if setting up the source's adapter would need the model's weights."""
+    config = _config(model, source)
+    return inject(model, config) if _is_plain_lora(config) else None
+
+
 def attach_copy(model: PeftModel, source: Source, name: str) -> None:
     """The source's adapter once more, frozen and not active."""
     config = _config(model, source)
@@ -54,8 +60,10 @@ def attach_copy(model: PeftModel, source: Source, name: str) -> None:
 def inject(model: Any, config: Any) -> Any:
     """`get_peft_model`, which shortens a long list of targets. Next to experts, the short names would mean them too."""
     targets = getattr(config, "target_modules", None)
+    parameters = set(getattr(config, "target_parameters", None) or ())
     adapted = get_peft_model(model, config)
-    if isinstance(targets, set) and has_experts(model) and not getattr(config, "target_parameters", None):
+    mapped_onto_experts = set(getattr(config, "target_parameters", None) or ()) - parameters
+    if isinstance(targets, set) and has_experts(model) and not mapped_onto_experts:
         config.target_modules = targets
     return adapted
 

@@ -1,6 +1,8 @@
 """Loading a model, and choosing what of it trains."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pickle import UnpicklingError
@@ -66,7 +68,7 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
         config.get_text_config().pad_token_id = reward_pad
     model_class, config = architecture(config, reward_pad is not None)
     options = {"dtype": dtype, "output_loading_info": True}
-    try:
+    with refusing_load_errors(source, model_class):
         if on_disk:
             weights = lazy_weights.state_dict(source.weight_files())
             model, report = pretrained.load(model_class, None, config, state_dict=weights, **options)
@@ -84,11 +86,17 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
             lazy_weights.read_in(model, model.score.parameters())
         if source.adapter:
             model = adapters.attach(model, source)
+    return model.eval()
+
+
+@contextmanager
+def refusing_load_errors(source: Source, model_class: type) -> Iterator[None]:
+    try:
+        yield
     except LOAD_ERRORS as error:
         raise UserError(
             f"{source.adapter or source.base} cannot be loaded as {model_class.__name__}: {error!s:.300}"
         ) from None
-    return model.eval()
 
 
 def load_policy(

@@ -21,10 +21,10 @@ from frictive.tree.patches import replaced
 
 def require(library: str, owner: object, name: str) -> None:
     if not hasattr(owner, name):
-        raise _moved(library, name)
+        raise moved(library, name)
 
 
-def _moved(library: str, name: str) -> UserError:
+def moved(library: str, name: str) -> UserError:
     return UserError(
         f"Frictive relies on `{name}`, which the installed {library} has renamed or no longer uses. "
         f"Install a version of {library} that Frictive's requirements allow."
@@ -91,6 +91,15 @@ def expert_gate_name() -> str:
     return "_apply_gate"
 
 
+def grouped_experts_forward(linear: Callable, experts: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """The forward of fused experts, with `linear` for each of its grouped matmuls."""
+    from transformers.integrations import moe
+
+    require("transformers", moe, "_grouped_linear")
+    with replaced(moe, "_grouped_linear", linear):
+        return moe.grouped_mm_experts_forward(experts, *args, **kwargs)
+
+
 # PEFT. Its public switches, `disable_adapter` and `set_adapter`, also change which weights train.
 
 
@@ -98,7 +107,7 @@ def expert_gate_name() -> str:
 def adapters_disabled(layer: Any) -> Iterator[None]:
     with replaced(layer, "_disable_adapters", True):
         if not layer.disable_adapters:
-            raise _moved("peft", "_disable_adapters")
+            raise moved("peft", "_disable_adapters")
         yield
 
 
@@ -106,7 +115,7 @@ def adapters_disabled(layer: Any) -> Iterator[None]:
 def adapter_active(layer: Any, adapter: str) -> Iterator[None]:
     with replaced(layer, "_active_adapter", [adapter]):
         if layer.active_adapters != [adapter]:
-            raise _moved("peft", "_active_adapter")
+            raise moved("peft", "_active_adapter")
         yield
 
 

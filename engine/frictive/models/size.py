@@ -1,15 +1,18 @@
 """What of a model's shape decides its memory, measured on the model as the meta device builds it, without weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from frictive.config import Settings
-from frictive.models import loading, lora, multimodal, pretrained
+from frictive.models import adapters, loading, lora, multimodal, pretrained
+from frictive.models.layers.experts import is_grouped
+from frictive.models.source import Source
 from frictive.tree.mixers.memory import PathMemory, path_memory
 
 ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "c_attn")
@@ -38,9 +41,14 @@ class Size:
     family: str
     lora: bool
     trains_mlp: bool
+    sparsity: float  # the layers' weights over the active ones: 1 without experts
+    router_logits: int  # of one token, in all layers
+    expert_adapters: int  # weights in the adapters of fused experts
+    copied_experts: int  # weights that PEFT copies to add an adapter to them, where ours is not the code that runs
 
     @classmethod
-    def of(cls, config: Any, settings: Settings, *, resuming: bool = False) -> "Size":
+    def of(cls, config: Any, settings: Settings, *, source: Source | None = None, resuming: bool = False) -> "Size":
+        """If the `source` has an adapter that goes on training, that one is counted."""
         dtype = loading.DTYPES[settings.precision or "bf16"]
         model = loading.on_meta(config, dtype)
         modules = multimodal.text_modules(model)
@@ -55,6 +63,8 @@ class Size:
         mixing = path_memory(widest.mixer, hidden, widest.projected, dtype) if widest.mixer else PathMemory()
         shape = {
             "active": sum(width.active for width in widths),
+            "sparsity": sum(_count(layer.parameters()) for layer in layers) / sum(width.active for width in widths),
+            "router_logits": sum(width.experts for width in widths),
             "largest": max(parameter.numel() for parameter in model.parameters()),
             "kept_in_fp32": pretrained.kept_in_fp32(model, dtype),
             "layers": len(layers),
@@ -72,13 +82,16 @@ class Size:
             "family": model.config.get_text_config().model_type,
         }
         if settings.lora_r:
-            with torch.device("meta"):
-                model = lora.add(model, settings, scalar_head=False, resuming=resuming)
+            model = _with_adapter(model, settings, source, resuming)
         loading.freeze_towers(model)
         adapted = [name for name, module in model.named_modules() if isinstance(module, LoraLayer)]
+        wrappers = [module for module in model.modules() if isinstance(module, ParamWrapper)]
+        factors = [factor for wrapper in wrappers for factor in (wrapper.lora_A, wrapper.lora_B)]
         return cls(
-            weights=sum(parameter.numel() for parameter in model.parameters()),
-            trained=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            weights=_count(model.parameters()),
+            trained=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
+            expert_adapters=sum(_count(factor.parameters()) for factor in factors),
+            copied_experts=_count(wrapper.get_param() for wrapper in wrappers if not is_grouped(wrapper)),
             lora=settings.lora_r > 0,
             trains_mlp=not settings.lora_r or any(not name.endswith(ATTENTION_INPUTS) for name in adapted),
             **shape,
@@ -96,10 +109,11 @@ class _Widths:
     projected: int = 0  # what the mixer's input projections give
     mixed: int = 0  # what its output projection takes
     mlp: int = 0
+    experts: int = 0
 
     @classmethod
     def of(cls, layer: nn.Module, hidden: int, config: Any) -> "_Widths":
-        widths = cls(active=sum(parameter.numel() for parameter in layer.parameters()))
+        widths = cls(active=_count(layer.parameters()))
         experts = [module for name, module in layer.named_modules() if name.rpartition(".")[2] == "experts"]
         for module in experts:
             widths._add_experts(module, _experts_per_token(layer, config), hidden)
@@ -111,7 +125,8 @@ class _Widths:
     def _add_experts(self, experts: nn.Module, used: int, hidden: int) -> None:
         weights = [parameter for parameter in experts.parameters() if parameter.dim() > 1]
         count = len(weights[0]) if weights[0].dim() == 3 else len(list(experts.children())) or used
-        total = sum(parameter.numel() for parameter in experts.parameters())
+        total = _count(experts.parameters())
+        self.experts += count
         self.active -= total - total * used // count
         self.mlp += used * (total // (3 * count * hidden) + hidden)  # each expert is given its own copy of the token
 
@@ -135,6 +150,19 @@ class _Widths:
             self.keys += linears["k_proj"][1] if "k_proj" in linears else max(projected - width, 0) // 2
         else:
             self.mlp += width
+
+
+def _with_adapter(model: Any, settings: Settings, source: Source | None, resuming: bool) -> nn.Module:
+    with torch.device("meta"):
+        if source and source.adapter:
+            with loading.refusing_load_errors(source, type(model)):
+                if adapted := adapters.attach_shapes(model, source):
+                    return adapted
+        return lora.add(model, settings, scalar_head=False, resuming=resuming)
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
 
 
 def _experts_per_token(layer: nn.Module, config: Any) -> int:

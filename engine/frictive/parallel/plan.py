@@ -74,7 +74,7 @@ class Plan:
             weights=self._weight_bytes(),
             gradients=FP32_BYTES * shard if self.stage >= 2 else self.itemsize * size.trained,
             optimiser=3 * FP32_BYTES * (shard if self.stage else size.trained),  # master weights and two moments
-            activations=self.max_tokens * self._bytes_per_token(),
+            activations=self._expert_adapter_bytes() + self.max_tokens * self._bytes_per_token(),
             head=self._head_bytes(),
         )
 
@@ -156,6 +156,12 @@ class Plan:
         gradient = (self.itemsize + FP32_BYTES) * size.vocab_size * size.hidden  # with the copy that is reduced
         return tiles + logits + gradient
 
+    def _expert_adapter_bytes(self) -> int:
+        """What a pass holds whatever its tokens: the adapters' matrices as laid out for it, and their gradients."""
+        size = self.size
+        held_layers = size.layers - self.checkpointed_layers + 2  # one recomputed, and its gradient
+        return self.itemsize * (2 * size.expert_adapters + held_layers * size.copied_experts // size.layers)
+
     def _bytes_per_token(self) -> int:
         """Of activations, at their peak: as the backward pass starts."""
         size = self.size
@@ -164,7 +170,8 @@ class Plan:
         stored += math.ceil(stored_layers * size.attention_layers / size.layers) * self._attention_bytes()
         stored += math.ceil(stored_layers * size.mixer_layers / size.layers) * self._mixer_bytes()
         checkpointed_inputs = self.checkpointed_layers * self.itemsize * size.hidden
-        return stored + checkpointed_inputs + self._backward_bytes()
+        balance_loss = 4 * self.itemsize * size.router_logits  # the logits, their softmax, and the gradient of each
+        return stored + checkpointed_inputs + balance_loss + self._backward_bytes()
 
     # These four give the bytes that one layer saves of one token for the backward pass.
 
@@ -319,7 +326,9 @@ def _micro_batch_sizes(layout: Plan, workload: _Workload) -> list[int]:
         return [reachable(workload.max_tokens)]
     if layout.replicated or layout.machine.device == "cpu":
         return [workload.row_tokens]
-    return [reachable(MIN_SHARDED_TOKENS), workload.row_tokens]
+    # A mixture of experts gathers all its weights, and a token computes with few of them.
+    hides_gathers = min(int(MIN_SHARDED_TOKENS * layout.size.sparsity), MAX_MICRO_BATCH_TOKENS["cuda"])
+    return [reachable(hides_gathers), reachable(MIN_SHARDED_TOKENS), workload.row_tokens]
 
 
 def _checkpointing_choices(layout: Plan, workload: _Workload) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from frictive import distributed
 from frictive.models import lazy_weights, lora
-from frictive.models.layers import linear
+from frictive.models.layers import experts, linear
 from frictive.parallel import flat_parameters, private_names
 from frictive.parallel.deepspeed_config import Config
 from frictive.parallel.deepspeed_import import deepspeed
@@ -36,6 +36,7 @@ class Root(nn.Module):
         super().__init__()
         lora.cast(model, dtype)
         linear.fuse(model, share_inputs=replicated)
+        experts.fuse(model)
         if replicated:
             vars(self)["model"] = model
             self.trained = flat_parameters.small_ones_together(model, dtype) + flat_parameters.proxies(model, dtype)
@@ -58,7 +59,7 @@ class Root(nn.Module):
                 # Ranks route to different experts, and would wait for each other's gathers.
                 if isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict):
                     deepspeed.utils.set_z3_leaf_module(module, True)
-                if isinstance(module, ParamWrapper):  # it adds its update to the experts' weights before it calls them
+                if isinstance(module, ParamWrapper):  # it reads the experts' weights, and those of its adapter
                     deepspeed.utils.set_z3_leaf_module(module, True)
                     for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
                         private_names.keep_gathered_after_its_module(factor)  # its gradient comes later

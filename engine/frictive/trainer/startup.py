@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from frictive import distributed
 from frictive.console import console
 from frictive.errors import Stopped
@@ -27,9 +29,10 @@ from frictive.trainer.storage.folder import Folder
 
 def start(job: Job, watch: Watch, folder: Folder, cleanup: ExitStack, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
     """Plans memory, loads the policy and sets up its feed. Returns the loop, and facts about it for `run.json`."""
-    lora.check(job.source, job.settings, job.method.scalar_head)
+    if job.source.adapter:
+        lora.check(job.source, loading.on_meta(job.source.config, torch.float32), job.settings, job.method.scalar_head)
     balance_loss = balance.for_job(job)
-    plan = plan_memory(job, Size.of(job.source.config, job.settings, resuming=resuming))
+    plan = plan_memory(job, Size.of(job.source.config, job.settings, source=job.source, resuming=resuming))
     feed_setup = setup_for(job, folder, cleanup)
     plan = feed_setup.reserve_memory(plan)
     _announce(job, plan)
