@@ -190,7 +190,7 @@ def _packed_swiglu(_: nn.Module, gate_up: Tensor) -> Tensor:
 
 
 def _expert_variants(experts: Any, sample: Sampler) -> Iterator[Patch]:
-    """The experts' matmuls stay the grouped ones of `transformers`. Only the gate between them is replaced."""
+    """The experts' matmuls stay grouped ones. Only the gate between them is replaced."""
     gate = private_names.expert_gate_name()
     if _agree(getattr(experts, gate), partial(_packed_swiglu, experts), 10 * sample(2, 2 * SIZE)):
         yield Patch("gated MLP", experts, _packed_swiglu, gate)
