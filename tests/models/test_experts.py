@@ -20,6 +20,8 @@ from frictive.models.size import Size
 
 TOKENS = range(3, 40)
 BOTH = ("all-linear", "experts")
+# They are short, since the simulated GPU spends its time on each token.
+ROWS = [{"prompt": prompt, "chosen": " why", "rejected": " no"} for prompt in ("the", "the block", "we", "is it")]
 
 
 def adapted(family, *targets, rank=3):
@@ -37,7 +39,7 @@ def answer_and_gradients(model):
 
 
 def train(folder, *flags, targets=BOTH, **settings):
-    data = tiny.write("rows.jsonl", tiny.friction_rows(4))
+    data = tiny.write("rows.jsonl", ROWS)
     settings = {"lora_r": 2, "learning_rate": 1e-2, "max_steps": 3, "batch_size": 2, "precision": "fp32"} | settings
     words = launch.words("train", "dpo", data=data, output_dir=folder, **settings)
     return [*words, *flags, *(["--lora-targets", *targets] if targets else [])]
@@ -136,6 +138,10 @@ def test_two_ranks_agree_with_one_replicated_and_sharded():
     layouts = {"replicated": [], "sharded": ["--ds", families.sharded(), "--checkpointed-layers", "1"]}
     launch.commands_on_two_ranks([train(name, *flags, model=base) for name, flags in layouts.items()])
     main(train("alone", model=base))
+    assert [launch.record(name)["weights_whole"] for name in layouts] == [True, False]
     for name in layouts:
         for metric in ("loss", "aux_loss", "grad_norm"):
             assert launch.curve(name, metric) == pytest.approx(launch.curve("alone", metric), rel=1e-3)
+        torch.testing.assert_close(
+            families.tensors(f"{name}/model"), families.tensors("alone/model"), atol=1e-3, rtol=0
+        )
