@@ -14,7 +14,6 @@ LOWEST = tl.constexpr(-1e30)  # below every score, and finite so that difference
 UNLIMITED = 2**30  # as a window or a chunk
 OUTPUTS_PER_TILE = 8192  # what fits in a program's registers
 BYTES_PER_KEY_BLOCK = 16_384
-LAUNCH = {"num_warps": 4, "num_stages": 2}
 
 
 @triton.jit
@@ -101,6 +100,11 @@ def block_sizes(query: Tensor, values: Tensor, *, is_decoding: bool) -> dict[str
     }
 
 
+def launch_options(sizes: dict[str, int]) -> dict[str, int]:
+    """With fewer warps, wide heads would spill registers."""
+    return {"num_warps": 8 if sizes["WIDTH"] >= 256 else 4, "num_stages": 2}
+
+
 def paged_attention(
     query: Tensor,
     keys: Tensor,
@@ -124,6 +128,6 @@ def paged_attention(
     tensors = (query.contiguous(), keys, values, sinks, paths, tiles, out)
     with torch.cuda.device_of(query):
         paged_attention_kernel[len(tiles), keys.shape[1]](
-            *tensors, scale, softcap or None, window or UNLIMITED, chunk or UNLIMITED, **sizes, **LAUNCH
+            *tensors, scale, softcap or None, window or UNLIMITED, chunk or UNLIMITED, **sizes, **launch_options(sizes)
         )
     return out

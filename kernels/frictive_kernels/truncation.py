@@ -1,6 +1,7 @@
 """Top-k and top-p: the tokens that a sampler keeps, and log-probabilities that are normalised over those alone."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +10,20 @@ from torch import Tensor
 LOGITS_AT_ONCE = 2**24  # 64 MiB in fp32, and a sort needs several times that
 
 
-def lowest_kept(logits: Tensor, top_p: float, top_k: int) -> Tensor:
-    """The lowest logit that each row keeps. [R, V] -> [R, 1]
+class Truncation(NamedTuple):
+    """As in `transformers` and vLLM, top-k comes first. Top-p then keeps the fewest tokens that have that share."""
 
-    As in `transformers` and vLLM, top-k comes first, and 0 turns it off. Top-p then keeps the fewest of those tokens
-    that have at least `top_p` of their probability.
-    """
+    top_p: float  # 1 keeps every token
+    top_k: int  # and so does 0
+
+    @property
+    def drops_tokens(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+def lowest_kept(logits: Tensor, truncation: Truncation) -> Tensor:
+    """The lowest logit that each row keeps. [R, V] -> [R, 1]"""
+    top_p, top_k = truncation
     if 0 < top_k < logits.shape[1]:
         descending = logits.topk(top_k).values
     elif logits.is_cpu:  # NumPy's sort is vectorised, and torch's is not
@@ -33,8 +42,7 @@ def kept_logprobs(
     hidden_index: Tensor,
     target_ids: Tensor,
     vocab_size: int,
-    top_p: float,
-    top_k: int,
+    truncation: Truncation,
 ) -> Tensor:
     """Each target's log-probability among the kept tokens. [M], [M] -> fp32 [M]
 
@@ -46,6 +54,6 @@ def kept_logprobs(
     for indices, targets in zip(hidden_index.split(size), target_ids.split(size), strict=True):
         logits = logits_at(indices)
         picked = logits.gather(1, targets[:, None])
-        lowest = torch.minimum(lowest_kept(logits, top_p, top_k), picked)
+        lowest = torch.minimum(lowest_kept(logits, truncation), picked)
         parts.append(picked[:, 0] - logits.masked_fill(logits < lowest, -torch.inf).logsumexp(1))
     return torch.cat(parts)

@@ -73,7 +73,7 @@ def test_so_does_the_samplers_attention(dtype, heads, kv_heads, key_dim, value_d
     constants |= dict.fromkeys({"sinks", "softcap"} - options.keys())
     types = {"paths": "*i32", "tiles": "*i32", "scale": "fp32", "window": "i32", "chunk": "i32"} | options
     signature = {name: "constexpr" if name in constants else types.get(name, f"*{dtype}") for name in kernel.arg_names}
-    assert spilled_bytes(kernel, signature, constants, 90, **paged_attention.LAUNCH) == [0, 0]
+    assert spilled_bytes(kernel, signature, constants, 90, **paged_attention.launch_options(constants)) == [0, 0]
 
 
 def spilled_bytes(kernel, signature, constants, capability, aligned=True, **launch):

@@ -45,6 +45,11 @@ def test_episodes_with_tools_and_a_template_that_rewrites_history():
     assert any(message["role"] == "tool" for episode in episodes.take_recorded() for message in episode["messages"])
 
 
+def test_so_it_has_among_the_tokens_that_top_p_and_top_k_keep(model):
+    run = launch.train("grpo", **runs.flags(model, sampler="vllm", top_p=0.7, top_k=20))
+    runs.assert_vllm_follows_the_policy(run)
+
+
 def test_the_gap_shows_weights_that_are_one_update_old(model, monkeypatch, capsys):
     first = []
     current = weights.base_weights

@@ -30,6 +30,11 @@ def test_after_each_update_the_server_has_the_policys_log_probabilities(server, 
     assert served_models(server) - before == bool(lora_r)  # each adapter has replaced the last
 
 
+def test_so_it_has_among_the_tokens_that_top_p_and_top_k_keep(server, untied):
+    run = launch.train("grpo", **runs.flags(untied, vllm=server, top_p=0.7, top_k=20))
+    runs.assert_vllm_follows_the_policy(run)
+
+
 def test_episodes_of_several_turns(server, untied):
     run = launch.train("grpo", **runs.flags(untied, vllm=server, **runs.DIALOGUE))
     runs.assert_vllm_follows_the_policy(run)

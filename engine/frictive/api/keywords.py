@@ -130,6 +130,10 @@ class TrainKeywords(TypedDict, total=False):
     """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
     temperature: float
     """For sampling and scoring alike."""
+    top_p: float
+    """Sample only from the likeliest tokens that together have this probability."""
+    top_k: int
+    """Sample only from this many of the likeliest tokens. 0 keeps them all."""
     updates: int
     """Optimiser steps on each rollout."""
     epsilon: float

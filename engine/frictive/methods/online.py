@@ -18,7 +18,14 @@ from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.methods.method import Method, SampledPerRow
-from frictive.options import NonNegativeFloat, PositiveFloat, PositiveInt, check_bounds
+from frictive.options import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PositiveProbability,
+    check_bounds,
+)
 from frictive.servers.addresses import Address
 
 if TYPE_CHECKING:
@@ -65,6 +72,10 @@ class Online(Method):
     """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
     temperature: PositiveFloat = 1.0
     """For sampling and scoring alike."""
+    top_p: PositiveProbability = 1.0
+    """Sample only from the likeliest tokens that together have this probability."""
+    top_k: NonNegativeInt = 0
+    """Sample only from this many of the likeliest tokens. 0 keeps them all."""
     updates: PositiveInt = 1
     """Optimiser steps on each rollout."""
     beta: NonNegativeFloat = 0.0
@@ -180,10 +191,10 @@ class Online(Method):
         return {"entropy": entropy / scores.numbers["mean_scored"]} | self.sampler_metrics(scores)
 
     def sampler_metrics(self, scores: Scores) -> dict[str, Tensor]:
-        """How far a server's log-probabilities lie from ours, a token."""
+        """How far the sampler's log-probabilities lie from ours, a token."""
         if "sampled" not in scores.per_token:
             return {}
-        gaps = (scores.per_token["old"] - scores.per_token["sampled"]).abs()
+        gaps = _log_ratio_to_sampler(scores).abs()
         return {
             "sampler_gap": kernels.segments.segment_sums(gaps, scores.sequence_offsets) / scores.length("completion")
         }
@@ -191,8 +202,13 @@ class Online(Method):
     def completions(self, scores: Scores, advantages: Tensor, reference: Tensor | None) -> Completions:
         # The first update's own log-probabilities are the old ones, so its ratio is exactly 1.
         old = scores.per_token.setdefault("old", scores.token_logprobs.detach())
-        if "sampled" in scores.per_token:  # a server's numerics differ from ours
-            advantages = advantages * (old - scores.per_token["sampled"]).exp().clamp(max=SAMPLER_RATIO_CAP)
+        if "sampled" in scores.per_token:  # the sampler's numerics differ from ours
+            advantages = advantages * _log_ratio_to_sampler(scores).exp().clamp(max=SAMPLER_RATIO_CAP)
         return kernels.objectives.Completions(
             scores.token_logprobs, old, reference, advantages, scores.sequence_offsets
         )
+
+
+def _log_ratio_to_sampler(scores: Scores) -> Tensor:
+    """Under top-p or top-k the sampler's probabilities are among the tokens that it kept, so ours must be too. [M]"""
+    return scores.per_token.get("kept", scores.per_token["old"]) - scores.per_token["sampled"]

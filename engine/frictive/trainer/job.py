@@ -50,7 +50,7 @@ INCIDENTAL = {
 # Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
 OPTIONAL = (
     *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
-    *("dynamic_sampling", "max_sampling_rounds"),
+    *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k"),
 )
 
 

@@ -1,7 +1,7 @@
 """Scoring examples with the engine's model, a step's worth at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -90,9 +90,13 @@ class Policy:
 
     def score(self, batch: MicroBatch) -> Scores:
         """The forward pass: each scored token's log-probability, and its value if the model has a value head."""
-        outputs = self.engine.run(partial(self.scorer, packed_batches=batch.packed_batches + batch.dummy_calls))
+        # Only the weights that sampled are compared with the sampler, so later updates need not find the kept tokens.
+        scorer = replace(self.scorer, truncation=None) if "kept" in batch.per_token else self.scorer
+        outputs = self.engine.run(partial(scorer, packed_batches=batch.packed_batches + batch.dummy_calls))
         logprobs, *values = (output[: len(output) - len(batch.dummy_calls)] for output in outputs)
         entropy = values.pop(0).detach() if self.scorer.entropy else None
+        if scorer.truncation:
+            batch.per_token["kept"] = values.pop(0)
         constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
         return Scores(list(batch.mean_lengths), logprobs, *constants, values[0] if values else None, entropy)
 

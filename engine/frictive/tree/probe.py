@@ -208,6 +208,5 @@ def _read_head(model: nn.Module, device: torch.device) -> Head | None:
     ceiling = seen[1].item()
     if seen.shape != known.shape or not 0 < scale < math.inf:
         return None
-    softcap = ceiling if ceiling < scale * 2.0**29 else None
-    expected = torch.tanh(known * scale / softcap) * softcap if softcap else known * scale
-    return Head(scale, softcap) if torch.allclose(seen, expected, rtol=1e-5, atol=1e-5) else None
+    head = Head(scale, ceiling if ceiling < scale * 2.0**29 else None)
+    return head if torch.allclose(seen, head.transformed(known), rtol=1e-5, atol=1e-5) else None

@@ -15,10 +15,13 @@ from frictive.tree.batch import Layout, PackedBatch
 from frictive.tree.mixers.forward import Mixers, instances, mixers_on_paths
 from frictive.tree.mixers.paths import Paths
 from frictive.tree.patches import head_as_logits, is_checkpointed, replaced_forward, tree_attention
+from frictive_kernels.backend import matmul_fp32
 from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
+from frictive_kernels.truncation import Truncation, kept_logprobs
 
-TokenOutputs = tuple[Tensor, ...]  # log-probabilities, then entropies and values if asked for; each [M]
+# Log-probabilities, then if asked for: entropies, log-probabilities among the kept tokens, and values. Each is [M].
+TokenOutputs = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Head:
 
     scale: float
     softcap: float | None
+
+    def transformed(self, logits: Tensor) -> Tensor:
+        return torch.tanh(logits * self.scale / self.softcap) * self.softcap if self.softcap else logits * self.scale
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,14 @@ class ModelScorer:
     why_unshared: str = ""
     temperature: float = 1.0
     entropy: bool = False
+    truncation: Truncation | None = None  # the sampler's, which decides the kept tokens
     values: bool = False  # from the model's `value_head`
     audited: bool = False  # checks our kernels against their formulas, which is slow
     mixers: Mixers = field(default_factory=dict)  # recurrent and convolutional modules, which run on the tree's paths
     planned_tokens: int = 0  # the size of tree that memory is planned for, if there is a plan
 
     def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> TokenOutputs:
-        """The log-probabilities, then entropies and values if asked for: fp32 [scored tokens], sequence after sequence.
+        """Each output is fp32 [scored tokens], sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
@@ -93,8 +100,15 @@ class ModelScorer:
 
     def _fused_logprobs(self, linear: nn.Linear, head: Head, batch: PackedBatch, hidden: Tensor) -> TokenOutputs:
         fused_head = audited_head_logprobs if self.audited else head_logprobs
+        hidden = hidden.flatten(0, 1).index_select(0, batch.logits_to_keep)
+
+        def logits_at(rows: Tensor) -> Tensor:
+            logits = matmul_fp32(hidden[rows].to(linear.weight.dtype), linear.weight.T)
+            return head.transformed(logits if linear.bias is None else logits + linear.bias) / self.temperature
+
+        kept = self._among_kept(logits_at, linear.out_features, batch)  # first, so that its memory is free again
         logprobs, entropy = fused_head(
-            hidden.flatten(0, 1).index_select(0, batch.logits_to_keep),
+            hidden,
             linear.weight,
             batch.target_ids,
             batch.hidden_index,
@@ -104,15 +118,21 @@ class ModelScorer:
             temperature=self.temperature,
             entropy=self.entropy,
         )
-        return (logprobs, _per_target(entropy, batch)) if self.entropy else (logprobs,)
+        return (logprobs, _per_target(entropy, batch), *kept) if self.entropy else (logprobs, *kept)
 
     def _logprobs_from_logits(self, logits: Tensor, batch: PackedBatch) -> TokenOutputs:
         logits = logits.flatten(0, 1)[batch.logits_to_keep].float() / self.temperature
         logprobs = logits.log_softmax(-1)[batch.hidden_index, batch.target_ids]
+        kept = self._among_kept(lambda rows: logits[rows], logits.shape[1], batch)
         if not self.entropy:
-            return (logprobs,)
+            return logprobs, *kept
         entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
-        return logprobs, _per_target(entropy, batch)
+        return logprobs, _per_target(entropy, batch), *kept
+
+    def _among_kept(self, logits_at: Callable[[Tensor], Tensor], vocab_size: int, batch: PackedBatch) -> TokenOutputs:
+        if self.truncation is None:
+            return ()
+        return (kept_logprobs(logits_at, batch.hidden_index, batch.target_ids, vocab_size, self.truncation),)
 
 
 def language_model(model: nn.Module) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from frictive.errors import UserError
 from frictive.rollout.sampling import Completion, Request, Sampling
 from frictive.tree.batch import on_device
-from frictive_kernels.truncation import lowest_kept
+from frictive_kernels.truncation import Truncation, lowest_kept
 
 BYTES_PER_LOGIT = 32  # with the copies that a draw makes
 
@@ -35,7 +35,7 @@ class Turn:
     @property
     def completion(self) -> Completion:
         """Without top-p and top-k the sampler is the policy itself, so its log-probabilities would add nothing."""
-        return Completion(self.tokens, self._logprobs if _truncates(self._sampling) else None)
+        return Completion(self.tokens, self._logprobs if _truncation(self._sampling).drops_tokens else None)
 
 
 def draw(turns: list[Turn], logits: Tensor, sampling: Sampling) -> None:
@@ -60,13 +60,13 @@ def _sample(logits: Tensor, numbers: Tensor, sampling: Sampling) -> tuple[Tensor
     """The token at which the cumulative probability passes a uniform number, and its probability. [turns, 1]"""
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
-    if _truncates(sampling):
-        logits = logits.masked_fill(logits < lowest_kept(logits, sampling.top_p, sampling.top_k), -torch.inf)
+    if (truncation := _truncation(sampling)).drops_tokens:
+        logits = logits.masked_fill(logits < lowest_kept(logits, truncation), -torch.inf)
     probabilities = logits.softmax(1)
     cumulative = probabilities.cumsum(1, dtype=torch.float64)
     picked = torch.searchsorted(cumulative, numbers * cumulative[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
     return picked, probabilities.gather(1, picked)
 
 
-def _truncates(sampling: Sampling) -> bool:
-    return sampling.top_p < 1 or sampling.top_k > 0
+def _truncation(sampling: Sampling) -> Truncation:
+    return Truncation(sampling.top_p, sampling.top_k)

@@ -23,11 +23,12 @@ def in_process(policy: Policy, sampling: Sampling) -> Iterator[Sampler]:
 
 
 def check_sampler_gap(gap: float) -> None:
-    """`gap` is the mean distance of vLLM's log-probabilities from the policy's."""
+    """`gap` is the mean distance of the sampler's log-probabilities from the policy's."""
     if gap > WIDEST_SAMPLER_GAP:
         raise UserError(
-            f"vLLM's log-probabilities are {gap:.2f} a token from ours. If it is a server, restart it on this run's "
-            "base model, with --logprobs-mode processed_logprobs. Otherwise pass --sampler builtin."
+            f"The sampler's log-probabilities are {gap:.2f} a token from ours. If it is a vLLM server, restart it on "
+            "this run's base model, with --logprobs-mode processed_logprobs. If it is vLLM in this process, pass "
+            "--sampler builtin."
         )
 
 

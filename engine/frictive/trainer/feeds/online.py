@@ -108,7 +108,8 @@ class OnlineFeed:
 
     def _roll_out(self, examples: list[Example], seeds: list[int], step: int) -> Rollout:
         job = self.job
-        sampling = Sampling(self.method.temperature, end_tokens(self.policy.engine.model, job.encoder.tokenizer))
+        ends = end_tokens(self.policy.engine.model, job.encoder.tokenizer)
+        sampling = Sampling(self.method.temperature, ends, self.method.top_p, self.method.top_k)
         absent = dict.fromkeys(sorted(set().union(*(data.columns for data in job.datasets))))
         examples = [replace(example, fields=absent | example.fields) for example in examples]
         began = time.perf_counter()
