@@ -25,10 +25,10 @@ struct Tile {
 std::vector<Tile> tiles_of(const Attention& a) {
   std::vector<Tile> tiles;
   const int64_t group = a.heads / a.kv_heads;
-  for (int64_t r = 0; r < a.runs; ++r) {
-    const int64_t end = (a.cu_seqlens_k[r + 1] - a.cu_seqlens_k[r]) * group;
-    for (int64_t first = end - (a.cu_seqlens_q[r + 1] - a.cu_seqlens_q[r]) * group; first < end; first += LANES)
-      tiles.push_back({a.paths + a.cu_seqlens_k[r], first, std::min<int64_t>(LANES, end - first)});
+  for (int64_t s = 0; s < a.segments; ++s) {
+    const int64_t end = (a.cu_seqlens_k[s + 1] - a.cu_seqlens_k[s]) * group;
+    for (int64_t first = end - (a.cu_seqlens_q[s + 1] - a.cu_seqlens_q[s]) * group; first < end; first += LANES)
+      tiles.push_back({a.paths + a.cu_seqlens_k[s], first, std::min<int64_t>(LANES, end - first)});
   }
   return tiles;
 }
@@ -40,53 +40,53 @@ class Worker {
 
   void forward(const Tile& next) {
     begin(next);
-    alignas(64) float peaks[LANES], totals[LANES] = {};
-    std::fill_n(peaks, LANES, -1e30f);
-    const Matrix peak{peaks, 0}, total{totals, 0};
+    alignas(64) float row_maxes[LANES], exp_sums[LANES] = {};
+    std::fill_n(row_maxes, LANES, -1e30f);
+    const Matrix row_max{row_maxes, 0}, exp_sum{exp_sums, 0};
     for (int64_t start = first_key; start < end_key; start += KEYS) {
       const int64_t count = score(start);
       for (int v = 0; v < VECTORS; ++v) {
-        Floats highest = peak.vector(0, v), sum = {};
-        for (int64_t k = 0; k < count; ++k) highest = scores.vector(k, v) > highest ? scores.vector(k, v) : highest;
+        Floats new_max = row_max.vector(0, v), sum = {};
+        for (int64_t k = 0; k < count; ++k) new_max = scores.vector(k, v) > new_max ? scores.vector(k, v) : new_max;
         for (int64_t k = 0; k < count; ++k) {
-          exponentiate(scores.vector(k, v) -= highest);
+          exponentiate(scores.vector(k, v) -= new_max);
           sum += scores.vector(k, v);
         }
-        Floats decay = peak.vector(0, v) - highest;
+        Floats decay = row_max.vector(0, v) - new_max;
         exponentiate(decay);
-        peak.vector(0, v) = highest;
-        total.vector(0, v) = total.vector(0, v) * decay + sum;
+        row_max.vector(0, v) = new_max;
+        exp_sum.vector(0, v) = exp_sum.vector(0, v) * decay + sum;
         for (int64_t d = 0; d < a.size; ++d) result.vector(d, v) *= decay;
       }
       multiply<true>(result, values.transposed(), scores, a.size, count);
     }
     for (int64_t lane = 0; lane < tile.count; ++lane) {
-      *of_lane(a.normaliser, lane) = peaks[lane] + std::log(totals[lane]);
-      write(of_lane(a.out, lane), lane, 1 / totals[lane]);
+      *of_lane(a.logsumexp, lane) = row_maxes[lane] + std::log(exp_sums[lane]);
+      write(of_lane(a.out, lane), lane, 1 / exp_sums[lane]);
     }
   }
 
-  void backward(const Tile& next, const Gradients& g, int64_t share) {
+  void backward(const Tile& next, const Gradients& g, int64_t copy) {
     begin(next);
     read(g.out, 1, upstream, upstream_by_lane);
-    alignas(64) float normalisers[LANES] = {}, means[LANES] = {};
+    alignas(64) float logsumexps[LANES] = {}, means[LANES] = {};
     for (int64_t lane = 0; lane < tile.count; ++lane) {
-      normalisers[lane] = *of_lane(a.normaliser, lane);
+      logsumexps[lane] = *of_lane(a.logsumexp, lane);
       const float* out = of_lane(a.out, lane);
       for (int64_t d = 0; d < a.size; ++d) means[lane] += out[d] * upstream_by_lane(lane, d);
     }
-    const Matrix normaliser{normalisers, 0}, mean{means, 0};
+    const Matrix logsumexp{logsumexps, 0}, mean{means, 0};
     for (int64_t start = first_key; start < end_key; start += KEYS) {
       const int64_t count = score(start);
       multiply<false>(grad_scores, values, upstream, count, a.size);
       for (int64_t k = 0; k < count; ++k)
         for (int v = 0; v < VECTORS; ++v) {
-          exponentiate(scores.vector(k, v) -= normaliser.vector(0, v));
+          exponentiate(scores.vector(k, v) -= logsumexp.vector(0, v));
           grad_scores.vector(k, v) = (grad_scores.vector(k, v) - mean.vector(0, v)) * scores.vector(k, v);
         }
       multiply<true>(result, keys.transposed(), grad_scores, a.size, count);
-      add_along_path(g.key, share * a.kv_heads + kv_head, grad_scores, queries_by_lane, start, count);
-      add_along_path(g.value, share * a.kv_heads + kv_head, scores, upstream_by_lane, start, count);
+      add_along_path(g.key, copy * a.kv_heads + kv_head, grad_scores, queries_by_lane, start, count);
+      add_along_path(g.value, copy * a.kv_heads + kv_head, scores, upstream_by_lane, start, count);
     }
     for (int64_t lane = 0; lane < tile.count; ++lane) write(of_lane(g.query, lane), lane, a.scale);
   }
@@ -162,25 +162,25 @@ class Worker {
   }
 };
 
-// Calls work(worker, tile, share) for every tile and head of keys. Tiles are dealt in turn to the gradients' copies.
+// Calls work(worker, tile, copy) for every tile and head of keys. Tiles are dealt in turn to the gradients' copies.
 template <typename Work>
-void in_parallel(const Attention& a, int64_t shares, Work work) {
+void in_parallel(const Attention& a, int64_t copies, Work work) {
   const std::vector<Tile> tiles = tiles_of(a);
 #pragma omp parallel for num_threads(a.threads) schedule(dynamic)
-  for (int64_t task = 0; task < a.kv_heads * shares; ++task) {
-    Worker worker(a, task / shares);
-    for (size_t t = task % shares; t < tiles.size(); t += shares) work(worker, tiles[t], task % shares);
+  for (int64_t task = 0; task < a.kv_heads * copies; ++task) {
+    Worker worker(a, task / copies);
+    for (size_t t = task % copies; t < tiles.size(); t += copies) work(worker, tiles[t], task % copies);
   }
 }
 
 }  // namespace
 
-void attend(const Attention& a) {
+void attention_forward(const Attention& a) {
   in_parallel(a, a.threads, [](Worker& worker, const Tile& tile, int64_t) { worker.forward(tile); });
 }
 
-void differentiate(const Attention& a, const Gradients& g) {
-  in_parallel(a, g.shares, [&](Worker& worker, const Tile& tile, int64_t share) { worker.backward(tile, g, share); });
+void attention_backward(const Attention& a, const Gradients& g) {
+  in_parallel(a, g.copies, [&](Worker& worker, const Tile& tile, int64_t copy) { worker.backward(tile, g, copy); });
 }
 
 }  // namespace frictive

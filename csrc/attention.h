@@ -22,24 +22,24 @@ struct Heads {
 
 struct Attention {
   Heads query, key, value, out;
-  Heads normaliser;  // of size 1: the log of each softmax's sum
+  Heads logsumexp;  // of size 1
   int64_t heads, kv_heads, size;
   const int64_t *paths, *cu_seqlens_k, *cu_seqlens_q;  // as in `Tree`
-  int64_t runs, window;  // `runs` counts segments; a query sees `window` keys, its own included
+  int64_t segments, window;  // a query sees `window` keys, its own included
   float scale;
   int threads;
 };
 
-// Threads never add to one address, so the result does not depend on their timing: keys and values have `shares` zeroed
+// Threads never add to one address, so the result does not depend on their timing: keys and values have `copies` zeroed
 // gradients for each head, side by side, which the caller sums.
 struct Gradients {
   Heads out, query, key, value;
-  int64_t shares;
+  int64_t copies;
 };
 
-// Writes `out` and `normaliser`.
-void attend(const Attention& attention);
+// Writes `out` and `logsumexp`.
+void attention_forward(const Attention& attention);
 
-void differentiate(const Attention& attention, const Gradients& gradients);
+void attention_backward(const Attention& attention, const Gradients& gradients);
 
 }  // namespace frictive

@@ -35,15 +35,19 @@ Heads heads_of(const py::array_t<float, 0>& array) {
 }
 
 // `heads` lists the fields of `Attention`, then for the backward pass those of `Gradients`. They are trusted.
-void attend_or_differentiate(const std::vector<py::array_t<float, 0>>& heads, const std::vector<Array<int64_t>>& tree,
-                             int64_t window, float scale, int threads) {
+void forward_or_backward(const std::vector<py::array_t<float, 0>>& heads, const std::vector<Array<int64_t>>& tree,
+                         int64_t window, float scale, int threads) {
   std::vector<Heads> h(heads.size());
   std::transform(heads.begin(), heads.end(), h.begin(), heads_of);
   const Attention attention{h[0], h[1], h[2], h[3], h[4], heads[0].shape(1), heads[1].shape(1), heads[0].shape(2),
                             tree[0].data(), tree[1].data(), tree[2].data(), tree[2].size() - 1, window, scale, threads};
-  const int64_t shares = heads.back().shape(1) / attention.kv_heads;
+  const int64_t copies = heads.back().shape(1) / attention.kv_heads;
   py::gil_scoped_release unlocked;
-  h.size() == 5 ? attend(attention) : differentiate(attention, {h[5], h[6], h[7], h[8], shares});
+  if (h.size() == 5) {
+    attention_forward(attention);
+  } else {
+    attention_backward(attention, {h[5], h[6], h[7], h[8], copies});
+  }
 }
 
 }  // namespace
@@ -64,7 +68,7 @@ PYBIND11_MODULE(_native, module) {
   });
 
   module.attr("BUILT_FOR_AVX512") = BUILT_FOR_AVX512;
-  module.def("attend", attend_or_differentiate);
+  module.def("attend", forward_or_backward);
 
   module.def("pack", [](const Array<int32_t>& tokens, const Array<int64_t>& offsets, const Indices& groups,
                         int64_t ranks, int64_t budget, bool shared) {

@@ -7,7 +7,7 @@
 namespace frictive {
 
 constexpr int WIDTH = 16, VECTORS = 2, LANES = WIDTH * VECTORS;
-constexpr int ROWS = 8;  // of a product, held in registers at once
+constexpr int ROWS = 8;  // of a matmul, held in registers at once
 
 using Floats = float __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));
 using Integers = int32_t __attribute__((vector_size(4 * WIDTH), aligned(4), may_alias));

@@ -29,8 +29,8 @@ struct MicroBatch {
   }
 };
 
-// Examples in the order that puts good company side by side: by content on the tree, by length when padded.
-std::vector<Example> line_up(const Sequences& sequences, const Indices& groups, bool shared) {
+// Examples in an order in which neighbours are cheap to batch together: by content on the tree, by length when padded.
+std::vector<Example> sorted_examples(const Sequences& sequences, const Indices& groups, bool shared) {
   std::vector<Example> examples;
   for (int64_t e = 0; e + 1 < static_cast<int64_t>(groups.size()); ++e) {
     const int64_t first = groups[e], last = groups[e + 1];
@@ -64,7 +64,7 @@ std::vector<MicroBatch> cut(const std::vector<Example>& examples, int64_t limit,
 
 std::vector<Indices> pack(const Sequences& sequences, const Indices& groups, int64_t ranks, int64_t budget,
                           bool shared) {
-  const auto examples = line_up(sequences, groups, shared);
+  const auto examples = sorted_examples(sequences, groups, shared);
   const size_t count = (cut(examples, budget, 0, shared).size() + ranks - 1) / ranks * ranks;
 
   // The lowest limit that needs no more micro-batches than the budget does is the most even split.
