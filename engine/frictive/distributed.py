@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -34,7 +35,9 @@ def start() -> None:
         return
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     if os.environ["WORLD_SIZE"] == "1":  # needs no port, so runs side by side cannot clash
+        excepthook = sys.excepthook
         distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        sys.excepthook = excepthook  # torch's starts each line of every later traceback with "[rank0]:"
     else:
         distributed.init_process_group(backend, timeout=TIMEOUT)
         _for_objects()

@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The command prints the message and exits with status 2."""
+    """A mistake that the user can fix. The command prints the message and exits with status 2."""
 
 
 class UnusableRow(Exception):

@@ -123,5 +123,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def with_home(text: str) -> str:
+    """Expands a leading `~/`, in a value that no shell has seen."""
+    return str(Path.home()) + text[1:] if text.startswith("~/") and not Path(text).exists() else text
+
+
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "frictive"

@@ -58,13 +58,18 @@ def _keeping_environment() -> Iterator[None]:
 
 @contextmanager
 def _keeping_torch() -> Iterator[None]:
-    """Its threads, the random states and the allocators."""
+    """Its threads, the random states and the allocators. The caller's grad mode and autocast do not reach the work."""
     python_state = random.getstate()
     import torch
 
     threads = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+        with (
+            torch.random.fork_rng(range(torch.cuda.device_count())),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
+        ):
             yield
     finally:
         random.setstate(python_state)

@@ -28,10 +28,11 @@ from frictive import UserError
 from frictive.api import keywords
 from frictive.cli.methods import every_method
 from frictive.config import Settings
-from frictive.methods import DPO, SFT
+from frictive.methods import DPO, SFT, Method
 from frictive.models import loading
 from frictive.options import field_types
 from frictive.rollout.rewards import parsing
+from frictive.trainer.job import prepare
 from served import serving
 
 ROWS = tiny.friction_rows(6)
@@ -97,13 +98,34 @@ def test_a_method_that_was_typed_in_is_identified_by_its_content(llama):
         @dataclass(frozen=True)
         class Scaled(SFT):
             def objective(self, scores):
-                return super().objective(scores).with_metrics({"factor": torch.full((1,), factor)})
+                return super().objective(scores).with_metrics({"factor": factor * scores.length("chosen")})
 
         return frictive.train(Scaled, model=llama, data=ROWS, max_steps=1, output_dir="run")
 
     assert train(1.0).metrics == train(1.0).metrics
     with pytest.raises(UserError, match=r"the method \(Scaled\)"):
         train(2.0)
+
+
+def test_a_function_in_a_methods_field_is_identified_by_its_content(llama):
+    @dataclass(frozen=True)
+    class Shaped(SFT):
+        shape: object = None
+
+    def identity(shape):
+        return prepare(Shaped(shape=shape), Settings(model=llama, data=tiny.write("rows.jsonl", ROWS)), ()).identity
+
+    first, again, other = (lambda x: x + 1), (lambda x: x + 1), (lambda x: x + 2)
+    assert identity(first) == identity(again) != identity(other)
+
+
+def test_a_call_expands_the_home_folder_and_ignores_the_callers_torch_modes(llama, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    settings = {"model": llama, "data": ROWS, "max_steps": 1, "batch_size": 2}
+    with torch.inference_mode(), torch.autocast(tiny.DEVICE.type):
+        run = frictive.train("sft", output_dir="~/run", time_limit=3600, **settings)
+    assert run.output_dir == tmp_path / "home" / "run"
+    assert losses(run) == losses(frictive.train("sft", **settings))
 
 
 @pytest.mark.parametrize("stop", [None, "callback", "time"])
@@ -154,6 +176,25 @@ class Bounded(SFT):
     share: Annotated[float, Le(1)] = 0.5
 
 
+class Undecorated(DPO):
+    beta: float = 0.5
+
+
+@dataclass(frozen=True)
+class Untyped(DPO):
+    beta = 0.5
+
+
+@dataclass(frozen=True)
+class Seeded(SFT):
+    seed: int = 3
+
+
+class Averaged(SFT):
+    def objective(self, scores):
+        return super().objective(scores).with_metrics({"mean": scores.logprob("chosen").mean().detach()})
+
+
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
     [
@@ -170,6 +211,11 @@ class Bounded(SFT):
         ("dpo", {"learning_rate": float("nan")}, "must be 0 or more"),
         ("ppo", {"gamma": 1.5}, "must be 1 or less"),
         (Bounded, {"share": 2}, "must be 1 or less"),
+        (Method, {}, "must define objective, sequences, columns"),
+        (Undecorated, {}, "Undecorated.beta would be ignored"),
+        (Untyped(), {}, "Untyped.beta would be ignored"),
+        (Seeded, {}, "Seeded.seed is already a setting"),
+        (Averaged, {}, "'mean' must be a tensor with a value for each row"),
         ("dpo", {"model": torch.nn.Identity()}, "model cannot be"),
         ("dpo", {"data": None}, "Pass data"),
         ("dpo", {"data": ROWS[0]}, "not dict"),

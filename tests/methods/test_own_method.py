@@ -7,7 +7,9 @@ import torch
 import tiny
 from frictive.data import forms
 from frictive.methods import Encoder, Method, Row, Scores, TokenSequence, UnusableRow, UserError, read
+from frictive.methods.checks import check_objective
 from frictive.tree.scores import check_same_names, segment_offsets
+from frictive_kernels import Loss
 
 ASKED = [{"role": "user", "content": "Ready?"}]
 REPLY = [{"role": "assistant", "content": "No."}]
@@ -80,6 +82,24 @@ def test_sequences_that_would_be_mixed_up_are_refused():
 def test_a_completion_with_a_false_label_is_read_in_each_form(fields):
     replies = read.completion(row(**fields, label=False))
     assert (replies.prompt.messages, replies.replies) == (ASKED, {"completion": REPLY})
+
+
+LOSSES = torch.ones(2, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (LOSSES, "must return Loss"),
+        (Loss(LOSSES.mean(), {}), "one loss for each row"),
+        (Loss(LOSSES.detach(), {}), "no gradient"),
+        (Loss(LOSSES, {"size": 1.0}), "'size' must be a tensor"),
+        (Loss(LOSSES, {"step": LOSSES}), "logs 'step' itself"),
+    ],
+)
+def test_an_objective_that_returns_the_wrong_thing_is_refused(result, message):
+    with pytest.raises(UserError, match=message):
+        check_objective(result, 2, learn=True)
 
 
 def test_a_table_may_spell_labels_and_lists_as_text():

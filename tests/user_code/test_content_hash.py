@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import tiny
 from frictive.user_code.content_hash import content_digests
 
 
@@ -63,3 +64,16 @@ def test_the_hash_follows_local_modules_that_a_function_imports_in_its_body(body
         (tmp_path / "grading/points.py").write_text(f"score = {score}")
         digests.append(typed_in(source))
     assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_tokenizer_keeps_its_hash_through_a_call_but_not_through_a_new_token():
+    tokenizer = tiny.tokenizer()
+
+    def reward(text):
+        return tokenizer([text], truncation=True, padding=True, max_length=2)
+
+    before = content_digests(reward)
+    reward("A few words")
+    assert content_digests(reward) == before
+    tokenizer.add_tokens(["<new>"])
+    assert content_digests(reward) != before

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from frictive.data.reading.sources import as_sources
 from frictive.errors import UserError
 from frictive.methods import Online
-from frictive.options import Sources, field_types, nearest, takes_several
+from frictive.options import Sources, field_types, nearest, takes_several, with_home
 from frictive.rollout.episodes import environments
 from frictive.rollout.rewards.parsing import as_specifications
 
@@ -47,17 +47,19 @@ def _convert(owner: type, name: str, value: Any) -> Any:
     if hint == Sources or (hint == Sources | None and value is not None):
         return as_sources(name, value)
     if name == "reward" and issubclass(owner, Online):
-        return as_specifications(value)
+        return tuple(map(with_home, as_specifications(value)))
     if name in ("tools", "environment") and issubclass(owner, Online):
         return environments.as_specifications(name, value)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
+    if isinstance(value, str | os.PathLike):
+        value = with_home(os.fspath(value))
     if takes_several(hint) and isinstance(value, str):
         value = (value,)
     elif name == "columns" and isinstance(value, Mapping):
         value = tuple(f"{ours}={theirs}" for ours, theirs in value.items())
     elif name == "request" and isinstance(value, Mapping):
         return json.dumps(dict(value), default=str)
+    elif name == "time_limit" and isinstance(value, int | float):
+        value = str(value)
     return _validate(name, value, hint)
 
 

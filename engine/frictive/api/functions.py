@@ -1,6 +1,6 @@
 """The library's way in: `train`, `build` and `evaluate`. The command line calls these."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -21,7 +21,7 @@ from frictive.trainer.storage.folder import Run
 def train(
     method: str | Path | Method | type[Method],
     *,
-    callbacks: Iterable[Callable[[dict[str, Any]], object]] = (),
+    callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
     **settings: Unpack[TrainKeywords],
 ) -> Run:
     """Trains a model, or resumes the run that the same call began.
@@ -38,11 +38,11 @@ def train(
     """
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         raise UserError(f"callbacks takes a list of functions, not {callbacks!r:.60}.")
+    method_class = registry.method_class(type(method) if isinstance(method, Method) else method)
     if isinstance(method, Method):
-        method_settings, run_settings = split_settings(changed_fields(method) | settings, type(method), Settings)
+        method_settings, run_settings = split_settings(changed_fields(method) | settings, method_class, Settings)
         method = replace(method, **method_settings)
     else:
-        method_class = registry.method_class(method)
         method_settings, run_settings = split_settings(settings, method_class, Settings)
         method = instantiate(method_class, method_settings)
     check_bounds(method)

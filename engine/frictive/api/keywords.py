@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 DataSource: TypeAlias = "str | Path | Dataset | DatasetDict | Sequence[Mapping[str, Any]]"
 Data: TypeAlias = "DataSource | Sequence[DataSource]"
 Code: TypeAlias = str | Path | Callable[..., Any]
-Reward: TypeAlias = Code | tuple[Code, float]
+RewardSource: TypeAlias = Code | tuple[Code, float]
 
 
 class TrainKeywords(TypedDict, total=False):
@@ -80,8 +80,8 @@ class TrainKeywords(TypedDict, total=False):
     """Steps between checkpoints. One is also saved every half hour."""
     keep_checkpoints: int
     """How many of the latest checkpoints stay."""
-    time_limit: str | None
-    """Save and stop after this long: "90" (seconds), "30m", "4h" or "3:50:00". The same call then resumes."""
+    time_limit: str | float | None
+    """Save and stop after this long: 90 (seconds), "30m", "4h" or "3:50:00". The same call then resumes."""
 
     # faaf, dpo, ipo, grpo, ppo, far, grfr, fpp, retas
     beta: float
@@ -110,7 +110,7 @@ class TrainKeywords(TypedDict, total=False):
     """The weight of a penalty that keeps rewards around 0."""
 
     # grpo, ppo, far, grfr, retas
-    reward: Reward | Sequence[Reward]
+    reward: RewardSource | Sequence[RewardSource]
     """Each is a function, a built-in's name, FILE.py:FUNCTION or a reward model; (reward, weight) weighs it."""
     group_size: int
     """Completions of each prompt."""

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from frictive.errors import UserError
-from frictive.options import nearest
+from frictive.options import nearest, with_home
 from frictive.user_code.plugins import module_at
 
 if TYPE_CHECKING:
@@ -64,11 +64,12 @@ def lookup(name: object, table: Mapping[str, tuple[str, str]], what: str) -> typ
 def method_class(method: object) -> type["Method"]:
     """From a built-in's name, a Python file, or the class itself."""
     from frictive.methods import Method
+    from frictive.methods.checks import checked_definition
 
-    if isinstance(method, type) and issubclass(method, Method) and not inspect.isabstract(method):
-        return method
+    if isinstance(method, type) and issubclass(method, Method):
+        return checked_definition(method)
     if isinstance(method, str | os.PathLike) and str(method).endswith(".py"):
-        return _defined_in(str(method))
+        return checked_definition(_defined_in(with_home(str(method))))
     return lookup(method, METHODS, "method")
 
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import yaml
 
 from frictive.errors import UserError
-from frictive.options import flag, nearest, setting_name, takes_several
+from frictive.options import flag, nearest, setting_name, takes_several, with_home
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
@@ -98,6 +98,4 @@ def _word(key: str, value: Any, kind: Any) -> str:
             number = Decimal(int(word, 16) if word.startswith("0x") else word)
             if number == number.to_integral_value() and abs(number) < 2**64:  # such as 4.0 or 1e3
                 return str(int(number))
-    if word.startswith("~/") and not Path(word).exists():  # no shell has seen it
-        return str(Path.home()) + word[1:]
-    return word
+    return with_home(word)

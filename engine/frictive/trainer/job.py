@@ -40,6 +40,7 @@ from frictive.trainer.storage.digests import (
     reward_part,
     tokenizer_digests,
 )
+from frictive.user_code.content_hash import stable_text
 from frictive.user_code.plugins import module_at
 
 # Settings that leave the result alone, or that the identity holds by content.
@@ -94,7 +95,7 @@ class Job:
                 del identity[name]
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
-        return json.loads(json.dumps(identity, default=str))
+        return json.loads(json.dumps(identity, default=stable_text))
 
     @property
     def digests(self) -> Digests:

@@ -14,6 +14,7 @@ from frictive.data.dataset import Dataset
 from frictive.data.example import Example
 from frictive.errors import UserError
 from frictive.methods import Method
+from frictive.methods.checks import check_objective
 from frictive.parallel.engine import Engine
 from frictive.trainer.meter import Meter
 from frictive.trainer.policy import DUMMY, MicroBatch, Policy
@@ -133,9 +134,7 @@ class Loop:
     def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
         scores, balance_losses = self.policy.score_with_balance(batch)
         result = self.method.objective(scores)
-        shape = list(result.losses.shape)
-        if shape != [len(batch.examples)]:
-            raise UserError(f"The objective must return one loss for each row, not a tensor of shape {shape}.")
+        check_objective(result, len(batch.examples), learn=learn)
         if self.policy.balance and balance_losses is not None:
             losses = result.losses + self.policy.balance.coefficient * balance_losses
             result = Loss(losses, result.metrics | {"aux_loss": balance_losses.detach()})

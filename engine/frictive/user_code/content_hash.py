@@ -7,6 +7,7 @@ and addresses, so the same code has the same hash in another process.
 import copyreg
 import dis
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -37,6 +38,12 @@ def content_digests(code: Callable) -> dict[str, str]:
         return {name: _Hasher().digest(value).hex() for name, value in parts.items()}
     except RecursionError:
         raise UserError(f"{code!r:.60} reads a value that is nested too deeply to be identified.") from None
+
+
+def stable_text(value: Any) -> str:
+    """`str(value)`, or a hash where that would show an address, which says nothing of a function or an object."""
+    text = str(value)
+    return f"<{_Hasher().digest(value).hex()}>" if " at 0x" in text else text
 
 
 class _Hasher:
@@ -92,11 +99,21 @@ def _parts(value: Any) -> list[Any]:
             return [str(value.dtype), tuple(value.shape), xxhash.xxh3_128_digest(flat.numpy().data)]
         case np.ndarray():
             return [str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
+        case _ if hasattr(type(value), "backend_tokenizer"):
+            return _tokenizer_parts(value)
         case _ if inspect.getattr_static(value, "__wrapped__", None):  # a cached function or a static method
             return [value.__wrapped__]
         case _ if is_dataclass(value) and not hasattr(value, "__dict__"):
             return [type(value), *(getattr(value, field.name) for field in fields(value))]
     return [type(value), *_state(value)]
+
+
+def _tokenizer_parts(tokenizer: Any) -> list[Any]:
+    """Without what a `transformers` tokenizer keeps of its last call: the truncation, the padding and the warnings."""
+    backend = tokenizer.backend_tokenizer
+    definition = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    state = {name: value for name, value in vars(tokenizer).items() if value is not backend}
+    return [type(tokenizer), json.dumps(definition), state | {"deprecation_warnings": None}]
 
 
 def _state(value: Any) -> list[Any]:
