@@ -27,6 +27,24 @@ def with_reply(tokenizer, prompt, reply):
     return tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}])["input_ids"]
 
 
+def assert_as_alone(model, ours, sequences, original=None):
+    """`ours` are the model's log-probabilities of all the sequences. `original` is the same model, left unchanged."""
+
+    def gradients(model, values):
+        model.zero_grad()
+        (values * torch.linspace(-1, 2, len(values), device=values.device)).mean().backward()
+        return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+    original = original or model
+    found = {name.replace("._checkpoint_wrapped_module", ""): x for name, x in gradients(model, ours).items()}
+    alone = torch.cat([logprobs(original, sequence.tokens) for sequence in sequences])
+    expected = gradients(original, alone)
+    torch.testing.assert_close(ours, alone, atol=1e-4, rtol=0)
+    assert found.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= 1e-4 * gradient.norm() + 1e-6, name
+
+
 def reply_logprobs(model, tokenizer, prompt, reply):
     asked = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
     whole = with_reply(tokenizer, prompt, reply)

@@ -39,7 +39,7 @@ ARCHITECTURES = [
     ("phimoe", "tree", WINDOW | {"num_local_experts": 4}),
     ("phi3", "alone", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 59}),
     ("llama", "tree", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 80}),
-    ("llama4_text", "padded", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
+    ("llama4_text", "tree", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
     ("gpt_oss", "tree", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     ("lfm2", "tree", {"layer_types": ["conv", "full_attention"]}),
     ("mamba", "tree", {}),

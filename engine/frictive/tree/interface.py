@@ -92,15 +92,20 @@ def _attention(
     softcap: float | None = None,
     dropout: float = 0.0,
     s_aux: Tensor | None = None,
+    temperature_depths: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if attend is None or not isinstance(attention_mask, CausalMask):
+    if not isinstance(attention_mask, CausalMask):
         raise CannotShare("it builds its own attention mask")
+    if attend is None:
+        raise CannotShare("its layers do not pass keyword arguments on to their attention")
     if isinstance(attention_mask, _OtherMask):
         raise CannotShare("its attention mask is not causal with a plain window or chunk")
     for name, option in options.items():
         if option is not None and name not in IGNORED_OPTIONS and not name.startswith("output_"):
             raise CannotShare(f"its attention takes `{name}`")
+    if temperature_depths is not None:
+        query = _with_temperature(module, query, temperature_depths)
     attention = Attention(
         scale=scaling or query.shape[-1] ** -0.5,
         window=attention_mask.window,
@@ -112,6 +117,16 @@ def _attention(
     rows = len(query)  # the tree is one row, and the sampler gives a recurrent model a row for each sequence
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     return attend(query, key, value, attention=attention).unflatten(0, (rows, -1)), None
+
+
+def _with_temperature(module: Any, query: Tensor, depths: Tensor) -> Tensor:
+    """Llama 4 scales the queries of its layers without RoPE. `query` is [B, heads, T, D], and `depths` is [B, T]."""
+    if module.attn_temperature_tuning:  # `tree_attention` should have switched it off
+        raise CannotShare("it scales attention by a token's position in the batch")
+    if module.use_rope:
+        return query
+    scales = ((depths.float() + 1) / module.floor_scale).floor().log1p() * module.attn_scale + 1
+    return (query * scales[:, None, :, None]).to(query.dtype)
 
 
 AttentionInterface.register(IMPLEMENTATION_NAME, _attention)

@@ -120,11 +120,30 @@ def tree_attention(model: Any) -> Iterator[None]:
     # The public `set_attn_implementation` walks every module and validates the implementation anew. It would run twice
     # for each micro-batch and for each recomputed layer, and would also switch a multimodal model's other towers.
     @contextmanager
-    def selected(_: nn.Module) -> Iterator[None]:
-        with PATCH_LOCK, replaced(model.config.get_text_config(), "_attn_implementation_internal", IMPLEMENTATION_NAME):
+    def selected(scope: nn.Module) -> Iterator[None]:
+        with PATCH_LOCK, ExitStack() as stack:
+            stack.enter_context(replaced(config, "_attn_implementation_internal", IMPLEMENTATION_NAME))
+            if has_temperature:
+                stack.enter_context(_temperature_by_depth(model.get_decoder(), scope))
             yield
 
+    config = model.config.get_text_config()
+    has_temperature = getattr(config, "attn_temperature_tuning", False)
     with _also_when_recomputed(model, selected):
+        yield
+
+
+@contextmanager
+def _temperature_by_depth(decoder: nn.Module, scope: nn.Module) -> Iterator[None]:
+    """Llama 4 scales a query by its index in the batch. This has our attention function scale it by its position id."""
+
+    def pass_depths(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        return args, kwargs | {"temperature_depths": kwargs["position_ids"]}
+
+    with decoder.register_forward_pre_hook(pass_depths, with_kwargs=True), ExitStack() as stack:
+        for module in modules_outside_lora(scope):
+            if "attn_temperature_tuning" in vars(module):
+                stack.enter_context(replaced(module, "attn_temperature_tuning", False))
         yield
 
 

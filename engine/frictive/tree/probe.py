@@ -128,8 +128,8 @@ def _plain(model: nn.Module, ids: np.ndarray, device: torch.device) -> Tensor:
 
 def _mixers(model: nn.Module, device: torch.device) -> tuple[Mixers, str]:
     """The modules that must run on paths, or else why the tree cannot hold this model."""
-    if why := _attention_differs(language_model(model)):
-        return {}, why
+    if not uses_attention_interface(language_model(model)):
+        return {}, "its attention does not go through transformers' AttentionInterface"
     try:
         return find_mixers(model, language_model(model), device), ""
     except CannotShare as reason:
@@ -138,20 +138,19 @@ def _mixers(model: nn.Module, device: torch.device) -> tuple[Mixers, str]:
         return {}, f"it fails with an attention function other than its own ({error!r:.200})"
 
 
-def _attention_differs(model: Any) -> str:
-    config = model.config.get_text_config()
-    if not uses_attention_interface(model):
-        return "its attention does not go through transformers' AttentionInterface"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "it scales attention by a token's position in the batch"
-    return ""
-
-
 def depends_on_length(config: Any, longest: int) -> str:
     """Why a sequence's result would change with the others in its batch, if it would."""
-    if getattr(config, "keep_window_size", longest) < longest:
-        return "it picks the keys to attend to by the batch's length"
+    if longest > (kept := _keys_kept(config)):
+        return f"it attends to the best {kept} keys, and padding can change which those are"
     return "its RoPE changes with the longest position in a batch" if _rope_switches(config, longest) else ""
+
+
+def _keys_kept(config: Any) -> float:
+    """By sparse attention. Among keys that score the same, `topk` chooses by the length of the batch."""
+    limits = [getattr(config, name, None) for name in ("keep_window_size", "index_topk", "indexer_budget")]
+    if blocks := getattr(config, "index_topk_blocks", None):
+        limits.append(blocks * config.index_block_size)
+    return min(filter(None, limits), default=math.inf)
 
 
 def _rope_switches(config: Any, longest: int) -> bool:
