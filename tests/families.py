@@ -20,6 +20,16 @@ LATENT = {
     **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
     **{"num_key_value_heads": 4, "head_dim": "unset"},
 }
+SPARSE = ROUTED | LATENT | {"index_n_heads": 2, "index_head_dim": 16}
+LONG_ROPE = {
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+        "rope_theta": 1e4,
+    },
+    "original_max_position_embeddings": 59,
+}
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention"],
     **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4},

@@ -28,7 +28,7 @@ def with_reply(tokenizer, prompt, reply):
 
 
 def assert_as_alone(model, ours, sequences, original=None):
-    """`ours` are the model's log-probabilities of all the sequences. `original` is the same model, left unchanged."""
+    """`ours` are the model's log-probabilities of the scored tokens. `original` is the same model, left unchanged."""
 
     def gradients(model, values):
         model.zero_grad()
@@ -37,7 +37,7 @@ def assert_as_alone(model, ours, sequences, original=None):
 
     original = original or model
     found = {name.replace("._checkpoint_wrapped_module", ""): x for name, x in gradients(model, ours).items()}
-    alone = torch.cat([logprobs(original, sequence.tokens) for sequence in sequences])
+    alone = torch.cat([logprobs(original, x.tokens)[x.scored[1:].tolist()] for x in sequences])
     expected = gradients(original, alone)
     torch.testing.assert_close(ours, alone, atol=1e-4, rtol=0)
     assert found.keys() == expected.keys()

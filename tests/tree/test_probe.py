@@ -18,7 +18,6 @@ from frictive_kernels import head
 
 WINDOW = {"sliding_window": 24}  # longer than the probe's sequences, shorter than the test's
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 ARCHITECTURES = [
@@ -37,7 +36,7 @@ ARCHITECTURES = [
     ("qwen3_moe", "tree", EXPERTS),
     ("qwen2_moe", "tree", EXPERTS | MIXED | {"use_sliding_window": True, "shared_expert_intermediate_size": 16}),
     ("phimoe", "tree", WINDOW | {"num_local_experts": 4}),
-    ("phi3", "alone", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 59}),
+    ("phi3", "alone", families.LONG_ROPE),
     ("llama", "tree", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 80}),
     ("llama4_text", "tree", {"attention_chunk_size": 24, "num_local_experts": 2, "intermediate_size_mlp": 32}),
     ("gpt_oss", "tree", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
@@ -78,6 +77,22 @@ def test_bf16_leads_to_the_same_choice(kind, layout, changes):
 def test_dynamic_rope_is_refused_where_it_has_no_one_answer():
     with pytest.raises(UserError, match="up to 40 tokens"):
         probe(tiny.model(rope_parameters=DYNAMIC_ROPE, max_position_embeddings=40), 80, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("deepseek_v32", families.SPARSE | {"index_topk": 24}), ("doge", {"keep_window_size": 24})]
+)
+def test_sparse_attention_is_scored_alone_once_it_drops_keys(kind, changes):
+    model = tiny.model(kind, **changes)
+    device = torch.device("cpu")
+    assert probe(model, 24, device).layout == "padded"
+    scorer = probe(model, 25, device)
+    assert scorer.layout == "alone"
+    assert "the best 24 keys" in scorer.why_unshared
+    sequences = forking_sequences()
+    theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
+    torch.testing.assert_close(scorer(model, collate(sequences, "alone", device))[0], theirs)
+    assert (scorer(model, collate(sequences, "padded", device))[0] - theirs).abs().max() > 1e-3
 
 
 def test_a_model_that_looks_ahead_is_refused():

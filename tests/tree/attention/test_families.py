@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -10,7 +11,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_ac
 import families
 import hybrids
 import plain
+import simulated_gpu
 import tiny
+from frictive.data.example import TokenSequence
+from frictive.models import loading
 from frictive.tree.batch import collate
 from frictive.tree.probe import probe
 from simulated_gpu import events
@@ -49,6 +53,8 @@ def on_tree(model, sequences):
 
 def assert_as_alone(model, seed, original=None):
     sequences = hybrids.random_tree(seed, count=6)
+    if simulated_gpu.installed():  # the head's kernels are slow there, so it gets few targets
+        sequences = [TokenSequence(x.tokens, x.scored & (np.arange(len(x.tokens))[::-1] % 8 == 0)) for x in sequences]
     assert max(len(sequence.tokens) for sequence in sequences) > 30
     plain.assert_as_alone(model, on_tree(model, sequences), sequences, original)
 
@@ -64,8 +70,8 @@ def test_so_they_are_when_layers_with_adapters_are_recomputed(name):
     adapter = LoraConfig(init_lora_weights=False, target_modules=["q_proj", "v_proj"])
     model = get_peft_model(MODELS[name](), adapter).to(tiny.DEVICE)
     original = copy.deepcopy(model)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_as_alone(model.train(), 1, original)
+    loading.checkpoint_layers(model, 4)
+    assert_as_alone(model, 1, original)
 
 
 def test_llama_4s_temperature_holds_when_torch_recomputes_attention_alone():
