@@ -33,10 +33,11 @@ def assert_as_alone(model, ours, sequences, original=None):
     def gradients(model, values):
         model.zero_grad()
         (values * torch.linspace(-1, 2, len(values), device=values.device)).mean().backward()
-        return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        weights = {name.replace("._checkpoint_wrapped_module", ""): x for name, x in model.named_parameters()}
+        return {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
 
     original = original or model
-    found = {name.replace("._checkpoint_wrapped_module", ""): x for name, x in gradients(model, ours).items()}
+    found = gradients(model, ours)
     alone = torch.cat([logprobs(original, x.tokens)[x.scored[1:].tolist()] for x in sequences])
     expected = gradients(original, alone)
     torch.testing.assert_close(ours, alone, atol=1e-4, rtol=0)

@@ -28,7 +28,7 @@ FAMILIES = {
     "gemma2": WINDOWED | {"attn_logit_softcapping": 0.5, "attention": "eager"},
     "deepseek_v3": {},
     "gpt_oss": {"sliding_window": 6},
-    "llama4_text": {"attention_chunk_size": 6},
+    "llama4_text": {"attention_chunk_size": 6, "floor_scale": 4, "attn_scale": 0.5, "no_rope_layers": [1, 0]},
     "gemma4": {"sliding_window": 6},
     "qwen3_5": {},
     "qwen3_next": {},

@@ -34,23 +34,9 @@ def on_tree(model):
     return lambda sequences: scorer(model, collate(sequences, "tree", tiny.DEVICE))[0]
 
 
-def with_gradients(model, logprobs):
-    model.zero_grad()
-    (logprobs * torch.linspace(-1, 2, len(logprobs), device=tiny.DEVICE)).mean().backward()
-    return logprobs, {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-
-
 def assert_as_alone(model, seed=0, original=None):
-    """`original` is the same model without any of our changes."""
-    original = original or model
     sequences = hybrids.random_tree(seed, longest=24)
-    logprobs, gradients = with_gradients(model, on_tree(model)(sequences))
-    alone = torch.cat([plain.logprobs(original, sequence.tokens) for sequence in sequences])
-    expected_logprobs, expected = with_gradients(original, alone)
-    torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
-    assert gradients.keys() == expected.keys()
-    for name, gradient in expected.items():
-        assert (gradients[name] - gradient).norm() <= 1e-4 * gradient.norm() + 1e-6, name
+    plain.assert_as_alone(model, on_tree(model)(sequences), sequences, original)
 
 
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(hybrids.REQUIRED)))
