@@ -12,8 +12,14 @@ import pytest
 import large
 
 LLAMA, *_, QWEN = large.CONFIGS
-# The model, LoRA's rank, and the number of GPUs.
-CASES = [(LLAMA, 16, 1), (LLAMA, 0, 8), (QWEN, 16, 8), (QWEN, 0, 16)]
+HYBRID = "Qwen/Qwen3.5-9B"
+MIXTURE = "Qwen/Qwen3-30B-A3B"
+WITH_EXPERTS = ("all-linear", "experts")
+# The model, LoRA's rank, the number of GPUs, and LoRA's targets if they are not the default.
+CASES = [
+    *[(LLAMA, 16, 1), (LLAMA, 0, 8), (QWEN, 16, 8), (QWEN, 0, 16), (HYBRID, 16, 1), (HYBRID, 0, 8)],
+    *[(MIXTURE, 8, 1, WITH_EXPERTS), (MIXTURE, 8, 8, WITH_EXPERTS), (MIXTURE, 0, 16)],
+]
 
 
 @pytest.mark.simulated
@@ -43,7 +49,7 @@ def faaf_rows(count):
         yield Example(row, "", sequences, {"weight": 1.0})
 
 
-def planned_and_peak(model, lora_r, gpus):
+def planned_and_peak(model, lora_r, gpus, targets=()):
     """The plan is for the micro-batch that is run: as many rows as fit the one that it chose."""
     from estimate_sides import Frictive, Setup, join_fake_group
     from frictive.config import Settings
@@ -54,10 +60,10 @@ def planned_and_peak(model, lora_r, gpus):
     from simulated_gpu.placement import memory
 
     join_fake_group(gpus)
-    settings = Settings(lora_r=lora_r, precision="bf16", learning_rate=1e-6)
+    settings = Settings(lora_r=lora_r, lora_targets=targets, precision="bf16", learning_rate=1e-6)
     rows = list(faaf_rows(16))
     side = Frictive(Setup(large.CONFIGS[model], FAAF(), settings, gpus), [rows])
-    rows = rows[: side.plan.max_tokens // 1020]
+    rows = rows[: side.plan.max_tokens // tree_size(sequences_of(rows[:1]))]
     with dry_run.without_values():
         side.prepare(rows[:1])[0]()
         memory.peak = memory.used

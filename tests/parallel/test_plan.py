@@ -29,11 +29,20 @@ def test_as_few_layers_are_checkpointed_as_fit():
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 def test_each_preset_fits_and_computes_for_longer_than_it_communicates(preset, capsys):
     large.CONFIGS[yaml.safe_load(preset.read_text())["model"]].save_pretrained("model")
-    gpus = 16 if preset.stem == "qwen3-32b" else 8
+    gpus = 16 if preset.stem in ("qwen3-32b", "qwen3-30b-a3b") else 8
     main(launch.words("plan", config=preset, model="model", gpus=gpus, gpu_memory=80, row_tokens=1024, json=True))
     plan = json.loads(capsys.readouterr().out)
     assert plan["total"] < 80 * GIB
     assert plan["sent_per_step"] / 300e9 < plan["compute_seconds"]
+
+
+def test_the_weights_are_as_many_as_transformers_loads_from_the_published_checkpoints():
+    hybrid = Size.of(large.CONFIGS["Qwen/Qwen3.5-9B"], Settings())
+    assert (hybrid.weights, hybrid.trained) == (9_409_813_744, 8_953_803_264)  # the vision tower is frozen
+    mixture = Size.of(large.CONFIGS["Qwen/Qwen3-30B-A3B"], Settings(lora_r=16, lora_targets=("experts",)))
+    adapters = 48 * 128 * 16 * ((2048 + 2 * 768) + (768 + 2048))
+    assert (mixture.weights, mixture.trained, mixture.expert_adapters) == (30_532_122_624 + adapters, *[adapters] * 2)
+    assert mixture.active + 2 * 151_936 * 2048 + 2048 == 3_353_032_704  # with the embeddings, head and last norm
 
 
 def test_what_cannot_fit_is_refused_with_what_would(capsys):
