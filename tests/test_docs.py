@@ -20,6 +20,7 @@ pytestmark = pytest.mark.docs
 PAGES = [
     "README.md",
     *(f"docs/{name}.md" for name in ("training", "methods", "online", "checkpoints", "friction", "fpo", "retas")),
+    "docs/episodes.md",
 ]
 ONLINE = ["--group-size=2", "--max-new-tokens=4", "--batch-size=2"]
 FILES = ("F", "rows.jsonl", "held_out.jsonl", "dialogues.jsonl", "prompts.jsonl")
@@ -60,6 +61,7 @@ def toys(llama):
     tiny.write("gsm8k.jsonl", [{"question": "What is 1 + 1?", "answer": "#### 2"}] * 2)
     shutil.copy(Path(samples.CONTEXTS, "false_premise_train.jsonl"), "contexts.jsonl")
     shutil.copy(launch.ROOT / "zero3.json", ".")
+    Path("game.py").write_text(blocks("docs/episodes.md", "python")[0])
     for folder in ("talks", "finqa"):
         Path(folder).mkdir()
     Path("finqa/dev.json").write_text(json.dumps(json.loads(Path(samples.REPORTS).read_text())[:16]))

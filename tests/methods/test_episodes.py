@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
@@ -48,10 +49,8 @@ def turns_alone(tokenizer, episode):
     assert not tokens
 
 
-def plain_steps(method, folder, seen):
+def plain_steps(method, policy, tokenizer, seen):
     """Each step's metrics. One update on a rollout has a ratio of 1, and PPO is run with β = 0 and γ = λ = 1."""
-    policy = AutoModelForCausalLM.from_pretrained(folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
     head = torch.zeros(33, requires_grad=True)
     optimizer = torch.optim.AdamW([*policy.parameters(), head], RATE, weight_decay=0)
     for step in range(SETTINGS["max_steps"]):
@@ -86,8 +85,14 @@ def plain_steps(method, folder, seen):
 
 
 def assert_equals_plain(run, method, folder, seen):
-    for line, expected in zip(tiny.read(Path(run) / "metrics.jsonl"), plain_steps(method, folder, seen), strict=True):
+    policy = AutoModelForCausalLM.from_pretrained(folder)
+    start = parameters_to_vector(policy.parameters())
+    steps = plain_steps(method, policy, AutoTokenizer.from_pretrained(folder), seen)
+    for line, expected in zip(tiny.read(Path(run) / "metrics.jsonl"), steps, strict=True):
         assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    trained = parameters_to_vector(AutoModelForCausalLM.from_pretrained(Path(run) / "model").parameters())
+    expected = parameters_to_vector(policy.parameters())
+    assert (trained - expected).norm() < 0.01 * (expected - start).norm()
 
 
 OPTIONS = {"grpo": {}, "ppo": {"beta": 0, "gae_lambda": 1}}

@@ -18,12 +18,8 @@ from frictive.methods.online import WeightedReward
 from frictive.rollout.event_loop import FAILURES, in_background
 from frictive.rollout.rewards.group import Group
 
-ON_REQUEST = (
-    "finished",
-    "whole_texts",
-    "first_replies",
-    "own_rewards",
-)  # ours, not TRL's: only for a function that names them
+# Ours, not TRL's: only for a function that names them.
+ON_REQUEST = ("finished", "whole_texts", "first_replies", "own_rewards")
 
 
 @dataclass
