@@ -1,18 +1,37 @@
 """What both sides of a race share where a method samples: its options, its prompts and its rewards."""
 
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 GROUP = 8
+FOLLOW_UPS = (
+    "Why do you say so?",
+    "We do not all agree with that.",
+    "What should we check first?",
+    "Could we be missing something?",
+    "So what is our answer?",
+)
 
 
-def options(method: str, max_new_tokens: int) -> dict[str, Any]:
+class Colleague:
+    """Answers each reply with the next of `FOLLOW_UPS`, until `--max-turns` ends the episode."""
+
+    def reset(self) -> None:
+        self._follow_ups = cycle(FOLLOW_UPS)
+
+    def respond(self, reply: str) -> str:
+        return next(self._follow_ups)
+
+
+def options(method: str, max_new_tokens: int, turns: int = 1) -> dict[str, Any]:
     """ReTAS's first stage is SFT, which has a race of its own."""
     from frictive.papers.fpo.methods import DEMO_SCORER
 
     own = {"grfr": {"scorer": DEMO_SCORER}, "far": {"scorer": DEMO_SCORER}, "retas": {"stages": "grpo"}}
-    return {"group_size": GROUP, "max_new_tokens": max_new_tokens} | own.get(method, {})
+    episodes = {"environment": f"{__file__}:Colleague", "max_turns": turns} if turns > 1 else {}
+    return {"group_size": GROUP, "max_new_tokens": max_new_tokens} | episodes | own.get(method, {})
 
 
 def varied(completion_ids: list, **_: Any) -> list[float]:
@@ -20,7 +39,7 @@ def varied(completion_ids: list, **_: Any) -> list[float]:
     return [sum(tokens) % 97 / 97 for tokens in completion_ids]
 
 
-def for_trl(name: str, model: str, data: str, max_length: int, max_new_tokens: int, cache: str) -> dict[str, Any]:
+def for_trl(name: str, model: str, data: str, max_length: int, settings: dict[str, Any], cache: str) -> dict[str, Any]:
     """`GRPOTrainer`'s data and rewards. TRL has neither FPO nor ReTAS, so it borrows our reward functions."""
     from datasets import Dataset
 
@@ -28,7 +47,7 @@ def for_trl(name: str, model: str, data: str, max_length: int, max_new_tokens: i
     from frictive.data.reading.sources import read_rows
     from frictive.models.source import Source
 
-    method: Any = method_named("race", [name])[0](**options(name, max_new_tokens))
+    method: Any = method_named("race", [name])[0](**settings)
     encoder = Source.find(model).encoder(max_length)
     rows = [method.encode(row, encoder).fields for row in read_rows(data, method.columns)]
 

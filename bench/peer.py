@@ -5,7 +5,9 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +28,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import machine
 import online
 import peer_attention
+import peer_episodes
 from frictive import allocator, distributed
 from frictive.inference.requests import NO_THINKING
 from frictive.integrations.trl import TreeDPOTrainer
@@ -49,13 +52,15 @@ class Run:
     micro_batch: int
     beta: float = 0.0
     max_new_tokens: int = 0  # for a method that samples
+    turns: int = 1
     checkpointing: bool = False
-    change: Literal["none", "live-reference", "oneDNN", "subclass"] = "none"
+    change: Literal["none", "live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"] = "none"
 
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
         self.seconds: list[float] = []
+        self.sampling_seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.began = time.perf_counter()
@@ -63,6 +68,12 @@ class Stopwatch(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         torch.get_device_module(machine.DEVICE).synchronize()
         self.seconds.append(time.perf_counter() - self.began)
+
+    def sample(self, generate: Callable, prompts: list) -> Any:
+        began = time.perf_counter()
+        completions = generate(prompts)  # as lists, so the device has finished
+        self.sampling_seconds.append(time.perf_counter() - began)
+        return completions
 
 
 def fastest_arguments(folder: Path) -> dict[str, Any]:
@@ -106,7 +117,12 @@ def main(run: Run) -> None:
     if kind == "GRPO":  # TRL has no PPO, so GRPO with the same KL penalty stands in for it
         arguments |= {"num_generations": online.GROUP, "max_completion_length": run.max_new_tokens, "beta": run.beta}
         arguments |= {"shuffle_dataset": False, "chat_template_kwargs": NO_THINKING if run.method == "retas" else None}
-        inputs = online.for_trl(run.method, run.model, run.data, run.max_length, run.max_new_tokens, run.cache_dir)
+        arguments |= {"use_transformers_continuous_batching": run.change == "continuous-batching"}
+        settings = online.options(run.method, run.max_new_tokens, run.turns)
+        inputs = online.for_trl(run.method, run.model, run.data, run.max_length, settings, run.cache_dir)
+        if run.turns > 1:
+            keeps_cache = run.change == "kept-cache"
+            inputs["rollout_func"] = partial(peer_episodes.rollout, turns=run.turns, keeps_cache=keeps_cache)
     else:
         # The rows fit. With a limit, TRL's reference cache is keyed on all its arguments, and another β misses it.
         arguments |= {"max_length": None}
@@ -125,14 +141,17 @@ def main(run: Run) -> None:
         peft_config=LoraConfig(**lora, task_type="SEQ_CLS" if kind == "Reward" else None) if run.lora_r else None,
         **inputs,
     )
+    if kind == "GRPO":
+        trainer._generate = partial(stopwatch.sample, trainer._generate)
     trainer.train()
     trainer.save_model()
     if os.environ.get("RANK", "0") == "0":
         logs = [log for log in trainer.state.log_history if "loss" in log]
+        sampling = stopwatch.sampling_seconds or [None] * len(logs)
         lines = [
             {"seconds": seconds, "loss": log["loss"], "peak_memory_bytes": distributed.peak_bytes()}
-            | {"completion_length": log.get("completions/mean_length")}
-            for seconds, log in zip(stopwatch.seconds, logs, strict=True)
+            | {"completion_length": log.get("completions/mean_length"), "sampling_seconds": sampled}
+            for seconds, sampled, log in zip(stopwatch.seconds, sampling, logs, strict=True)
         ]
         (run.output_dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 

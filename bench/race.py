@@ -3,6 +3,7 @@
     python bench/race.py --method faaf --data rows.jsonl
     python bench/race.py --method faaf --data rows.jsonl --betas 1 0.5 2 4   # a sweep, in whole commands
     python bench/race.py --method grpo --data prompts.jsonl --batch-size 2 --trl-micro-batches 4 16
+    python bench/race.py --method grpo --turns 6 --batch-size 1 --max-new-tokens 12   # episodes
 
 Each run is a command of its own, one after the other. Both sides keep freed memory and save the model, and neither
 checkpoints activations if it fits without. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by
@@ -59,14 +60,17 @@ class Race:
     max_length: int = 1024
     """Longer rows are left out, since the two shorten them differently."""
     max_new_tokens: int = 32
+    turns: int = 1
+    """For GRPO and PPO: replies in each episode, with the same scripted messages between them on both sides."""
     words: tuple[int, int] | None = None
     """For FAAF: replace each state and reply by from this to that many of the file's words."""
     betas: tuple[float, ...] = ()
     """One command for each, on one cache. All but the first find it warm."""
     trl_micro_batches: tuple[int, ...] = ()
     """By default 1 and 2 pairs, or half a group and a whole group of completions."""
-    trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass"], ...] = ()
-    """Also run TRL's fastest with no precomputed reference, with our CPU product, or as `TreeDPOTrainer`."""
+    trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"], ...] = ()
+    """Also run TRL's fastest with no precomputed reference, with our CPU product, as `TreeDPOTrainer`, with
+    continuous batching, or with a hand-written sampler that keeps its cache between turns."""
     seed: int = 0
     results: Path = machine.RESULTS
 
@@ -80,11 +84,19 @@ class Result:
     peak_bytes: int
     share_of_peak_flops: float | None
     completion_lengths: list[float | None]
+    sampling_seconds: list[float | None]  # the part of each step
     commands: list[float]  # seconds, start to end
 
     @property
     def step_seconds(self) -> float:
         return median(self.seconds[1:])
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """Seconds in a step of a method that samples. Training is all the rest, with the rewards."""
+        steps = [(whole, part) for whole, part in zip(self.seconds, self.sampling_seconds, strict=True) if part][1:]
+        parts = {"sampling": [part for _, part in steps], "training": [whole - part for whole, part in steps]}
+        return {name: median(seconds) for name, seconds in parts.items() if seconds}
 
 
 def draw(race: Race, method: Method) -> list[Row]:
@@ -130,18 +142,20 @@ def commands(race: Race, program: list[str], rows: list[dict], betas: list[float
             subprocess.run([*machine.python(race.ranks), *program, *words], check=True)
             totals.append(time.perf_counter() - began)
         lines = [row.fields for row in read_rows(str(folder / "0/metrics.jsonl"), [])]
-    names = ("seconds", "loss", "share_of_peak_flops", "completion_length")
-    seconds, losses, shares, lengths = ([line.get(name) for line in lines] for name in names)
-    return Result(seconds, losses, lines[-1]["peak_memory_bytes"], shares[0] and median(shares[1:]), lengths, totals)
+    names = ("seconds", "loss", "share_of_peak_flops", "completion_length", "sampling_seconds")
+    seconds, losses, shares, lengths, sampling = ([line.get(name) for line in lines] for name in names)
+    share = shares[0] and median(shares[1:])
+    return Result(seconds, losses, lines[-1]["peak_memory_bytes"], share, lengths, sampling, totals)
 
 
 def contest(race: Race) -> dict[str, Result]:
     kind = method_named("race", [race.method])[0]
-    options = online.options(race.method, race.max_new_tokens) if issubclass(kind, Online) else {}
+    options = online.options(race.method, race.max_new_tokens, race.turns) if issubclass(kind, Online) else {}
     rows, betas = draw(race, kind(**options)), list(race.betas) or [BETAS.get(race.method)]
     fields = [row.fields for row in rows]
     if options:
         given, flags = fields, {"batch_size": race.batch_size * online.GROUP, "max_new_tokens": race.max_new_tokens}
+        flags["turns"] = race.turns
     else:
         steps = [
             [example for row in step for example in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)
@@ -187,6 +201,8 @@ def contest(race: Race) -> dict[str, Result]:
 
 
 def main(race: Race) -> None:
+    if race.turns > 1 and race.method not in ("grpo", "ppo"):
+        sys.exit("--turns is for --method grpo and ppo.")
     with tempfile.TemporaryDirectory() as folder:
         results = contest(
             replace(race, model=_with_scalar_head(race.model, folder)) if race.method == "reward" else race
@@ -197,15 +213,18 @@ def main(race: Race) -> None:
     tolerance = 1e-4 if precision == "fp32" else 0.05
     for name, result in results.items():
         print(
-            f"{name:<22}{result.step_seconds:7.2f} s a step {result.step_seconds / ours.step_seconds:5.2f}×"
+            f"{name:<28}{result.step_seconds:7.2f} s a step {result.step_seconds / ours.step_seconds:5.2f}×"
             f"{sum(result.commands):8.0f} s in all {sum(result.commands) / sum(ours.commands):5.2f}×"
             f"{result.peak_bytes / 2**30:6.1f} GiB"
         )
+        for part, seconds in result.parts.items():
+            print(f"  {part:<26}{seconds:7.2f} s        {seconds / ours.parts[part]:5.2f}×")
         if not any(ours.completion_lengths):
             np.testing.assert_allclose(
                 result.losses[:compared], ours.losses[:compared], tolerance, tolerance, True, name
             )
     case = [race.method, race.name, *["lora"] * bool(race.lora_r), *[f"{race.ranks}-ranks"] * (race.ranks > 1)]
+    case += [f"{race.turns}-turns"] if race.turns > 1 else []
     machine.save(
         race.results / f"race-{'-'.join(case)}-{machine.DEVICE.type}.json",
         {
