@@ -33,6 +33,7 @@ def blocks(page, language):
 def commands(page):
     """Frictive's own arguments, whichever launcher the page shows. A line that trails off is no command."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        line = re.sub(r" --max-steps \d+", "", line)  # the test takes one step
         if "…" not in line and (found := re.search(r"^frictive (.*)|recipes/(?!compare)(\w+)\.py (.*)", line)):
             yield shlex.split(found[1] or f"train {found[2]} {found[3]}", comments=True)
 
