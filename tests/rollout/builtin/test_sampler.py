@@ -8,6 +8,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import families
+import hybrids
 import plain
 import simulated_gpu
 import tiny
@@ -18,6 +19,7 @@ from frictive.rollout.builtin.drawing import BYTES_PER_LOGIT
 from frictive.rollout.builtin.generate import GenerateSampler
 from frictive.rollout.builtin.sampler import REWRITTEN_TOKENS, BatchSampler
 from frictive.rollout.sampling import Key, Request, Sampling
+from frictive.tree.probe import probe
 from frictive.tree.scoring import ModelScorer, language_model
 from simulated_gpu import events
 
@@ -230,17 +232,20 @@ def test_turns_go_together_if_their_keys_values_and_logits_fit(spare, widest):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "reason"),
-    [
-        ("mamba", {}, "its log-probabilities move by"),
-        ("minimax", {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2}, "it refuses"),
-    ],
+    ("family", "reason"),
+    [("mamba", "it resumes from"), ("recurrent_gemma", "it keeps its recurrent state"), ("minimax", "it refuses")],
 )
-def test_a_model_that_cannot_resume_from_our_cache_samples_through_generate(family, changes, reason, capsys):
-    model = built(family, **changes)
+def test_a_model_that_cannot_resume_from_our_cache_samples_through_generate(family, reason, capsys):
+    model = hybrids.model(family).to(tiny.DEVICE)
+    sampler = builtin_sampler(model, probe(model, 64, tiny.DEVICE), WITH_LOGPROBS)
     asked = requests(PROMPTS[:2], 1, 3)
-    assert_plain(model, zip(asked, complete(builtin_sampler(model, TREE, WITH_LOGPROBS), asked), strict=True))
+    assert_plain(model, zip(asked, complete(sampler, asked), strict=True))
     assert f"one prompt at a time with this model, because {reason}" in " ".join(capsys.readouterr().out.split())
+
+
+def test_so_it_does_in_bf16_where_the_error_would_pass_for_rounding():
+    model = hybrids.model("mamba").to(tiny.DEVICE, torch.bfloat16)
+    assert isinstance(builtin_sampler(model, TREE, WITH_LOGPROBS), GenerateSampler)
 
 
 @pytest.mark.simulated

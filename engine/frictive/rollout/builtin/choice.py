@@ -26,7 +26,7 @@ def builtin_sampler(model: nn.Module, scorer: ModelScorer, sampling: Sampling, m
     if scorer.layout != "tree":
         return GenerateSampler(model, sampling)
     if model not in _objections:
-        _objections[model] = _objection(model)
+        _objections[model] = _objection(model, scorer)
         if _objections[model]:
             console.print(f"The sampler takes one prompt at a time with this model, because {_objections[model]}.")
     if _objections[model]:
@@ -47,10 +47,11 @@ def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:
 
 
 @torch.no_grad()
-def _objection(model: nn.Module) -> str:
+def _objection(model: nn.Module, scorer: ModelScorer) -> str:
     """Why two sequences, read in pieces at different positions, do not get the logits of a plain call, if they do not.
 
     A model that scores on the tree may still keep a state of its own kind, or resume from it only a token at a time.
+    Rounding in 16 bits could hide either, so they have exact checks of their own.
     """
     inner = language_model(model)
     tokens = np.random.default_rng(0).integers(min(inner.config.get_text_config().vocab_size // 2, 5000), size=(2, 9))
@@ -60,6 +61,10 @@ def _objection(model: nn.Module) -> str:
     except (TypeError, ValueError, AttributeError) as error:
         return f"it refuses the standard cache of transformers ({error!r:.200})"
     runner.resize(tokens.size)
+    if scorer.mixers and not runner.empty_state:
+        return "it keeps its recurrent state outside the standard cache of transformers"
+    if _ignores_state(runner, Segment(tokens[0, :2], paths[0, :2])):
+        return "it resumes from its recurrent state only a token at a time"
     plain = model(input_ids=torch.from_numpy(tokens).to(runner.device), use_cache=False).logits
     states = [runner.empty_state] * 2
     starts = (0, 0)
@@ -72,3 +77,13 @@ def _objection(model: nn.Module) -> str:
             return f"its log-probabilities move by {moved:.2g} when it resumes from a cache"
         starts = ends
     return ""
+
+
+def _ignores_state(runner: Runner, segment: Segment) -> bool:
+    """Each kind of tensor in the state, as told by its shape, is made NaN in turn, and that must reach the logits."""
+    for shape in {tensor.shape for tensor in runner.empty_state}:
+        state = [torch.full_like(tensor, torch.nan if tensor.shape == shape else 0) for tensor in runner.empty_state]
+        logits, _ = runner.read([segment], state)
+        if not logits.isnan().any():
+            return True
+    return False
