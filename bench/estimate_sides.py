@@ -103,7 +103,9 @@ class Frictive:
         """The step, and its number of micro-batches. A run prepares them while the step before is on the GPU."""
         loop = self._loop
         batches = loop.policy.split(examples, lambda sequence: np.zeros(sequence.scored_count, np.float32))
-        return lambda: (loop.measure(Step(batches, len(examples)), learn=True), loop.engine.step()), len(batches)
+        return lambda: (loop.forward_backward(Step(batches, len(examples)), learn=True), loop.engine.step()), len(
+            batches
+        )
 
 
 class Peer:

@@ -133,3 +133,9 @@ def test_resuming_changes_no_bit(folder, name):
     runs.run(words)
     assert launch.record(run)["resumed_after_step"] == 2 and launch.curve(run) == losses
     torch.testing.assert_close(weights("resumed"), unbroken, atol=0, rtol=0)
+
+
+def test_a_runs_peak_memory_leaves_out_what_the_process_held_before(folder):
+    held_before = torch.empty(2**30, dtype=torch.uint8, device="cuda").nbytes
+    launch.main(command(folder, "sft", "peak", max_steps=1))
+    assert 0 < launch.curve(folder / "peak/sft", "peak_memory_bytes")[0] < held_before

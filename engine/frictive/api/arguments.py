@@ -49,7 +49,7 @@ def _convert(owner: type, name: str, value: Any) -> Any:
     if name == "reward" and issubclass(owner, Online):
         return tuple(map(with_home, as_specifications(value)))
     if name in ("tools", "environment") and issubclass(owner, Online):
-        return environments.as_specifications(name, value)
+        return tuple(map(with_home, environments.as_specifications(name, value)))
     if isinstance(value, str | os.PathLike):
         value = with_home(os.fspath(value))
     if takes_several(hint) and isinstance(value, str):

@@ -24,8 +24,8 @@ T = TypeVar("T")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Frozen:
-    """A model that only scores."""
+class ScoringEngine:
+    """Runs a model forward. A frozen model needs no more, and `Engine` adds training."""
 
     def __init__(self, root: Root, config: Config) -> None:
         self.model = root.model
@@ -66,7 +66,7 @@ class Frozen:
             self._engine.destroy()
 
 
-class Engine(Frozen):
+class Engine(ScoringEngine):
     def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
         self.model = root.model
         self._root = root

@@ -12,7 +12,7 @@ from frictive.models import loading
 from frictive.models.size import Size
 from frictive.models.source import Source
 from frictive.parallel import deepspeed_config
-from frictive.parallel.engine import Frozen
+from frictive.parallel.engine import ScoringEngine
 from frictive.parallel.plan import Machine, Plan, choose, revise
 from frictive.parallel.rollout_memory import Rollouts
 from frictive.parallel.sharding import Root
@@ -45,12 +45,12 @@ def load_frozen(job: Job, source: Source, reward_pad: int | None = None) -> Poli
     dtype = loading.DTYPES[str(job.settings.precision)]
     ds = {key: value for key, value in complete_deepspeed_config(job, plan).items() if key != "scheduler"}
     model = loading.load(source, dtype, on_disk=not plan.replicated, reward_pad=reward_pad).requires_grad_(False)
-    engine = Frozen(Root(model, dtype, ds, replicated=plan.replicated), ds)
+    engine = ScoringEngine(Root(model, dtype, ds, replicated=plan.replicated), ds)
     policy, _ = assemble_policy(job, engine, plan)
     return policy
 
 
-def assemble_policy(job: Job, engine: Frozen, plan: Plan) -> tuple[Policy, Plan]:
+def assemble_policy(job: Job, engine: ScoringEngine, plan: Plan) -> tuple[Policy, Plan]:
     """Probes the model and fuses its layers. The plan is then made again for what they turned out to be."""
     with torch.no_grad():
         scorer = engine.run(partial(probe, longest=job.tokens.per_sequence, device=distributed.device()))

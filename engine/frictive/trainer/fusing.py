@@ -7,13 +7,13 @@ import torch
 
 from frictive import distributed
 from frictive.console import console
-from frictive.parallel.engine import Frozen
+from frictive.parallel.engine import ScoringEngine
 from frictive.tree.probe import objection_to_change
 from frictive.tree.scoring import ModelScorer, language_model
 
 
 @torch.no_grad()
-def fuse_layers(engine: Frozen, scorer: ModelScorer) -> Collection[str]:
+def fuse_layers(engine: ScoringEngine, scorer: ModelScorer) -> Collection[str]:
     """Returns the parts that stay plain, and says in the log which are fused. It needs CUDA."""
     from frictive.models.layers import liger  # importing Liger takes half a second, which a CPU need not spend
 

@@ -73,7 +73,8 @@ class Loop:
     def train(self, done: int) -> Iterator[tuple[Step, Metrics]]:
         began = time.perf_counter()
         for step in self.feed.steps(done):
-            metrics = self.measure(step, learn=True) | step.metrics | {"learning_rate": self.engine.learning_rate}
+            metrics = self.forward_backward(step, learn=True) | step.metrics
+            metrics["learning_rate"] = self.engine.learning_rate
             grad_norm = self.engine.step()
             if grad_norm is not None:
                 if not 0 <= grad_norm < math.inf:  # DeepSpeed has skipped the update, or reports -1
@@ -100,7 +101,7 @@ class Loop:
         self.dummy_pass()
         self.engine.step()
 
-    def measure(self, step: Step, *, learn: bool) -> Metrics:
+    def forward_backward(self, step: Step, *, learn: bool) -> Metrics:
         """Runs each micro-batch forward, and backward too if `learn`. Returns the loss and metrics.
 
         They are means over the whole step, so that neither the ranks nor the micro-batches change the result.

@@ -10,7 +10,7 @@ from torch import Tensor
 from frictive import distributed
 from frictive.data.chunks import chunks
 from frictive.data.example import Example, TokenSequence
-from frictive.parallel.engine import Frozen
+from frictive.parallel.engine import ScoringEngine
 from frictive.trainer.balance import BalanceLoss, recorded_router_logits, token_index
 from frictive.tree.batch import PackedBatch, collate, on_device, pack, with_last_token_read
 from frictive.tree.scores import Scores, check_same_names, segment_offsets, sequences_of
@@ -40,7 +40,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Policy:
-    engine: Frozen
+    engine: ScoringEngine
     scorer: ModelScorer
     max_tokens: int
     balance: BalanceLoss | None = None
@@ -97,8 +97,17 @@ class Policy:
         entropy = values.pop(0).detach() if self.scorer.entropy else None
         if scorer.truncation:
             batch.per_token["kept"] = values.pop(0)
-        constants = (batch.reference, batch.offsets, batch.mean_lengths, batch.numbers, batch.per_token)
-        return Scores(list(batch.mean_lengths), logprobs, *constants, values[0] if values else None, entropy)
+        return Scores(
+            names=list(batch.mean_lengths),
+            token_logprobs=logprobs,
+            token_reference=batch.reference,
+            offsets=batch.offsets,
+            mean_lengths=batch.mean_lengths,
+            numbers=batch.numbers,
+            per_token=batch.per_token,
+            token_values=values[0] if values else None,
+            token_entropy=entropy,
+        )
 
     def score_with_balance(self, batch: MicroBatch) -> tuple[Scores, Tensor | None]:
         """As `score`, with each example's balance loss if the run has one. [B]"""

@@ -29,6 +29,8 @@ from frictive.trainer.storage.folder import Folder
 
 def start(job: Job, watch: Watch, folder: Folder, cleanup: ExitStack, *, resuming: bool) -> tuple[Loop, dict[str, Any]]:
     """Plans memory, loads the policy and sets up its feed. Returns the loop, and facts about it for `run.json`."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()  # an earlier run in this process may have held more
     if job.source.adapter:
         lora.check(job.source, loading.on_meta(job.source.config, torch.float32), job.settings, job.method.scalar_head)
     balance_loss = balance.for_job(job)

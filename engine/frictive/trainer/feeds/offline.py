@@ -46,7 +46,7 @@ class OfflineFeed:
     def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
         means: Metrics = defaultdict(float)
         for rows in np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE)):
-            for name, value in loop.measure(self._step(data, rows), learn=False).items():
+            for name, value in loop.forward_backward(self._step(data, rows), learn=False).items():
                 if not name.startswith("tokens_"):
                     means[name] += value * len(rows) / len(data)
         return means
