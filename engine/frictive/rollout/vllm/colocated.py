@@ -1,10 +1,12 @@
 """vLLM in the training process. It holds memory only while it samples, and is given the weights each time it wakes."""
 
 import copy
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
@@ -129,38 +131,48 @@ def _start(model: nn.Module, dtype: torch.dtype, limits: Limits, adapter: weight
     """An engine of the policy's shape, which reads no checkpoint."""
     from vllm import EngineArgs, LLMEngine
 
+    on_gpu = distributed.device().type == "cuda"
+    try:
+        arguments = EngineArgs(
+            model=str(_config_folder(model)),
+            dtype=dtype,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            language_model_only=True,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",  # after the temperature, top-p and top-k
+            distributed_executor_backend="external_launcher",  # it joins the run's process group
+            tensor_parallel_size=limits.tensor_parallel,
+            disable_custom_all_reduce=True,  # its kernel cannot share memory that is in expandable segments
+            enable_sleep_mode=on_gpu,
+            enforce_eager=not on_gpu,
+            kv_cache_memory_bytes=limits.cache_bytes,
+            gpu_memory_utilization=0.01,  # given the cache's size, it only checks that this much is free
+            max_model_len=limits.sequence_tokens,
+            max_num_seqs=limits.step_sequences,
+            max_num_batched_tokens=min(limits.step_tokens, limits.step_sequences * limits.sequence_tokens),
+            disable_log_stats=True,
+            **(_lora_arguments(adapter) if adapter else {}),
+        )
+        return LLMEngine.from_engine_args(arguments)
+    except (ValueError, NotImplementedError) as error:
+        reason = " ".join(str(error).split())
+        raise UserError(f"vLLM cannot run this model: {reason:.400} Pass --sampler builtin.") from None
+
+
+def _config_folder(model: nn.Module) -> Path:
+    """The same for every run of this shape, since vLLM keeps what it has compiled under the model's path."""
+    from vllm import envs
+
     inner = language_model(model)
     config = copy.deepcopy(inner.config)
     config.architectures = [type(inner).__name__]
-    on_gpu = distributed.device().type == "cuda"
-    with TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        try:
-            arguments = EngineArgs(
-                model=folder,
-                dtype=dtype,
-                load_format="dummy",
-                skip_tokenizer_init=True,
-                language_model_only=True,
-                generation_config="vllm",
-                logprobs_mode="processed_logprobs",  # after the temperature, top-p and top-k
-                distributed_executor_backend="external_launcher",  # it joins the run's process group
-                tensor_parallel_size=limits.tensor_parallel,
-                disable_custom_all_reduce=True,  # its kernel cannot share memory that is in expandable segments
-                enable_sleep_mode=on_gpu,
-                enforce_eager=not on_gpu,
-                kv_cache_memory_bytes=limits.cache_bytes,
-                gpu_memory_utilization=0.01,  # given the cache's size, it only checks that this much is free
-                max_model_len=limits.sequence_tokens,
-                max_num_seqs=limits.step_sequences,
-                max_num_batched_tokens=min(limits.step_tokens, limits.step_sequences * limits.sequence_tokens),
-                disable_log_stats=True,
-                **(_lora_arguments(adapter) if adapter else {}),
-            )
-            return LLMEngine.from_engine_args(arguments)
-        except (ValueError, NotImplementedError) as error:
-            reason = " ".join(str(error).split())
-            raise UserError(f"vLLM cannot run this model: {reason:.400} Pass --sampler builtin.") from None
+    folder = Path(envs.VLLM_CACHE_ROOT, "frictive", hashlib.sha256(config.to_json_string().encode()).hexdigest())
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder) as draft:  # another rank may be reading the file
+        config.save_pretrained(draft)
+        Path(draft, "config.json").replace(folder / "config.json")
+    return folder
 
 
 def _lora_arguments(adapter: weights.Adapter) -> dict[str, Any]:
