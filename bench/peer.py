@@ -25,6 +25,7 @@ from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
+import local_vllm
 import machine
 import online
 import peer_attention
@@ -53,6 +54,7 @@ class Run:
     beta: float = 0.0
     max_new_tokens: int = 0  # for a method that samples
     turns: int = 1
+    vllm: bool = False
     checkpointing: bool = False
     change: Literal["none", "live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"] = "none"
 
@@ -118,6 +120,7 @@ def main(run: Run) -> None:
         arguments |= {"num_generations": online.GROUP, "max_completion_length": run.max_new_tokens, "beta": run.beta}
         arguments |= {"shuffle_dataset": False, "chat_template_kwargs": NO_THINKING if run.method == "retas" else None}
         arguments |= {"use_transformers_continuous_batching": run.change == "continuous-batching"}
+        arguments |= local_vllm.for_trl(run.max_length) if run.vllm else {}
         settings = online.options(run.method, run.max_new_tokens, run.turns)
         inputs = online.for_trl(run.method, run.model, run.data, run.max_length, settings, run.cache_dir)
         if run.turns > 1:

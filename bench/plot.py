@@ -13,6 +13,7 @@ DATA = {"delidata": "DeliData", "ultrafeedback": "UltraFeedback", "gsm8k": "GSM8
 def label(race: dict) -> str:
     data = "{}–{} words".format(*race["words"]) if race["words"] else DATA.get(race["name"], race["name"])
     method = METHODS.get(race["method"], race["method"].upper())
+    method += " with vLLM" if race.get("vllm") else ""
     return ", ".join(
         [method, data, *["LoRA"] * bool(race["lora_r"]), *[f"{race['ranks']} ranks"] * (race["ranks"] > 1)]
     )

@@ -4,6 +4,7 @@
     python bench/race.py --method faaf --data rows.jsonl --betas 1 0.5 2 4   # a sweep, in whole commands
     python bench/race.py --method grpo --data prompts.jsonl --batch-size 2 --trl-micro-batches 4 16
     python bench/race.py --method grpo --turns 6 --batch-size 1 --max-new-tokens 12   # episodes
+    .venv-vllm/bin/python bench/race.py --method grpo --vllm --batch-size 2
 
 Each run is a command of its own, one after the other. Both sides keep freed memory and save the model, and neither
 checkpoints activations if it fits without. TRL runs at each of `--trl-micro-batches`, with each step's rows sorted by
@@ -12,6 +13,7 @@ Where a method samples, the two draw different completions, so their losses cann
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -26,6 +28,7 @@ from typing import Any, Literal
 import numpy as np
 import tyro
 
+import local_vllm
 import machine
 import online
 from frictive import distributed
@@ -62,6 +65,8 @@ class Race:
     max_new_tokens: int = 32
     turns: int = 1
     """For GRPO and PPO: replies in each episode, with the same scripted messages between them on both sides."""
+    vllm: bool = False
+    """For a method that samples one turn: both sides sample with vLLM in the training process."""
     words: tuple[int, int] | None = None
     """For FAAF: replace each state and reply by from this to that many of the file's words."""
     betas: tuple[float, ...] = ()
@@ -156,6 +161,8 @@ def contest(race: Race) -> dict[str, Result]:
     if options:
         given, flags = fields, {"batch_size": race.batch_size * online.GROUP, "max_new_tokens": race.max_new_tokens}
         flags["turns"] = race.turns
+        flags |= {"vllm": True} if race.vllm else {}
+        options["sampler"] = "vllm" if race.vllm else "builtin"
     else:
         steps = [
             [example for row in step for example in for_trl(row, race.method)] for step in chunks(rows, race.batch_size)
@@ -201,6 +208,10 @@ def contest(race: Race) -> dict[str, Result]:
 
 
 def main(race: Race) -> None:
+    if race.vllm:
+        if race.turns > 1 or not issubclass(method_named("race", [race.method])[0], Online):
+            sys.exit("--vllm is for a method that samples, with one turn.")
+        os.environ.update(local_vllm.VARIABLES)
     if race.turns > 1 and race.method not in ("grpo", "ppo"):
         sys.exit("--turns is for --method grpo and ppo.")
     with tempfile.TemporaryDirectory() as folder:
@@ -225,6 +236,7 @@ def main(race: Race) -> None:
             )
     case = [race.method, race.name, *["lora"] * bool(race.lora_r), *[f"{race.ranks}-ranks"] * (race.ranks > 1)]
     case += [f"{race.turns}-turns"] if race.turns > 1 else []
+    case += ["vllm"] if race.vllm else []
     machine.save(
         race.results / f"race-{'-'.join(case)}-{machine.DEVICE.type}.json",
         {

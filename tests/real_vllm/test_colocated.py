@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import episodes
+import families
 import frictive
 import launch
 import tiny
@@ -32,6 +33,17 @@ def test_after_each_update_vllm_has_the_policys_log_probabilities(model, lora_r)
     run = launch.train("grpo", **runs.flags(model, sampler="vllm", lora_r=lora_r))
     runs.assert_vllm_follows_the_policy(run)
     assert launch.record(run)["sampler"] == "vllm"
+
+
+def test_so_it_has_for_a_mixture_of_experts():
+    """vLLM takes a tensor for each expert, where `transformers` holds one for them all."""
+    model = families.save("qwen3_moe", **runs.SHAPE, moe_intermediate_size=32)
+    runs.assert_vllm_follows_the_policy(launch.train("grpo", **runs.flags(model, sampler="vllm")))
+
+
+def test_in_bf16_they_differ_by_rounding(model):
+    run = launch.train("grpo", **runs.flags(model, sampler="vllm", precision="bf16", lora_r=2))
+    runs.assert_vllm_follows_the_policy(run, tolerance=0.05)
 
 
 def test_episodes_with_tools_and_a_template_that_rewrites_history():

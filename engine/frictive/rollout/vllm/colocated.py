@@ -77,7 +77,8 @@ class ColocatedVLLM:
 
         base = weights.base_weights(self._model, self._gather)
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": base})  # it drops the last adapter
-        private_names.refresh_head(self._engine)
+        if distributed.device().type == "cpu":
+            private_names.repack_for_cpu(self._engine)
         if not self._adapter:
             return None
         request = LoRARequest("policy", lora_int_id=1, lora_path="in memory")

@@ -18,14 +18,17 @@ def config_classes_kept() -> AbstractContextManager[Any]:
     return patch.dict(CONFIG_MAPPING._extra_content)
 
 
-def refresh_head(engine: Any) -> None:
-    """On a CPU the head computes with a packed copy of its weight, which a reload leaves stale if that is tied."""
+def repack_for_cpu(engine: Any) -> None:
+    """Its CPU kernels take packed weights. A reload packs neither the experts nor a tied head again."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     [model] = engine.apply_model(lambda model: model)
     for module in model.modules():
         if isinstance(module, ParallelLMHead):
             module.quant_method.process_weights_after_loading(module)
+        elif isinstance(module, RoutedExperts):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 def add_adapter(engine: Any, request: Any, tensors: dict[str, Tensor], rank: int) -> list[str]:
