@@ -91,6 +91,12 @@ class Cost:
             name = "narrow products" if min(*a.shape[-2:], b.shape[-1]) <= NARROW else "large products"
         elif "flash_attention" in name:
             name, flops, rate = "attention", _attention_flops(event), ATTENTION_RATE
+        elif name == "linalg_solve_triangular":
+            flops = event.arguments["B"].numel() * event.arguments["self"].shape[-1]
+        elif name == "convolution":
+            flops = 2 * event.outputs[0].numel() * prod(event.arguments["weight"].shape[1:])
+        elif name == "convolution_backward":
+            flops = 4 * event.arguments["grad_output"].numel() * prod(event.arguments["weight"].shape[1:])
         seconds = max(flops / rate, moved / BANDWIDTH, SHORTEST_KERNEL)
         self.flops += flops
         self.bytes += 0 if name in ("large products", "attention") else moved

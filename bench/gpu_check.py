@@ -33,6 +33,16 @@ def stages(folder: str) -> dict[str, str]:
         ),
         "random model": (f"bench/random_model.py {folder}/model", "", "--shape toy --layers 1"),
         "FAAF race": (f"{race} --method faaf", "--batch-size 16 --trl-micro-batches 8 16", toy_race),
+        "random hybrid": (
+            f"bench/random_model.py {folder}/hybrid",
+            "--shape qwen3.5-narrow --layers 8",
+            "--shape qwen3.5-toy --layers 4",
+        ),
+        "hybrid race": (
+            f"bench/race.py --model {folder}/hybrid --name hybrid --padded",
+            "--batch-size 16 --trl-micro-batches 8 16",
+            toy_race,
+        ),
         "SFT race": (f"{race} --method sft", "--batch-size 16 --trl-micro-batches 16", toy_race),
     }
     return {name: f"{shared} {full if ON_GPU else toy}" for name, (shared, full, toy) in table.items()}

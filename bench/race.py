@@ -76,6 +76,8 @@ class Race:
     trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"], ...] = ()
     """Also run TRL's fastest with no precomputed reference, with our CPU product, as `TreeDPOTrainer`, with
     continuous batching, or with a hand-written sampler that keeps its cache between turns."""
+    padded: bool = False
+    """Also run Frictive on padded batches, as it runs a model that cannot share."""
     seed: int = 0
     results: Path = machine.RESULTS
 
@@ -192,9 +194,13 @@ def contest(race: Race) -> dict[str, Result]:
 
     recipe = [str(ROOT / f"recipes/{race.method}.py")]
     recipe = [str(ROOT / "recipes/fpo.py"), f"--method={race.method}"] if race.method in FPO else recipe
-    recipe += [f"--reward={online.__file__}:varied"] if options else []
+    programs = {"frictive": recipe}
+    if race.padded:
+        programs["frictive, padded"] = [str(ROOT / "bench/padded.py"), race.method]
+    reward = [f"--reward={online.__file__}:varied"] if options else []
     results = {
-        "frictive": commands(race, recipe, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
+        name: commands(race, program + reward, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
+        for name, program in programs.items()
     }
     by_size = trl_at_sizes_that_fit() or trl_at_sizes_that_fit(checkpointing=True)
     if not by_size:

@@ -1,4 +1,4 @@
-"""Saves a Llama with random bf16 weights and the tests' small tokenizer, so that a benchmark needs no download."""
+"""Saves a model with random bf16 weights and the tests' small tokenizer, so that a benchmark needs no download."""
 
 import sys
 from importlib import import_module
@@ -9,15 +9,19 @@ import tyro
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from machine import DEVICE
-from shapes import llama_config
+from shapes import config_of
+
+# A delta rule's step starts small, as in a trained model. A large one decays to subnormal numbers, which slow a CPU.
+STEP_BIAS = -4
 
 
 def save(folder: Path, /, shape: str = "llama-3-8b", layers: int = 32, tokenizer: str | None = None) -> int:
     """Returns the weights' size in bytes. `tokenizer` names a model whose tokenizer to use instead."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(llama_config(shape, layers), dtype=torch.bfloat16)
-    for weight in model.to_empty(device=DEVICE).requires_grad_(False).parameters():
-        weight.uniform_(-0.03, 0.03) if weight.dim() > 1 else weight.fill_(1)
+        model = AutoModelForCausalLM.from_config(config_of(shape, layers), dtype=torch.bfloat16)
+    model.to_empty(device=DEVICE).requires_grad_(False).tie_weights()
+    for name, weight in model.named_parameters():
+        weight.uniform_(-0.03, 0.03) if weight.dim() > 1 else weight.fill_(STEP_BIAS if "dt_bias" in name else 1)
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
     import_module("tiny").save(folder, model)
     if tokenizer:
