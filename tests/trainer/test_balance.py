@@ -172,6 +172,8 @@ def test_a_run_that_recorded_no_coefficient_resumes_without_the_loss(moe, fricti
     resumed = launch.record(run)
     assert (resumed["resumed_after_step"], resumed["router_aux_loss_coef"]) == (1, 0)
     assert launch.curve(run) == unbroken and resumed["identity"] == record["identity"]
+    launch.train("sft", router_aux_loss_coef=0, **flags)
+    assert "has finished already" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.families

@@ -73,6 +73,8 @@ class Folder:
             identity = concealed(identity)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
+        if "router_aux_loss_coef" not in before:  # `resuming.as_it_began` compares it with the value that was in force
+            identity = {key: value for key, value in identity.items() if key != "router_aux_loss_coef"}
         if changed := [
             f"{key} was {before.get(key, 'not set')}, now {identity.get(key, 'not set')}"
             for key in before | identity
