@@ -250,6 +250,9 @@ def test_an_environment_needs_no_data_and_may_be_mended_before_the_run_resumes(l
     assert "the tools or the environment (" in launch.refusal(capsys, "train", "ppo", **flags)
 
 
+WITHOUT_TOOLS = ("deepseek_r1_distill", "deepseekv3", *(f"deepseekv3_v{version}" for version in (2, 4, 5, 6)))
+
+
 def has_parser(name):
     try:
         return add_response_schema(tiny.tokenizer((templates.FOLDER / f"{name}.jinja").read_text()))
@@ -262,6 +265,10 @@ def has_parser(name):
 def test_a_call_as_each_template_writes_it_is_made(name):
     if not has_parser(name):
         pytest.skip("TRL has no response template for it")
+    if name in WITHOUT_TOOLS:
+        with pytest.raises(UserError, match="cannot use the tools: the chat template has no place for tool"):
+            play([["Bye."]], [divide], template=name)
+        return
     encoder = templates.encoder(name, 4000)
     asked = {"role": "assistant", "content": "", "tool_calls": [tool_call("divide", {"a": 6, "b": 3}, "call00000")]}
     [sequence] = encoder.chat(Chat(ROWS[0]["prompt"], {"tools": [get_json_schema(divide)]}), {"": [asked]}).values()
