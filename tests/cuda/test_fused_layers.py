@@ -73,7 +73,7 @@ def test_values_and_gradients_are_the_plain_layers(family):
         patch.apply()
 
     scorer = probe(original, 8, tiny.DEVICE)
-    [ours] = scorer(model, collate(SEQUENCES, scorer.layout, tiny.DEVICE))
+    ours = scorer(model, collate(SEQUENCES, scorer.layout, tiny.DEVICE)).logprobs
     theirs = torch.cat([plain.logprobs(original, sequence.tokens) for sequence in SEQUENCES])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)

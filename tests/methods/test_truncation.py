@@ -41,7 +41,7 @@ def test_the_kept_tokens_are_those_of_transformers(head, top_p, top_k, monkeypat
         expected.append(warped(logits, top_p, top_k).log_softmax(1)[0, tokens[-1]].item())
     sequence = TokenSequence(np.array(tokens, np.int32), np.arange(len(tokens)) > 1)
     scorer = ModelScorer("tree", head, temperature=0.7, truncation=Truncation(top_p, top_k))
-    _, kept = scorer(model, collate([sequence] * 2, "tree", tiny.DEVICE))
+    kept = scorer(model, collate([sequence] * 2, "tree", tiny.DEVICE)).kept_logprobs
     assert kept.tolist() == pytest.approx(expected * 2, abs=1e-4)
 
 

@@ -58,7 +58,7 @@ def test_scoring_gives_the_models_own_answer(kind, layout, changes):
     scorer = probe(model, 80, tiny.DEVICE)
     assert (scorer.layout, bool(scorer.why_unshared)) == (layout, layout != "tree")
     assert scorer.head is not None
-    [ours] = scorer(model, collate(sequences, scorer.layout, tiny.DEVICE))
+    ours = scorer(model, collate(sequences, scorer.layout, tiny.DEVICE)).logprobs
     theirs = torch.cat([plain.logprobs(model, sequence.tokens)[3:] for sequence in sequences])
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=0)
     weights = torch.linspace(-1, 1, len(ours), device=tiny.DEVICE)

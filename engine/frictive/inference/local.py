@@ -153,7 +153,7 @@ class Local:
         for members in filter(None, pack(groups, scorer.layout, 1, MAX_TOKENS[device.type])):
             sequences = [sequence for index in members for sequence in groups[index]]
             with torch.no_grad():
-                values = scorer(model, collate(sequences, scorer.layout, device))[0].double().cpu().numpy()
+                values = scorer(model, collate(sequences, scorer.layout, device)).logprobs.double().cpu().numpy()
             if not np.isfinite(values).all():
                 raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
             sums = np.add.reduceat(values, np.cumsum([0, *(sequence.scored_count for sequence in sequences[:-1])]))

@@ -202,6 +202,8 @@ class Online(Method):
     def completions(self, scores: Scores, advantages: Tensor, reference: Tensor | None) -> Completions:
         # The first update's own log-probabilities are the old ones, so its ratio is exactly 1.
         old = scores.per_token.setdefault("old", scores.token_logprobs.detach())
+        if scores.token_kept_logprobs is not None:  # only the first update has them
+            scores.per_token["old_kept"] = scores.token_kept_logprobs
         if "sampled" in scores.per_token:  # the sampler's numerics differ from ours
             advantages = advantages * _log_ratio_to_sampler(scores).exp().clamp(max=SAMPLER_RATIO_CAP)
         return kernels.objectives.Completions(
@@ -211,4 +213,4 @@ class Online(Method):
 
 def _log_ratio_to_sampler(scores: Scores) -> Tensor:
     """Under top-p or top-k the sampler's probabilities are among the tokens that it kept, so ours must be too. [M]"""
-    return scores.per_token.get("kept", scores.per_token["old"]) - scores.per_token["sampled"]
+    return scores.per_token.get("old_kept", scores.per_token["old"]) - scores.per_token["sampled"]

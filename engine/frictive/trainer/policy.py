@@ -15,6 +15,7 @@ from frictive.trainer.balance import BalanceLoss, recorded_router_logits, token_
 from frictive.tree.batch import PackedBatch, collate, on_device, pack, with_last_token_read
 from frictive.tree.scores import Scores, check_same_names, segment_offsets, sequences_of
 from frictive.tree.scoring import ModelScorer
+from frictive_kernels.truncation import Truncation
 
 ReferenceLookup = Callable[[TokenSequence], np.ndarray]
 DUMMY = TokenSequence(np.ones(2, np.int32), np.array([False, True]))
@@ -32,6 +33,7 @@ class MicroBatch:
     per_token: dict[str, Tensor]
     dummy_calls: list[PackedBatch] = field(default_factory=list)  # each scores one token, which is thrown away
     token_index: Tensor | None = None  # for the balance loss: each token's row and node
+    truncation: Truncation | None = None  # the sampler's top-p and top-k, if this pass is to find the kept tokens
 
     @property
     def tokens_computed(self) -> int:
@@ -90,23 +92,20 @@ class Policy:
 
     def score(self, batch: MicroBatch) -> Scores:
         """The forward pass: each scored token's log-probability, and its value if the model has a value head."""
-        # Only the weights that sampled are compared with the sampler, so later updates need not find the kept tokens.
-        scorer = replace(self.scorer, truncation=None) if "kept" in batch.per_token else self.scorer
+        scorer = replace(self.scorer, truncation=batch.truncation)
         outputs = self.engine.run(partial(scorer, packed_batches=batch.packed_batches + batch.dummy_calls))
-        logprobs, *values = (output[: len(output) - len(batch.dummy_calls)] for output in outputs)
-        entropy = values.pop(0).detach() if self.scorer.entropy else None
-        if scorer.truncation:
-            batch.per_token["kept"] = values.pop(0)
+        outputs = outputs.select(slice(len(outputs.logprobs) - len(batch.dummy_calls)))
         return Scores(
             names=list(batch.mean_lengths),
-            token_logprobs=logprobs,
+            token_logprobs=outputs.logprobs,
             token_reference=batch.reference,
             offsets=batch.offsets,
             mean_lengths=batch.mean_lengths,
             numbers=batch.numbers,
             per_token=batch.per_token,
-            token_values=values[0] if values else None,
-            token_entropy=entropy,
+            token_values=outputs.values,
+            token_entropy=None if outputs.entropy is None else outputs.entropy.detach(),
+            token_kept_logprobs=outputs.kept_logprobs,
         )
 
     def score_with_balance(self, batch: MicroBatch) -> tuple[Scores, Tensor | None]:

@@ -47,12 +47,15 @@ def tree_logprobs(
     scorer = replace(scorer, temperature=temperature, entropy=entropy)
     packed_batches = collate(sequences, scorer.layout, input_ids.device)
     with PATCH_LOCK:
-        results = scorer(model, packed_batches)
+        outputs = scorer(model, packed_batches)
     scored_index = on_device(np.flatnonzero(scored), input_ids.device)
-    padded = [
-        values.new_zeros(scored.size).index_copy(0, scored_index, values).view(scored.shape) for values in results
-    ]
-    return tuple(padded) if entropy else padded[0]
+
+    def padded(values: Tensor) -> Tensor:
+        return values.new_zeros(scored.size).index_copy(0, scored_index, values).view(scored.shape)
+
+    if outputs.entropy is None:
+        return padded(outputs.logprobs)
+    return padded(outputs.logprobs), padded(outputs.entropy)
 
 
 def _checked(

@@ -43,9 +43,9 @@ def objection_to_change(model: nn.Module, scorer: ModelScorer, device: torch.dev
     packed_batches = collate(
         _forking_sequences(inner.config.get_text_config(), is_reward_model(inner)), scorer.layout, device
     )
-    before, tolerance = _with_tolerance(inner, lambda: scorer(model, packed_batches)[0])
+    before, tolerance = _with_tolerance(inner, lambda: scorer(model, packed_batches).logprobs)
     change()
-    return _moved(scorer(model, packed_batches)[0], before, tolerance)
+    return _moved(scorer(model, packed_batches).logprobs, before, tolerance)
 
 
 def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
@@ -60,7 +60,7 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
     def objection(scorer: ModelScorer) -> str:
         packed_batches = collate(sequences, scorer.layout, device)
         try:
-            why = _moved(scorer(model, packed_batches)[0], plain, tolerance)
+            why = _moved(scorer(model, packed_batches).logprobs, plain, tolerance)
         except CannotShare as reason:
             return str(reason)
         except MODEL_ERRORS as error:

@@ -32,6 +32,7 @@ class Scores:
     per_token: dict[str, Tensor]  # constants, each [M], which stay with the micro-batch from one update to the next
     token_values: Tensor | None = None
     token_entropy: Tensor | None = None  # [M], with no gradient
+    token_kept_logprobs: Tensor | None = None  # [M], among the tokens that top-p and top-k keep, with no gradient
 
     def has(self, name: Names) -> Tensor:
         """Whether the row has this sequence."""

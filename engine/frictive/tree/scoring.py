@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,21 @@ from frictive_kernels.gather import gather_rows
 from frictive_kernels.head import head_logprobs
 from frictive_kernels.truncation import Truncation, kept_logprobs
 
-# Log-probabilities, then if asked for: entropies, log-probabilities among the kept tokens, and values. Each is [M].
-TokenOutputs = tuple[Tensor, ...]
+
+class TokenOutputs(NamedTuple):
+    """Each is fp32 [M], or None if the scorer was not asked for it. As a tuple, ZeRO-3's hooks can look into it."""
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    kept_logprobs: Tensor | None = None  # normalised over the tokens that top-p and top-k keep
+    values: Tensor | None = None
+
+    def select(self, index: Tensor | slice) -> "TokenOutputs":
+        return self._make(None if output is None else output[index] for output in self)
+
+    @classmethod
+    def joined(cls, parts: list["TokenOutputs"]) -> "TokenOutputs":
+        return cls._make(None if outputs[0] is None else torch.cat(outputs) for outputs in zip(*parts, strict=True))
 
 
 @dataclass(frozen=True)
@@ -51,13 +64,12 @@ class ModelScorer:
     planned_tokens: int = 0  # the size of tree that memory is planned for, if there is a plan
 
     def __call__(self, model: nn.Module, packed_batches: list[PackedBatch]) -> TokenOutputs:
-        """Each output is fp32 [scored tokens], sequence after sequence.
+        """The outputs for the scored tokens, sequence after sequence.
 
         A reward model gives, for a scored token, its reward for all that comes before.
         `model` may be wrapped, by PEFT or DDP for example.
         """
-        outputs = [self._score(model, batch) for batch in packed_batches]
-        return tuple(torch.cat(per_batch) for per_batch in zip(*outputs, strict=True))
+        return TokenOutputs.joined([self._score(model, batch) for batch in packed_batches])
 
     def _score(self, model: nn.Module, batch: PackedBatch) -> TokenOutputs:
         inner = language_model(model)
@@ -76,7 +88,7 @@ class ModelScorer:
                     paths = Paths.of(batch.metadata, self.planned_tokens)
                     stack.enter_context(mixers_on_paths(inner, self.mixers, paths))
             outputs = self._logprobs(model, inner, batch)
-        return tuple(output[batch.sequence_order] for output in (*outputs, *values))
+        return outputs._replace(values=values[0] if values else None).select(batch.sequence_order)
 
     def _logprobs(self, model: nn.Module, inner: Any, batch: PackedBatch) -> TokenOutputs:
         """Calls the model with one of three heads: a reward model's, the fused one, or its own."""
@@ -118,21 +130,19 @@ class ModelScorer:
             temperature=self.temperature,
             entropy=self.entropy,
         )
-        return (logprobs, _per_target(entropy, batch), *kept) if self.entropy else (logprobs, *kept)
+        return TokenOutputs(logprobs, _per_target(entropy, batch) if self.entropy else None, kept)
 
     def _logprobs_from_logits(self, logits: Tensor, batch: PackedBatch) -> TokenOutputs:
         logits = logits.flatten(0, 1)[batch.logits_to_keep].float() / self.temperature
         logprobs = logits.log_softmax(-1)[batch.hidden_index, batch.target_ids]
         kept = self._among_kept(lambda rows: logits[rows], logits.shape[1], batch)
-        if not self.entropy:
-            return logprobs, *kept
-        entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
-        return logprobs, _per_target(entropy, batch), *kept
+        entropy = _per_target(torch.special.entr(logits.softmax(-1)).sum(-1), batch) if self.entropy else None
+        return TokenOutputs(logprobs, entropy, kept)
 
-    def _among_kept(self, logits_at: Callable[[Tensor], Tensor], vocab_size: int, batch: PackedBatch) -> TokenOutputs:
+    def _among_kept(self, logits_at: Callable[[Tensor], Tensor], vocab_size: int, batch: PackedBatch) -> Tensor | None:
         if self.truncation is None:
-            return ()
-        return (kept_logprobs(logits_at, batch.hidden_index, batch.target_ids, vocab_size, self.truncation),)
+            return None
+        return kept_logprobs(logits_at, batch.hidden_index, batch.target_ids, vocab_size, self.truncation)
 
 
 def language_model(model: nn.Module) -> Any:
@@ -187,7 +197,7 @@ def _forward_only_at(nodes: Tensor, forward: Callable[[Tensor], Tensor], hidden:
 
 
 def _rewards(score: Callable[[Tensor], Tensor], batch: PackedBatch, hidden: Tensor) -> TokenOutputs:
-    return (_per_target(score(hidden).flatten()[batch.logits_to_keep], batch),)
+    return TokenOutputs(_per_target(score(hidden).flatten()[batch.logits_to_keep], batch))
 
 
 def _per_target(values: Tensor, batch: PackedBatch) -> Tensor:

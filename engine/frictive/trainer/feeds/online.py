@@ -30,6 +30,7 @@ from frictive.trainer.loop import Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy
 from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.folder import METRICS, Folder
+from frictive_kernels.truncation import Truncation
 
 EVALUATION = 2**31  # stands for the step in the seeds, so that every evaluation has the same draws
 
@@ -58,7 +59,8 @@ class OnlineFeed:
             for update in range(updates):
                 samples = [] if update else sampled.samples(self.method)
                 seconds = {"sampling_seconds": 0.0 if update else sampled.sampling_seconds}
-                yield Step(batches, kept.total.size, metrics | seconds, samples, resumable=update == updates - 1)
+                scored = batches if update else self._with_truncation(batches)
+                yield Step(scored, kept.total.size, metrics | seconds, samples, resumable=update == updates - 1)
 
     def resume(self) -> None:
         lines = distributed.on_rank_zero(lambda: self.folder.lines(METRICS))
@@ -119,6 +121,11 @@ class OnlineFeed:
         weighted = np.stack([reward.weight * rewards.by_name[reward.name] for reward in job.rewards])
         total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
         return Rollout(groups, rewards, total, seconds)
+
+    def _with_truncation(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """For a rollout's first update, since only the weights that sampled are compared with the sampler."""
+        truncation = Truncation(self.method.top_p, self.method.top_k)
+        return [replace(batch, truncation=truncation) for batch in batches] if truncation.drops_tokens else batches
 
     def _unmasked(self, rollout: Rollout) -> np.ndarray:
         return np.array([group.finished for group in rollout.groups]) | (not self.method.mask_truncated)

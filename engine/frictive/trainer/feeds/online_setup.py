@@ -22,7 +22,6 @@ from frictive.trainer.stopping import Watch
 from frictive.trainer.storage.folder import Folder
 from frictive.tree.batch import collate
 from frictive.tree.scores import sequences_of
-from frictive_kernels.truncation import Truncation
 
 
 class OnlineSetup:
@@ -62,9 +61,7 @@ class OnlineSetup:
         scorer = replace(policy.scorer, temperature=method.temperature, values=method.has_values)
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
-        truncation = Truncation(method.top_p, method.top_k)
-        scorer = replace(scorer, entropy=True, truncation=truncation if truncation.drops_tokens else None)
-        policy = replace(policy, scorer=scorer)
+        policy = replace(policy, scorer=replace(scorer, entropy=True))
         backend = self._server or backends.in_this_process(self._job, method, self._plan, policy, self._cleanup)
         return OnlineFeed(self._job, method, policy, backend, self._reward_models, reference, self._folder)
 
