@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
+from frictive.data.chunks import chunks
 from frictive.rollout.builtin.drawing import Turn, draw
 from frictive.rollout.sampling import Completion, Key, Request, Sampling
+from frictive.tree.patches import replaced
 from frictive.tree.scoring import language_model
+
+# In `transformers`, these model types mix up the rows of a batch when they decode from their cache.
+ONE_ROW_AT_A_TIME = ("rwkv",)
 
 
 class GenerateSampler:
@@ -17,6 +23,7 @@ class GenerateSampler:
 
     def __init__(self, model: Any, sampling: Sampling) -> None:
         self._model = model
+        self._inner = language_model(model)
         self._sampling = sampling
         self._waiting: dict[bytes, list[Turn]] = {}  # by prompt
 
@@ -26,6 +33,14 @@ class GenerateSampler:
 
     def step(self) -> dict[Key, Completion]:
         turns = self._waiting.pop(next(iter(self._waiting)))
+        for batch in chunks(turns, 1 if self._inner.config.model_type in ONE_ROW_AT_A_TIME else len(turns)):
+            self._generate(batch)
+        return {turn.request.key: turn.completion for turn in turns}
+
+    def release(self, episode: int) -> None:
+        """Nothing is cached."""
+
+    def _generate(self, turns: list[Turn]) -> None:
         end = min(self._sampling.stop_token_ids)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -36,18 +51,12 @@ class GenerateSampler:
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0)
 
         prompts = np.stack([turn.request.prompt for turn in turns])
-        input_ids = torch.from_numpy(prompts).to(language_model(self._model).device, torch.long)
-        self._model.generate(
-            input_ids=input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            logits_processor=[choose],
-            max_new_tokens=max(turn.request.max_new_tokens for turn in turns),
-            do_sample=False,
-            repetition_penalty=1.0,
-            eos_token_id=end,
-            pad_token_id=end,
-        )
-        return {turn.request.key: turn.completion for turn in turns}
-
-    def release(self, episode: int) -> None:
-        """Nothing is cached."""
+        input_ids = torch.from_numpy(prompts).to(self._inner.device, torch.long)
+        # The model's own generation config could ban or force tokens before `choose` sees the logits.
+        with replaced(self._inner, "generation_config", GenerationConfig(eos_token_id=end, pad_token_id=end)):
+            self._model.generate(
+                input_ids=input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                logits_processor=[choose],
+                max_new_tokens=max(turn.request.max_new_tokens for turn in turns),
+            )
