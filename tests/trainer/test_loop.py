@@ -8,6 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+import families
 import hybrids
 import launch
 import plain
@@ -25,6 +26,7 @@ TRAINER_FILE = {
     "train_micro_batch_size_per_gpu": "auto",
 }
 SHARDED = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+EXPERTS = {"num_local_experts": 8, "router_aux_loss_coef": 0.5}
 CASES = {
     "defaults": {},
     "sharded": {"zero": SHARDED, "max_tokens": 500},
@@ -36,7 +38,7 @@ CASES = {
     "a model that cannot share": {"model": "bloom", "zero": SHARDED, "max_tokens": 1500},
     "hybrid": {"model": "hybrid", "zero": SHARDED, "max_tokens": 1500},
     "hybrid, lora, checkpointed": {"model": "hybrid", "lora_r": 4, "zero": SHARDED, "checkpointed_layers": 1},
-    "a mixture of experts": {"model": "moe", "zero": SHARDED, "max_tokens": 500},
+    "experts and attention sinks": {"model": "gpt-oss", "zero": SHARDED, "max_tokens": 500},
     "experts, replicated, checkpointed": {"model": "moe", "checkpointed_layers": 2},
     "nothing stays gathered": {"zero": {"stage": 3, "stage3_model_persistence_threshold": 0}},
     "stage 0": {"zero": {"stage": 0}, "max_tokens": 500},
@@ -53,7 +55,8 @@ def flags(llama, friction_file, tmp_path_factory):
     models = {
         "llama": llama,
         "gpt2": tiny.save(folder / "gpt2", tiny.model("gpt2", tie_word_embeddings=False)),
-        "moe": tiny.save(folder / "moe", tiny.model("mixtral", num_local_experts=8, router_aux_loss_coef=0.5)),
+        "moe": tiny.save(folder / "moe", tiny.model("mixtral", **EXPERTS)),
+        "gpt-oss": tiny.save(folder / "gpt-oss", families.model("gpt_oss", sliding_window=4, **EXPERTS)),
         "bloom": tiny.save(folder / "bloom", tiny.model("bloom")),
         "hybrid": tiny.save(folder / "hybrid", hybrids.model("qwen3_5_text")),
     }

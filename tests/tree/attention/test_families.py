@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -13,7 +12,6 @@ import hybrids
 import plain
 import simulated_gpu
 import tiny
-from frictive.data.example import TokenSequence
 from frictive.models import loading
 from frictive.tree.batch import collate
 from frictive.tree.probe import probe
@@ -39,6 +37,18 @@ MODELS = {
 }
 
 
+# The simulated GPU is slow, so it leaves out what reaches no further kernel. `make test` has all of it.
+ON_SIMULATED_GPU = ("gpt-oss", "Llama 4", "Gemma 4 with wide heads", "DeepSeek-V3")
+not_simulated = pytest.mark.skipif(simulated_gpu.installed(), reason="reaches no further CUDA code")
+
+
+@pytest.fixture(autouse=True)
+def own_head_on_the_simulated_gpu(monkeypatch):
+    """The fused head has tests of its own, and is slow there."""
+    if simulated_gpu.installed():
+        monkeypatch.setattr("frictive.tree.probe.has_foreign_head", lambda model: True)
+
+
 def with_strong_sinks(model):
     for layer in model.model.layers:
         torch.nn.init.normal_(layer.self_attn.sinks, mean=1.0)
@@ -52,20 +62,21 @@ def on_tree(model, sequences):
 
 
 def assert_as_alone(model, seed, original=None):
-    sequences = hybrids.random_tree(seed, count=6)
-    if simulated_gpu.installed():  # the head's kernels are slow there, so it gets few targets
-        sequences = [TokenSequence(x.tokens, x.scored & (np.arange(len(x.tokens))[::-1] % 8 == 0)) for x in sequences]
+    # The simulated GPU gathers keys slowly, so it gets two short paths.
+    sequences = hybrids.fan(2, prefix=29) if simulated_gpu.installed() else hybrids.random_tree(seed, count=6)
     assert max(len(sequence.tokens) for sequence in sequences) > 30
     plain.assert_as_alone(model, on_tree(model, sequences), sequences, original)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.families) for seed in (1, 2, 3))])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ON_SIMULATED_GPU if simulated_gpu.installed() else MODELS)
 def test_values_and_gradients_are_those_of_each_sequence_alone(name, seed):
     assert_as_alone(MODELS[name]().to(tiny.DEVICE), seed)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "Llama 4", "Gemma 4"])
+@pytest.mark.parametrize(
+    "name", ["gpt-oss", *(pytest.param(name, marks=not_simulated) for name in ("Llama 4", "Gemma 4"))]
+)
 def test_so_they_are_when_layers_with_adapters_are_recomputed(name):
     adapter = LoraConfig(init_lora_weights=False, target_modules=["q_proj", "v_proj"])
     model = get_peft_model(MODELS[name](), adapter).to(tiny.DEVICE)
@@ -74,6 +85,7 @@ def test_so_they_are_when_layers_with_adapters_are_recomputed(name):
     assert_as_alone(model, 1, original)
 
 
+@not_simulated
 def test_llama_4s_temperature_holds_when_torch_recomputes_attention_alone():
     model = MODELS["Llama 4"]().to(tiny.DEVICE)
     original = copy.deepcopy(model)
