@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 LOGITS_AT_ONCE = 2**24  # 64 MiB in fp32, and a sort needs several times that
+BYTES_PER_LOGIT = 32  # while a sampler draws a token: for the logits, a sort, and a cumulative sum in float64
 
 
 class Truncation(NamedTuple):

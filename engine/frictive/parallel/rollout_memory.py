@@ -6,12 +6,12 @@ from typing import Any
 
 from frictive.errors import UserError
 from frictive.models.size import Size
+from frictive_kernels.truncation import BYTES_PER_LOGIT
 
 STEP_SEQUENCES = 256  # the most that vLLM computes at once
 STEP_TOKENS = 8192
 ENOUGH_SEQUENCES = 32  # if vLLM's cache holds fewer, it is worth splitting the model over more ranks
 SPARE_TOKENS = 512  # for each sequence: vLLM fills its cache by blocks, and keeps recurrent states there too
-BYTES_PER_LOGIT = 24  # the fp32 copies that drawing a token makes
 # An estimate of what vLLM keeps while it sleeps: CUDA graphs, kernels and communicators.
 ASLEEP_BYTES = {"cuda": 2 * 2**30, "cpu": 0}
 

@@ -30,7 +30,7 @@ class TokenOutputs(NamedTuple):
     values: Tensor | None = None
 
     def select(self, index: Tensor | slice) -> "TokenOutputs":
-        return self._make(None if output is None else output[index] for output in self)
+        return TokenOutputs._make(None if output is None else output[index] for output in self)
 
     @classmethod
     def joined(cls, parts: list["TokenOutputs"]) -> "TokenOutputs":

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import families
@@ -15,12 +16,12 @@ import tiny
 from frictive.errors import UserError
 from frictive.rollout.builtin import cohorts, runner
 from frictive.rollout.builtin.choice import builtin_sampler, complete
-from frictive.rollout.builtin.drawing import BYTES_PER_LOGIT
 from frictive.rollout.builtin.generate import GenerateSampler
 from frictive.rollout.builtin.sampler import REWRITTEN_TOKENS, BatchSampler
 from frictive.rollout.sampling import Key, Request, Sampling
 from frictive.tree.probe import probe
 from frictive.tree.scoring import ModelScorer, language_model
+from frictive_kernels.truncation import BYTES_PER_LOGIT
 from simulated_gpu import events
 
 WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -246,6 +247,21 @@ def test_a_model_that_cannot_resume_from_our_cache_samples_through_generate(fami
 def test_so_it_does_in_bf16_where_the_error_would_pass_for_rounding():
     model = hybrids.model("mamba").to(tiny.DEVICE, torch.bfloat16)
     assert isinstance(builtin_sampler(model, TREE, WITH_LOGPROBS), GenerateSampler)
+
+
+def test_generate_draws_from_the_model_itself_whatever_its_generation_config_says():
+    model = built("bloom")
+    model.generation_config.update(no_repeat_ngram_size=1, forced_eos_token_id=2, stop_strings=["a"])
+    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    asked = requests(PROMPTS[:1], 2, 3)
+    assert_plain(adapted, zip(asked, complete(GenerateSampler(adapted, WITH_LOGPROBS), asked), strict=True))
+    assert adapted.generation_config.no_repeat_ngram_size == 1
+
+
+def test_the_completions_of_a_group_do_not_mix_in_rwkvs_cache():
+    model = built("rwkv")
+    asked = requests(PROMPTS[:1], 2, 3)
+    assert_plain(model, zip(asked, complete(GenerateSampler(model, WITH_LOGPROBS), asked), strict=True))
 
 
 @pytest.mark.simulated

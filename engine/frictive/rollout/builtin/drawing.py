@@ -11,8 +11,6 @@ from frictive.rollout.sampling import Completion, Request, Sampling
 from frictive.tree.batch import on_device
 from frictive_kernels.truncation import Truncation, lowest_kept
 
-BYTES_PER_LOGIT = 32  # with the copies that a draw makes
-
 
 class Turn:
     """A request, and what has been drawn for it so far."""

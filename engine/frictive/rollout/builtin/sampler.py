@@ -10,12 +10,13 @@ from torch import Tensor
 
 from frictive.rollout.builtin.attention import Segment
 from frictive.rollout.builtin.cohorts import PromptGroup
-from frictive.rollout.builtin.drawing import BYTES_PER_LOGIT, Turn, draw
+from frictive.rollout.builtin.drawing import Turn, draw
 from frictive.rollout.builtin.prefixes import PrefixCache
 from frictive.rollout.builtin.recurrent import State, joined
 from frictive.rollout.builtin.runner import Runner
 from frictive.rollout.sampling import Completion, Key, Request, Sampling
 from frictive.tree.batch import on_device
+from frictive_kernels.truncation import BYTES_PER_LOGIT
 
 # A template that drops a turn's reasoning also rewrites the last few tokens of its prompt, such as `<think>`.
 # A recurrent state cannot be rewound, so a copy is kept from this many tokens before the prompt's end.
