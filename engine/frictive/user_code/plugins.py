@@ -81,15 +81,16 @@ def _forget_imports(folder: Path) -> None:
     for file in edited:
         with suppress(OSError):
             Path(importlib.util.cache_from_source(str(file))).unlink()
-    others = [Path(other) for other in _folders if other != str(folder)]
+    others = tuple(other for other in _folders if other != str(folder))
     for name, module in list(sys.modules.items()):
         location = vars(module).get("__file__") if type(module) is ModuleType else None
         if isinstance(location, str):
-            file = Path(location)
             top = name.partition(".")[0]
-            is_others = any(location.startswith((f"{other / top}.", f"{other / top}/")) for other in others)
+            is_others = location.startswith(others) and any(
+                location.startswith((f"{other}/{top}.", f"{other}/{top}/")) for other in others
+            )
             is_shadowed = is_others and ((folder / f"{top}.py").is_file() or (folder / top).is_dir())
-            if is_shadowed or (edited and top != "__main__" and file.resolve() in _imported):
+            if is_shadowed or (edited and top != "__main__" and Path(location).resolve() in _imported):
                 del sys.modules[name]
     if edited:
         _imported.clear()
