@@ -119,7 +119,7 @@ class _Widths:
             widths._add_experts(module, _experts_per_token(layer, config), hidden)
         within_experts = {inner for module in experts for inner in module.modules()}
         for block in (module for module in layer.modules() if module not in within_experts):
-            widths._add_block(block, hidden)
+            widths._add_block(block, hidden, config)
         return widths
 
     def _add_experts(self, experts: nn.Module, used: int, hidden: int) -> None:
@@ -130,7 +130,7 @@ class _Widths:
         self.active -= total - total * used // count
         self.mlp += used * (total // (3 * count * hidden) + hidden)  # each expert is given its own copy of the token
 
-    def _add_block(self, block: nn.Module, hidden: int) -> None:
+    def _add_block(self, block: nn.Module, hidden: int, config: Any) -> None:
         linears = {
             name: child.weight.shape[:: -1 if isinstance(child, nn.Linear) else 1]  # inputs, outputs
             for name, child in block.named_children()
@@ -141,7 +141,7 @@ class _Widths:
             return
         width = linears.pop(leaving[-1])[0]
         projected = sum(outputs for _, outputs in linears.values())
-        if any(isinstance(child, nn.Conv1d) for child in block.children()):  # a recurrent or convolutional mixer
+        if _is_mixer(block, config):
             self.mixer = block
             self.projected += projected
             self.mixed += width
@@ -150,6 +150,14 @@ class _Widths:
             self.keys += linears["k_proj"][1] if "k_proj" in linears else max(projected - width, 0) // 2
         else:
             self.mlp += width
+
+
+def _is_mixer(block: Any, config: Any) -> bool:
+    """The probe would need weights. A mixer has a convolution, or is the attention of a linear attention layer."""
+    if any(isinstance(child, nn.Conv1d) for child in block.children()):
+        return True
+    kinds = dict(enumerate(getattr(config, "layer_types", None) or ()))
+    return "Attention" in type(block).__name__ and kinds.get(getattr(block, "layer_idx", -1)) == "linear_attention"
 
 
 def _with_adapter(model: Any, settings: Settings, source: Source | None, resuming: bool) -> nn.Module:

@@ -74,7 +74,7 @@ def _probe(model: nn.Module, longest: int, device: torch.device) -> ModelScorer:
 
     if why := depends_on_length(config, longest):
         return ModelScorer("alone", head, why)
-    mixers, why = _mixers(model, device)
+    mixers, why = _mixers(model, longest, device)
     on_tree = ModelScorer("tree", head, mixers=mixers)
     why = why or objection(on_tree) or _positions_differ(model, sequences[0].tokens, device)
     if not why:
@@ -126,12 +126,12 @@ def _plain(model: nn.Module, ids: np.ndarray, device: torch.device) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens[1:, None])[:, 0]
 
 
-def _mixers(model: nn.Module, device: torch.device) -> tuple[Mixers, str]:
+def _mixers(model: nn.Module, longest: int, device: torch.device) -> tuple[Mixers, str]:
     """The modules that must run on paths, or else why the tree cannot hold this model."""
     if not uses_attention_interface(language_model(model)):
         return {}, "its attention does not go through transformers' AttentionInterface"
     try:
-        return find_mixers(model, language_model(model), device), ""
+        return find_mixers(model, language_model(model), longest, device), ""
     except CannotShare as reason:
         return {}, str(reason)
     except MODEL_ERRORS as error:  # none of our kernels has run

@@ -128,6 +128,15 @@ def unused_convolution(model):
     model.model.layers[0].mlp.for_long_inputs = nn.Conv1d(4, 4, 64)
 
 
+def far_back(model):
+    model.model.layers[0].mlp = Shift(distance=100)
+
+
+def far_back_beside_a_mixer(model):
+    far_back(model)
+    model.model.layers[1].mlp = hybrids.Echo(model.config.hidden_size)
+
+
 def unknown_attention(model):
     vars(model.config)["layer_types"] = ["full_attention", "indexed_attention"]
 
@@ -139,6 +148,8 @@ def unknown_attention(model):
         (before_head, "outside its layers"),
         (discarding_nan, "discards NaN"),
         (unused_convolution, "convolutions"),
+        (far_back, "only in sequences longer than 67"),
+        (far_back_beside_a_mixer, "only in sequences longer than 67"),
         (unknown_attention, "it has indexed_attention layers"),
     ],
 )

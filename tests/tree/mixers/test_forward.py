@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -14,6 +15,7 @@ import hybrids
 import plain
 import tiny
 from frictive import tree_logprobs
+from frictive.data.example import TokenSequence
 from frictive.errors import UserError
 from frictive.models import loading
 from frictive.models.layers import linear
@@ -29,7 +31,7 @@ def several_groups(monkeypatch):
 
 
 def on_tree(model):
-    scorer = probe(model, 400, tiny.DEVICE)
+    scorer = probe(model, 100, tiny.DEVICE)
     assert (scorer.layout, scorer.why_unshared) == ("tree", "")
     return lambda sequences: scorer(model, collate(sequences, "tree", tiny.DEVICE))[0]
 
@@ -53,6 +55,14 @@ def test_every_recurrent_family_shares(family, seed):
 
 def test_a_made_up_mixer_shares():
     assert_as_alone(hybrids.made_up().to(tiny.DEVICE))
+
+
+def test_a_path_may_be_as_long_as_a_mixers_state_has_heads():
+    """MiniMax's mixer also returns its state, [paths, 4 heads, ...], and the longest path here reads 4 tokens."""
+    model = hybrids.model("minimax").to(tiny.DEVICE)
+    rows = [[5, 6, 7, 8, 9], [5, 7, 7]]
+    sequences = [TokenSequence(np.array(row, np.int32), np.arange(len(row)) > 0) for row in rows]
+    plain.assert_as_alone(model, on_tree(model)(sequences), sequences)
 
 
 @pytest.mark.filterwarnings("error:tree_logprobs")

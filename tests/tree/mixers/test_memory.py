@@ -42,6 +42,12 @@ def test_each_familys_mixer_can_be_measured(family, monkeypatch):
     assert 0 < size.path_memory.saved < size.path_memory.peak
 
 
+def test_linear_attention_without_a_convolution_is_counted_as_a_mixer():
+    size = Size.of(hybrids.model("minimax").config, Settings())
+    assert (size.mixer_layers, size.attention_layers) == (1, 1)
+    assert size.path_memory.saved > 0
+
+
 def test_a_mixer_that_cannot_run_alone_is_estimated():
     assert path_memory(nn.Bilinear(8, 8, 100, device="meta"), 8, 100, torch.float32) == PathMemory(3200, 6400)
 

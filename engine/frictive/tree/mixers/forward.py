@@ -143,7 +143,10 @@ class _OnPaths:
         return rebuild([group.pick(x) if is_per_token(x, group.shape) else None for x in outputs])
 
     def _on_nodes(self, parts: tuple[Any, ...]) -> Tensor | None:
-        return None if parts[0] is None else torch.cat(parts).index_select(0, self.paths.node_order)[None]
+        """One output, from each group. A state passes for tokens in a group whose length is its number of heads."""
+        if any(part is None for part in parts):
+            return None
+        return torch.cat(parts).index_select(0, self.paths.node_order)[None]
 
     def _submodules_on_paths(self) -> list[nn.Module]:
         on_nodes = {*self.projections.inputs, self.projections.output}
