@@ -7,11 +7,14 @@ from torch import nn
 
 import hybrids
 import plain
+import simulated_gpu
 import tiny
 from frictive.data.example import TokenSequence
 from frictive.tree.batch import collate
 from frictive.tree.mixers.forward import Projections
 from frictive.tree.probe import probe
+
+pytestmark = pytest.mark.skipif(simulated_gpu.installed(), reason="slow there, and test_forward.py finds mixers too")
 
 
 def probed(model):

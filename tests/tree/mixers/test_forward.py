@@ -13,6 +13,7 @@ from transformers.models.mamba2 import modeling_mamba2
 
 import hybrids
 import plain
+import simulated_gpu
 import tiny
 from frictive import tree_logprobs
 from frictive.data.example import TokenSequence
@@ -36,8 +37,13 @@ def on_tree(model):
     return lambda sequences: scorer(model, collate(sequences, "tree", tiny.DEVICE))[0]
 
 
+def random_tree(seed):
+    """The simulated GPU spends its time on each token."""
+    return hybrids.random_tree(seed, *((4, 8) if simulated_gpu.installed() else (8, 24)))
+
+
 def assert_as_alone(model, seed=0, original=None):
-    sequences = hybrids.random_tree(seed, longest=24)
+    sequences = random_tree(seed)
     plain.assert_as_alone(model, on_tree(model)(sequences), sequences, original)
 
 
@@ -107,7 +113,7 @@ def test_it_holds_under_torchs_checkpoint_wrapper(wrapped):
 def test_a_copy_of_a_mixer_that_peft_swaps_in_is_on_paths_too():
     model = get_peft_model(hybrids.made_up(), LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"]))
     score = on_tree(model.to(tiny.DEVICE))
-    sequences = hybrids.random_tree(0)
+    sequences = random_tree(0)
     with model.disable_adapter():
         alone = torch.cat([plain.logprobs(model, sequence.tokens) for sequence in sequences])
         torch.testing.assert_close(score(sequences), alone, atol=1e-4, rtol=0)
@@ -127,7 +133,7 @@ def test_every_tree_enters_the_same_modules_in_the_same_order():
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: entered.append(name))
     orders = []
-    for sequences in (fan(1, prefix=0), fan(6), hybrids.random_tree(0)):
+    for sequences in (fan(1, prefix=0), fan(6, prefix=10), random_tree(0)):
         score(sequences).sum().backward()
         orders.append(entered.copy())
         entered.clear()
@@ -140,11 +146,12 @@ def test_projections_run_once_for_each_node():
     model = hybrids.made_up().to(tiny.DEVICE)
     score = on_tree(model)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        score(fan(5))
+        score(fan(5, prefix=10))
     flops = {name.rpartition(".")[2]: sum(ops.values()) for name, ops in counter.get_flop_counts().items()}
-    assert flops["first"] == flops["third"] == flops["last"] == 2 * tree_size(fan(5)) * 32 * 24
+    assert flops["first"] == flops["third"] == flops["last"] == 2 * tree_size(fan(5, prefix=10)) * 32 * 24
 
 
+@pytest.mark.skipif(simulated_gpu.installed(), reason="its long paths take minutes there")
 def test_memory_does_not_grow_with_branches_times_prefix():
     model = hybrids.model("mamba2").to(tiny.DEVICE)
     score = on_tree(model)
