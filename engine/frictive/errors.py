@@ -5,6 +5,14 @@ class UserError(Exception):
     """A mistake that the user can fix. The command prints the message and exits with status 2."""
 
 
+class UnsupportedByVLLM(UserError):
+    """vLLM cannot sample this model in the training process. `--sampler auto` then takes the built-in sampler."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"vLLM cannot sample in this process, since {reason}. Pass --sampler builtin.")
+        self.reason = reason
+
+
 class UnusableRow(Exception):
     """A row that parses but cannot be trained on. It is skipped, and counted under the message."""
 

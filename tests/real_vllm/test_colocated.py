@@ -10,7 +10,9 @@ import episodes
 import families
 import frictive
 import launch
+import online
 import tiny
+from frictive.rollout import choice
 from frictive.rollout.vllm import weights
 from real_vllm import runs
 
@@ -72,6 +74,33 @@ def test_the_gap_shows_weights_that_are_one_update_old(model, monkeypatch, capsy
 
     monkeypatch.setattr(weights, "base_weights", stale)
     assert "a token from ours" in launch.refusal(capsys, "train", "grpo", **runs.flags(model, sampler="vllm"))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("helium", {}, "has no native implementation of HeliumForCausalLM"),
+        ("smollm3", {}, "has no native implementation of SmolLM3ForCausalLM"),  # it is on vLLM's list even so
+        ("gpt2", {"lora_r": 2}, "cannot run this model (ValueError: GPT2LMHeadModel does not support LoRA"),
+    ],
+)
+def test_auto_takes_the_built_in_sampler_for_what_vllm_refuses(monkeypatch, capsys, family, changes, reason):
+    model = online.model("model", kind=family, **runs.SHAPE, num_attention_heads=2)
+    flags = runs.flags(model, max_steps=1, **changes)
+    assert reason in launch.refusal(capsys, "train", "grpo", sampler="vllm", **flags)
+
+    samplers = choice.samplers
+    monkeypatch.setattr(choice, "samplers", lambda *given: (*samplers("vllm", *given[1:]), "builtin"))  # as on a GPU
+    run = launch.train("grpo", **flags)
+    assert launch.record(run)["sampler"] == "builtin" and launch.curve(run, "grad_norm")[0] > 0
+    assert f"vLLM would be faster, but it {reason}" in capsys.readouterr().out
+
+
+def test_auto_also_takes_it_if_vllm_starts_and_then_refuses_the_weights(model, monkeypatch):
+    monkeypatch.setattr(choice, "samplers", lambda *_: ("vllm", "builtin"))
+    monkeypatch.setattr(weights, "base_weights", lambda *_: iter([("model.unknown.weight", torch.ones(1))]))
+    run = launch.train("grpo", **runs.flags(model, max_steps=1))
+    assert launch.record(run)["sampler"] == "builtin" and launch.curve(run, "grad_norm")[0] > 0
 
 
 def test_a_stopped_run_resumes_to_the_same_curve(model):

@@ -4,7 +4,7 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from frictive.config import Settings
-from frictive.errors import UserError
+from frictive.errors import UnsupportedByVLLM
 from frictive.models.source import Source
 from frictive.rollout.vllm.weights import beyond_plain_lora
 
@@ -23,7 +23,7 @@ def samplers(choice: str, source: Source, settings: Settings, device: str) -> tu
     if choice == "auto":
         return ("builtin",) if obstacle else ("vllm", "builtin")
     if obstacle:
-        raise UserError(f"vLLM cannot sample in this process, since {obstacle}. Pass --sampler builtin.")
+        raise UnsupportedByVLLM(obstacle)
     return ("vllm",)
 
 

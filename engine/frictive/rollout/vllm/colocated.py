@@ -15,7 +15,7 @@ from peft import PeftModel
 from torch import nn
 
 from frictive import distributed
-from frictive.errors import UserError
+from frictive.errors import UnsupportedByVLLM
 from frictive.rollout.sampling import Completion, Key, Request, Sampler, Sampling
 from frictive.rollout.vllm import private_names, weights
 from frictive.rollout.vllm.isolation import isolated, torch_random_state_kept
@@ -24,6 +24,8 @@ from frictive.rollout.vllm.parameters import sampling_parameters
 from frictive.tree.scoring import language_model
 
 DISCARD_EVERYTHING = 2  # a level of sleep. Gathering the weights again is faster than a copy to the host and back.
+# How vLLM fails on a model that it does not support. That is the same on every rank, unlike a lack of memory.
+MODEL_ERRORS = (ValueError, NotImplementedError, AssertionError, LookupError, AttributeError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,20 @@ class ColocatedVLLM:
     """Every rank must make the same calls on one, in the same order."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, gather: weights.Gather, limits: Limits) -> None:
+        """It is given the weights once, so that `UnsupportedByVLLM` comes from here and not from a rollout."""
         self._model = model
         self._gather = gather
         self._is_split = limits.tensor_parallel > 1
         self._adapter = weights.Adapter(model) if isinstance(model, PeftModel) else None
         with isolated():
-            self._engine = _start(model, dtype, limits, self._adapter)
+            with _as_unsupported("run this model"):
+                self._engine = _start(model, dtype, limits, self._adapter)
+            try:
+                with _as_unsupported("load this model's weights"):
+                    self._load_weights()
+            except UnsupportedByVLLM:
+                self.close()
+                raise
             self._engine.sleep(DISCARD_EVERYTHING)
 
     @contextmanager
@@ -84,10 +94,7 @@ class ColocatedVLLM:
         request = LoRARequest("policy", lora_int_id=1, lora_path="in memory")
         tensors = self._adapter.tensors(self._gather)
         if left_out := private_names.add_adapter(self._engine, request, tensors, self._adapter.rank):
-            raise UserError(
-                f"vLLM cannot apply an adapter to {left_out[0]}. "
-                "Leave that layer out of --lora-targets, or pass --sampler builtin."
-            )
+            raise UnsupportedByVLLM(f"it cannot apply an adapter to {left_out[0]}, which is among the --lora-targets")
         return request
 
 
@@ -130,35 +137,44 @@ class _EngineSampler:
 
 def _start(model: nn.Module, dtype: torch.dtype, limits: Limits, adapter: weights.Adapter | None) -> Any:
     """An engine of the policy's shape, which reads no checkpoint."""
-    from vllm import EngineArgs, LLMEngine
+    from vllm import EngineArgs, LLMEngine, ModelRegistry
 
     on_gpu = distributed.device().type == "cuda"
+    arguments = EngineArgs(
+        model=str(_config_folder(model)),
+        dtype=dtype,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        language_model_only=True,
+        generation_config="vllm",
+        logprobs_mode="processed_logprobs",  # after the temperature, top-p and top-k
+        distributed_executor_backend="external_launcher",  # it joins the run's process group
+        tensor_parallel_size=limits.tensor_parallel,
+        disable_custom_all_reduce=True,  # its kernel cannot share memory that is in expandable segments
+        enable_sleep_mode=on_gpu,
+        enforce_eager=not on_gpu,
+        kv_cache_memory_bytes=limits.cache_bytes,
+        gpu_memory_utilization=0.01,  # given the cache's size, it only checks that this much is free
+        max_model_len=limits.sequence_tokens,
+        max_num_seqs=limits.step_sequences,
+        max_num_batched_tokens=min(limits.step_tokens, limits.step_sequences * limits.sequence_tokens),
+        disable_log_stats=True,
+        **(_lora_arguments(adapter) if adapter else {}),
+    )
+    # vLLM's Transformers backend would patch the policy's own class, and so break the training pass.
+    name = type(language_model(model)).__name__
+    if name not in ModelRegistry.get_supported_archs() or arguments.create_model_config().using_transformers_backend():
+        raise UnsupportedByVLLM(f"it has no native implementation of {name}")
+    return LLMEngine.from_engine_args(arguments)
+
+
+@contextmanager
+def _as_unsupported(doing: str) -> Iterator[None]:
     try:
-        arguments = EngineArgs(
-            model=str(_config_folder(model)),
-            dtype=dtype,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            language_model_only=True,
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",  # after the temperature, top-p and top-k
-            distributed_executor_backend="external_launcher",  # it joins the run's process group
-            tensor_parallel_size=limits.tensor_parallel,
-            disable_custom_all_reduce=True,  # its kernel cannot share memory that is in expandable segments
-            enable_sleep_mode=on_gpu,
-            enforce_eager=not on_gpu,
-            kv_cache_memory_bytes=limits.cache_bytes,
-            gpu_memory_utilization=0.01,  # given the cache's size, it only checks that this much is free
-            max_model_len=limits.sequence_tokens,
-            max_num_seqs=limits.step_sequences,
-            max_num_batched_tokens=min(limits.step_tokens, limits.step_sequences * limits.sequence_tokens),
-            disable_log_stats=True,
-            **(_lora_arguments(adapter) if adapter else {}),
-        )
-        return LLMEngine.from_engine_args(arguments)
-    except (ValueError, NotImplementedError) as error:
-        reason = " ".join(str(error).split())
-        raise UserError(f"vLLM cannot run this model: {reason:.400} Pass --sampler builtin.") from None
+        yield
+    except MODEL_ERRORS as error:
+        said = " ".join(str(error).split())
+        raise UnsupportedByVLLM(f"it cannot {doing} ({type(error).__name__}: {said:.300})") from None
 
 
 def _config_folder(model: nn.Module) -> Path:

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
-from frictive.errors import UserError
+from frictive.errors import UnsupportedByVLLM
 from frictive.models import saving
 from frictive.tree.scoring import language_model
 
@@ -46,7 +46,7 @@ class Adapter:
         inner = language_model(model)
         trained = (name for name, weight in inner.named_parameters() if weight.requires_grad)
         if name := beyond_plain_lora(name for name in trained if not name.startswith("value_head.")):
-            raise UserError(f"vLLM cannot apply this adapter's {name}. Pass --sampler builtin.")
+            raise UnsupportedByVLLM(f"it cannot apply this adapter's {name}")
         self._layers: dict[str, Any] = {
             _name_in_checkpoint(inner, name, layer): layer
             for name, layer in inner.named_modules()
@@ -87,7 +87,7 @@ def _name_in_checkpoint(inner: nn.Module, name: str, layer: Any) -> str:
     if parameter == "weight":
         return stored.removesuffix(".weight")
     if parameter not in EXPERT_SUFFIXES:
-        raise UserError(f"vLLM cannot apply an adapter to {stored}. Pass --sampler builtin.")
+        raise UnsupportedByVLLM(f"it cannot apply an adapter to {stored}")
     return re.sub(r"(?<=\.experts)\..*", "", stored) + EXPERT_SUFFIXES[parameter]
 
 

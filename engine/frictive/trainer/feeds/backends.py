@@ -1,14 +1,16 @@
 """Which sampler a run uses, and how each kind of vLLM is given the policy's weights."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from frictive import distributed
 from frictive.console import console
-from frictive.errors import UserError
+from frictive.errors import UnsupportedByVLLM, UserError
 from frictive.methods import Online
 from frictive.models import loading, saving
 from frictive.parallel import rollout_memory
@@ -40,15 +42,35 @@ def rollouts_of(job: Job, method: Online) -> Rollouts | None:
     )
 
 
-def in_this_process(job: Job, method: Online, plan: Plan, policy: Policy, cleanup: ExitStack) -> generation.Backend:
-    """The sampler that the plan chose. `cleanup` stops it."""
+def in_this_process(
+    job: Job, method: Online, plan: Plan, policy: Policy, cleanup: ExitStack
+) -> tuple[str, generation.Backend]:
+    """The sampler that the plan chose, unless vLLM then refuses the model, and its name. `cleanup` stops it."""
+    layout, rollouts = plan.sampler, plan.rollouts
+    assert layout and rollouts
+    if layout.name == "builtin":
+        reason = _why_not_vllm(job) if method.sampler == "auto" and plan.machine.device == "cuda" else None
+    else:
+        try:
+            vllm = cleanup.enter_context(closing(_start_vllm(job, plan, policy)))
+        except UnsupportedByVLLM as refusal:
+            layout = rollouts.layouts(plan.machine.ranks)[-1]  # the built-in sampler's, if the run may use that
+            if layout.name != "builtin" or not replace(plan, sampler=layout).fits:
+                raise
+            reason = refusal.reason
+        else:
+            console.print(f"Rollouts: {layout}")
+            return layout.name, lambda _, sampling: vllm.sampler(sampling)
+        gc.collect()  # what vLLM had built by then holds memory
+    console.print(f"Rollouts: {layout}")
+    if reason:
+        console.print(f"vLLM would be faster, but {reason}.")
+    return layout.name, generation.in_process
+
+
+def _start_vllm(job: Job, plan: Plan, policy: Policy) -> ColocatedVLLM:
     layout, rollouts, memory = plan.sampler, plan.rollouts, plan.rollout_parts
     assert layout and rollouts and memory
-    console.print(f"Rollouts: {layout}")
-    if layout.name == "builtin":
-        if method.sampler == "auto" and plan.machine.device == "cuda":
-            console.print(f"vLLM would be faster, but {_why_not_vllm(job)}.")
-        return generation.in_process
     limits = Limits(
         tensor_parallel=layout.tensor_parallel,
         cache_bytes=memory.cache,
@@ -57,8 +79,7 @@ def in_this_process(job: Job, method: Online, plan: Plan, policy: Policy, cleanu
         step_tokens=rollout_memory.STEP_TOKENS,
     )
     dtype = loading.DTYPES[str(job.settings.precision)]
-    vllm = cleanup.enter_context(closing(ColocatedVLLM(policy.engine.model, dtype, gathered_everywhere, limits)))
-    return lambda _, sampling: vllm.sampler(sampling)
+    return ColocatedVLLM(policy.engine.model, dtype, gathered_everywhere, limits)
 
 
 def _why_not_vllm(job: Job) -> str:

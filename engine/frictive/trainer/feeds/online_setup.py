@@ -14,6 +14,7 @@ from frictive.models.source import Source
 from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen, plan_memory
 from frictive.trainer.feeds import backends
+from frictive.trainer.feeds.generation import Backend
 from frictive.trainer.feeds.online import OnlineFeed
 from frictive.trainer.feeds.rewards import RewardModel
 from frictive.trainer.job import Job
@@ -32,6 +33,7 @@ class OnlineSetup:
         self._cleanup = cleanup
         self._rollouts = backends.rollouts_of(job, method)
         self._server = backends.FromServer(method.vllm, folder.path, job.encoder.tokenizer) if method.vllm else None
+        self._sampler = "server"  # its name in run.json, until one in this process starts
         self._reward_models: dict[str, RewardModel] = {}
         self._reference_model: Policy | None = None  # under LoRA, the policy as it started does instead
 
@@ -62,13 +64,14 @@ class OnlineSetup:
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
         policy = replace(policy, scorer=replace(scorer, entropy=True))
-        backend = self._server or backends.in_this_process(self._job, method, self._plan, policy, self._cleanup)
+        backend: Backend | None = self._server
+        if backend is None:
+            self._sampler, backend = backends.in_this_process(self._job, method, self._plan, policy, self._cleanup)
         return OnlineFeed(self._job, method, policy, backend, self._reward_models, reference, self._folder)
 
     @property
     def facts(self) -> dict[str, Any]:
-        sampler = self._plan.sampler.name if self._plan.sampler else "server"
-        return {"sampler": sampler, "reference_tokens_computed": 0, "reference_seconds": 0}
+        return {"sampler": self._sampler, "reference_tokens_computed": 0, "reference_seconds": 0}
 
 
 def _load_reward_model(job: Job, name: str) -> RewardModel:
