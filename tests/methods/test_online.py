@@ -247,8 +247,8 @@ def test_what_a_reward_logs_stands_beside_the_runs_own_figures(flags):
     [
         ("grpo", "None", {"beta": 0.1, "max_steps": 1}, 1, "every reward was None"),
         ("ppo", "None", {"max_idle_rollouts": 2}, 2, "every reward was None"),
-        ("grpo", "tokens[0]", {"mask_truncated": True, "max_steps": 2}, 2, "every completion was cut off"),
-        ("grpo", "0", {}, 4, "every completion was cut off"),
+        ("grpo", "tokens[0]", {"mask_truncated": True, "max_steps": 2}, 2, "--mask-truncated masks them all"),
+        ("grpo", "0", {}, 4, "all earned the same"),
     ],
 )
 def test_a_run_that_can_learn_nothing_stops_without_a_model(flags, llama, capsys, method, value, options, steps, cause):

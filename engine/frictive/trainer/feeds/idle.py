@@ -7,8 +7,10 @@ from frictive.trainer.loop import Metrics
 
 TRIAL = 3  # rollouts. So short a run tries a command out, and may well have every completion cut off.
 UNRATED = "every reward was None for every completion. Check the rewards, and the columns that they read"
-CUT_OFF = "every completion was cut off. Raise --max-new-tokens, or --max-length for episodes of several turns"
+LONGER = "raise --max-new-tokens, or --max-length for episodes of several turns"
+MASKED = f"every completion was cut off, and --mask-truncated masks them all. To have some finish, {LONGER}"
 EQUAL = "the completions of each prompt all earned the same. Check the rewards, or raise --group-size or --temperature"
+EQUAL_AND_CUT_OFF = f"{EQUAL}. Every completion was also cut off. If the rewards need its end, {LONGER}"
 
 
 def check(method: Online, rewards: list[WeightedReward], history: list[Metrics], *, is_last: bool) -> None:
@@ -22,14 +24,14 @@ def check(method: Online, rewards: list[WeightedReward], history: list[Metrics],
     streak = next((count for count, metrics in enumerate(reversed(rollouts)) if not _is_idle(metrics)), len(rollouts))
     if not streak:
         return
-    idle = rollouts[-streak:]
-    cause = _cause(rollouts[-1])
-    if streak == 1 or cause != _cause(idle[-2]):
+    causes = [_cause(method, metrics) for metrics in rollouts[-streak:]]
+    cause = causes[-1]
+    if streak == 1 or cause != causes[-2]:
         console.print(f"Step {len(history)} learns nothing from its rewards: {cause}.")
     # Equal rewards may be chance, or a task that is solved. No reward at all, or a mask over everything, is neither.
-    is_blocked = all(_cause(step) == UNRATED or (method.mask_truncated and step["truncated"] == 1) for step in idle)
+    is_blocked = set(causes) <= {UNRATED, MASKED}
     has_learnt = streak < len(rollouts)
-    is_cut_off = streak > TRIAL and all(_cause(step) == CUT_OFF for step in idle)
+    is_cut_off = streak > TRIAL and set(causes) == {EQUAL_AND_CUT_OFF}
     if not has_learnt and (streak >= limit or (is_last and (is_blocked or is_cut_off))):
         patience = " If rewards are only rare, raise --max-idle-rollouts." if streak >= limit and not is_blocked else ""
         raise UserError(f"The run has learnt nothing in {streak} rollouts, and saves no model: {cause}.{patience}")
@@ -45,5 +47,9 @@ def _is_idle(metrics: Metrics) -> bool:
     return metrics.get("with_gradient") == 0
 
 
-def _cause(metrics: Metrics) -> str:
-    return UNRATED if "reward" not in metrics else CUT_OFF if metrics["truncated"] == 1 else EQUAL
+def _cause(method: Online, metrics: Metrics) -> str:
+    if "reward" not in metrics:
+        return UNRATED
+    if metrics["truncated"] < 1:
+        return EQUAL
+    return MASKED if method.mask_truncated else EQUAL_AND_CUT_OFF
