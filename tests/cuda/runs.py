@@ -16,6 +16,17 @@ from frictive.rollout.sampling import Completion
 
 SCORER = f"{__file__}:scorer"
 REWARD = f"{__file__}:reward"
+DIALOGUE = f"{__file__}:Dialogue"
+
+
+class Dialogue:
+    """It has no tools. Their schemas are hundreds of tokens, which take minutes in Triton's interpreter."""
+
+    def reset(self):
+        pass
+
+    def respond(self, reply):
+        return "so"
 
 
 def reward(completion_ids, **_):

@@ -14,7 +14,7 @@ from frictive.data import samples
 
 SHARDED = {"stage": 3, "stage3_param_persistence_threshold": 0}
 OFFLOAD = SHARDED | {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
-ONLINE = {"reward": runs.REWARD, "group_size": 2, "max_new_tokens": 3}
+ONLINE = {"reward": runs.REWARD, "group_size": 2, "max_new_tokens": 3, "sampler": "builtin"}
 FPO = ONLINE | {"scorer": runs.SCORER}
 SMALL_BUCKETS = {"reduce_bucket_size": 1000}  # so that a large gradient is reduced alone, as a real model's is
 # Each is in bf16 with replicated weights unless it says otherwise.
@@ -26,6 +26,7 @@ METHODS = {
     "reward": {"method": "reward"},
     "fpp": {"method": "fpp"},
     "grpo": {"method": "grpo", "beta": 0.1, **ONLINE},
+    "episodes": {"method": "grpo", "environment": runs.DIALOGUE, "max_turns": 2, "batch_size": 1, **ONLINE},
     "ppo": {"method": "ppo", **ONLINE},
     "grfr": {"method": "grfr", **FPO},
     "far": {"method": "far", "lora_r": 2, **FPO},

@@ -137,7 +137,7 @@ def moe(tmp_path_factory):
 
 def test_an_online_method_adds_each_completions_loss(moe):
     flags = online.FLAGS | {"model": moe, "data": tiny.write("rows.jsonl", online.rows()), "reward": online.REWARD}
-    flags |= {"max_steps": 1, "precision": "fp32"}
+    flags |= {"max_steps": 1, "precision": "fp32", "sampler": "builtin"}
     run = launch.train("grpo", **flags)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(moe), tiny.tokenizer()
     sequences = [tokenizer.encode(prompt) + tokens for _, prompt, tokens in tiny.read("seen.jsonl")]
