@@ -22,9 +22,10 @@ RATE = 1e-3
 SETTINGS = {"batch_size": 2, "group_size": 3, "max_steps": 2, "learning_rate": RATE, "lr_schedule": "constant"}
 
 
-def flags(template):
+def flags():
+    """Qwen3's template extends the sequence after a tool call, and rewrites it after a user's message."""
     return SETTINGS | {
-        "model": episodes.model(template, template, episodes.PHRASES),
+        "model": episodes.model("model", "qwen3", episodes.PHRASES),
         "data": tiny.write("rows.jsonl", ROWS),
         "tools": f"{episodes.__file__}:divide",
         "environment": f"{episodes.__file__}:TalkingCounter",
@@ -84,10 +85,10 @@ def plain_steps(method, policy, tokenizer, seen):
         optimizer.zero_grad()
 
 
-def assert_equals_plain(run, method, folder, seen):
-    policy = AutoModelForCausalLM.from_pretrained(folder)
+def assert_equals_plain(run, method, seen):
+    policy = AutoModelForCausalLM.from_pretrained("model")
     start = parameters_to_vector(policy.parameters())
-    steps = plain_steps(method, policy, AutoTokenizer.from_pretrained(folder), seen)
+    steps = plain_steps(method, policy, AutoTokenizer.from_pretrained("model"), seen)
     for line, expected in zip(tiny.read(Path(run) / "metrics.jsonl"), steps, strict=True):
         assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     trained = parameters_to_vector(AutoModelForCausalLM.from_pretrained(Path(run) / "model").parameters())
@@ -95,44 +96,35 @@ def assert_equals_plain(run, method, folder, seen):
     assert (trained - expected).norm() < 0.01 * (expected - start).norm()
 
 
-OPTIONS = {"grpo": {}, "ppo": {"beta": 0, "gae_lambda": 1}}
-
-
-@pytest.mark.parametrize(("method", "template"), [("grpo", "qwen2_5"), ("ppo", "qwen3")])
-def test_the_steps_equal_a_plain_loops_over_each_turn_alone(method, template):
-    run = launch.train(method, **flags(template), **OPTIONS[method])
+def test_the_steps_equal_a_plain_loops_over_each_turn_alone():
+    run = launch.train("ppo", **flags(), beta=0, gae_lambda=1)
     seen = episodes.take_recorded()
-    assert_equals_plain(run, method, template, seen)
+    assert_equals_plain(run, "ppo", seen)
 
     messages = [message for episode in seen for message in episode["messages"]]
     assert {message["role"] for message in messages} == {"assistant", "tool", "user"}
     logged = tiny.read(run / "completions.jsonl")[0]
     assert logged["prompt"] == seen[0]["prompt"] and logged["prompt"][0]["content"].endswith(". Start at 0.")
     assert logged["messages"][: len(seen[0]["messages"])] == seen[0]["messages"]
-    if template == "qwen3":  # some reasoning is gone from a later prompt
-        tokenizer = AutoTokenizer.from_pretrained(template)
-        think = tokenizer.convert_tokens_to_ids(episodes.PHRASES[0])
-        by_episode = [list(turns_alone(tokenizer, episode)) for episode in seen]
-        assert any(think in turns[0][1] and think not in turns[-1][0] for turns in by_episode if len(turns) > 1)
+
+    tokenizer = AutoTokenizer.from_pretrained("model")  # some reasoning is gone from a later prompt
+    think = tokenizer.convert_tokens_to_ids(episodes.PHRASES[0])
+    by_episode = [list(turns_alone(tokenizer, episode)) for episode in seen]
+    assert any(think in turns[0][1] and think not in turns[-1][0] for turns in by_episode if len(turns) > 1)
 
 
-def test_two_ranks_equal_the_plain_loop_and_resume_after_a_kill():
+def test_so_do_those_of_a_run_that_is_killed_on_two_ranks_and_resumed_on_one():
     Path("ds.json").write_text(SHARDED)
-    Path("kill").write_text("2")
-    given = flags("qwen3") | {"ds": "ds.json", "save_every": 1}
-    grpo = launch.words("train", "grpo", **given, output_dir="grpo")
-    ppo = launch.words("train", "ppo", **given | {"max_steps": 3}, output_dir="ppo")
+    Path("kill").write_text("1")
+    command = launch.words("train", "grpo", **flags(), ds="ds.json", save_every=1, output_dir="run")
     with pytest.raises(AssertionError, match="SIGKILL"):
-        launch.commands_on_two_ranks([grpo, ppo])
-    by_rank = [tiny.read(f"seen-{rank}.jsonl")[:6] for rank in (0, 1)]
-    assert_equals_plain("grpo", "grpo", "qwen3", by_rank[0] + by_rank[1])
+        launch.commands_on_two_ranks([command])
+    before = episodes.take_recorded()
 
     Path("kill").unlink()
-    launch.main(ppo)
-    assert launch.record("ppo")["resumed_after_step"] == 2
-    alone = launch.train("ppo", "alone", **given | {"max_steps": 3})
-    for key in ("loss", "grad_norm", "reward", "turns"):
-        assert launch.curve("ppo", key) == pytest.approx(launch.curve(alone, key), rel=1e-3, abs=1e-5)
+    launch.main(command)
+    assert launch.record("run")["resumed_after_step"] == 1
+    assert_equals_plain("run", "grpo", before + episodes.take_recorded())
 
 
 async def wait(seconds: float) -> str:
@@ -194,7 +186,8 @@ def test_trls_tools_and_environment_give_trls_messages_and_steps(monkeypatch):
 
 def test_a_reward_model_rates_the_whole_conversation():
     folder = tiny.save("model", tiny.model())
-    rater = launch.train("reward", "rater", model=folder, max_steps=1) / "model"
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1, pad_token_id=0)
+    rater = tiny.save("rater", model)
 
     class Curious:
         def reset(self): ...
@@ -204,20 +197,25 @@ def test_a_reward_model_rates_the_whole_conversation():
 
     settings = {"max_turns": 2, "max_new_tokens": 3, "max_steps": 1, "batch_size": 1, "group_size": 2}
     run = frictive.train("ppo", model=folder, data=ROWS, environment=Curious, reward=rater, **settings)
-    model = AutoModelForSequenceClassification.from_pretrained(rater)
     for line in tiny.read(run.output_dir / "completions.jsonl"):
         *rated, unread = line["prompt"] + line["messages"]
         assert len(rated) == 4 and unread["content"] == "Why?"
         expected = model(**tiny.tokenizer().apply_chat_template(rated, return_tensors="pt")).logits
-        assert line["rewards"]["model"] == pytest.approx(expected.item(), abs=1e-4)
+        assert list(line["rewards"].values()) == pytest.approx([expected.item()], abs=1e-4)
 
 
-def test_fpo_rates_the_friction_of_the_first_reply_to_the_user(monkeypatch):
+SCORER = """
+def score(prompt, reply, row):
+    return {"intervened": "?" in reply, "risk": prompt[-1]["content"].endswith("Start at 0.")}
+"""
+
+
+def test_fpo_rates_the_first_reply_to_the_user_after_the_prompt_that_the_model_saw(monkeypatch):
     folder = episodes.model("model", "qwen2_5")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     scripts = [[call("add", amount=1), "Are you sure?", "Fine."], ["Fine.", "Are you sure?", "Are you sure?"]]
     episodes.Scripted(lambda key: [*tokenizer.encode(scripts[key.episode][key.turn]), 2]).install(monkeypatch)
-    Path("mine.py").write_text("def score(prompt, reply, row):\n    return {'intervened': '?' in reply, 'risk': 1}")
+    Path("mine.py").write_text(SCORER)
     settings = {"max_turns": 3, "max_steps": 1, "batch_size": 1, "group_size": 2, "scorer": "mine.py:score"}
     run = frictive.train("grfr", model=folder, data=ROWS, environment=episodes.TalkingCounter, **settings)
     asked, agreed = (line["rewards"]["friction"] for line in tiny.read(run.output_dir / "completions.jsonl"))

@@ -60,11 +60,21 @@ def repeat(text: str, times: int) -> str:
     return text * times
 
 
+def power(exponent: int) -> int:
+    """Of ten.
+
+    Args:
+        exponent: Which.
+    """
+    return 10**exponent
+
+
 @pytest.mark.parametrize(
     ("turn", "role", "told"),
     [
         (call("divide", a=1, b=0), "tool", "{'error': 'division by zero'}"),
         (call("divide", c=1), "tool", "unexpected keyword argument 'c'"),
+        (call("power", exponent=5000), "tool", "cannot be shown as text"),
         (call("__import__", name_="os"), "tool", "Tool __import__ not found."),
         (call("reset", goal=0), "tool", "Tool reset not found."),
         (call("get_reward"), "tool", "Tool get_reward not found."),
@@ -78,11 +88,29 @@ def repeat(text: str, times: int) -> str:
     ids=lambda value: ascii(value)[-30:],
 )
 def test_a_call_that_goes_wrong_becomes_a_message_and_the_episode_goes_on(turn, role, told):
-    [episode], sampler = play([[turn, "Sorry."]], [divide, repeat], Counter, max_result_tokens=50)
+    [episode], sampler = play([[turn, "Sorry."]], [divide, repeat, power], Counter, max_result_tokens=50)
     [message] = contents(episode, role)
     assert told in message and len(message) < 400 and len(episode.tool_errors) == 1
     assert told in templates.encoder("qwen2_5", 4000).tokenizer.decode(sampler.answered[1].prompt)
     assert episode.messages[-1]["content"] == "Sorry."
+
+
+@pytest.mark.parametrize(
+    ("result", "told", "errors"),
+    [
+        ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab", 0),
+        ([{"type": "text", "path": "a.txt"}], "[{'type': 'text', 'path': 'a.txt'}]", 0),
+        ([{"type": "image", "image": object()}], "only text can be shown", 1),
+    ],
+    ids=["blocks", "records", "image"],
+)
+def test_a_result_that_is_no_string_is_shown_as_text_or_as_an_error(result, told, errors):
+    def fetch():
+        """Fetches."""
+        return result
+
+    [episode], _ = play([[call("fetch"), "Done."]], [fetch])
+    assert told in contents(episode, "tool")[0] and len(episode.tool_errors) == errors
 
 
 def test_a_tools_result_cannot_spell_a_turn():

@@ -72,13 +72,18 @@ class Frictive(Online, Serving):
     def _friction(
         self,
         scorer: Scorer,
+        prompts: list,
         completions: list,
         friction_context: list[Context],
         first_replies: list[str] | None = None,
         **_: Any,
     ) -> list[float]:
         """Of what the user would read in answer to the context: a doubt in the reasoning is no intervention."""
-        parts = assess(scorer, friction_context, list(map(after_reasoning, texts_of(completions, first_replies))))
+        seen = [  # an environment's `reset` may have added to the row's prompt
+            replace(context, chat=replace(context.chat, messages=prompt))
+            for context, prompt in zip(friction_context, prompts, strict=True)
+        ]
+        parts = assess(scorer, seen, list(map(after_reasoning, texts_of(completions, first_replies))))
         values = parts.friction(self.needless_cost, self.disobedience).tolist()
         if all(map(math.isnan, values)):
             raise UserError(

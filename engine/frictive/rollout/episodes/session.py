@@ -94,11 +94,11 @@ class Session:
             self.is_reusable = False
             message = f"The tool did not answer within {timeout:g} seconds."
             return ToolResult.error(message, f"{tool.__name__} passed --tool-timeout")
-        value = call.result()
-        if isinstance(value, Raised):
-            kind = type(value.error).__name__
-            return ToolResult.error(str(value.error) or kind, f"{tool.__name__} raised {kind}")
-        return ToolResult(text if (text := _as_text(value)) is not None else str(value))
+        try:
+            return _as_result(tool.__name__, call.result())
+        except Exception as error:  # `str` refuses an integer of 5,000 digits, for one
+            message = f"The result cannot be shown as text ({type(error).__name__})."
+            return ToolResult.error(message, f"{tool.__name__} gave a result that is not text")
 
     async def _message(self, hook: str, /, *arguments: Any, **keywords: Any) -> str | None:
         value = await self._required(f"in {hook}", partial(getattr(self.environment, hook), *arguments, **keywords))
@@ -119,9 +119,23 @@ def thread_advice(error: str) -> str:
     return " (--tools-on-main-thread may mend this)" if "thread" in error else ""
 
 
+def _as_result(name: str, value: Any) -> ToolResult:
+    if isinstance(value, Raised):
+        kind = type(value.error).__name__
+        return ToolResult.error(str(value.error) or kind, f"{name} raised {kind}")
+    if isinstance(value, list) and any(_is_block(item, "image") for item in value):
+        return ToolResult.error("The result has an image, and only text can be shown.", f"{name} gave an image")
+    return ToolResult(text if (text := _as_text(value)) is not None else str(value))
+
+
 def _as_text(value: Any) -> str | None:
     """Of a string, or of a list of text blocks."""
     if isinstance(value, str):
         return value
-    is_blocks = isinstance(value, list) and all(isinstance(x, dict) and x.get("type") == "text" for x in value)
-    return "".join(str(block.get("text")) for block in value) if is_blocks and value else None
+    is_blocks = isinstance(value, list) and all(_is_block(item, "text") for item in value)
+    return "".join(str(block["text"]) for block in value) if is_blocks and value else None
+
+
+def _is_block(item: Any, kind: str) -> bool:
+    """Of a message's content, such as `{"type": "text", "text": "Yes."}`. Other data may have a `type` too."""
+    return isinstance(item, dict) and item.get("type") == kind and kind in item
