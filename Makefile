@@ -3,13 +3,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 VLLM_READY := .venv-vllm/.ready
 
-.PHONY: run test test-cuda test-docs test-families test-install test-vllm lint bench gpu-check
+.PHONY: run test test-slow test-cuda test-docs test-families test-install test-vllm lint bench gpu-check
 
 run: $(READY)
 	$(BIN)/deepspeed recipes/faaf.py --ds zero3.json
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2
 
 # On the simulated GPU, or on the real one if there is one.
 test-cuda: $(READY)

@@ -20,6 +20,7 @@ def own_folders(tmp_path, monkeypatch):
     """Runs and the reference cache go to the test's folder. Hub downloads stay where they are."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("frictive.allocator.keep_freed_memory", lambda: None)  # it would outlast the test
+    monkeypatch.setattr("frictive.user_code.plugins._imported", {})  # or an edit would unload an earlier test's imports
     monkeypatch.setenv("HF_HOME", tiny.HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 

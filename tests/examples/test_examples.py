@@ -34,6 +34,7 @@ def test_the_trl_example_gives_trls_losses(llama):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_zero3_and_fsdp2_on_two_ranks(llama):
     launch.on_two_ranks(__file__, llama)
     results = json.loads(Path("losses.json").read_text())

@@ -207,6 +207,7 @@ def test_no_server_is_assumed(monkeypatch):
         Access().teacher(None)
 
 
+@pytest.mark.slow
 def test_a_real_server_writes_what_the_local_model_writes(llama):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

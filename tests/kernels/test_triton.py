@@ -28,6 +28,7 @@ KERNELS = [  # each with its block, and the arguments that take the model's type
 ]
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_the_cpu_paths_tests_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "interpreted", str(Path(__file__).parent)]
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -113,6 +113,7 @@ def test_the_steps_equal_a_plain_loops_over_each_turn_alone():
     assert any(think in turns[0][1] and think not in turns[-1][0] for turns in by_episode if len(turns) > 1)
 
 
+@pytest.mark.slow
 def test_so_do_those_of_a_run_that_is_killed_on_two_ranks_and_resumed_on_one():
     Path("ds.json").write_text(SHARDED)
     Path("kill").write_text("1")

@@ -123,6 +123,7 @@ def test_ppo_against_a_plain_loop(flags):
     assert not any("value_head" in name for name in load_file(run / "model/model.safetensors"))
 
 
+@pytest.mark.slow
 def test_two_ranks_with_a_stop_between_give_one_ranks_run(flags):
     Path("ds.json").write_text(SHARDED)
     rater = launch.train("reward", "rater", model=flags["model"], max_steps=1) / "model"
@@ -215,6 +216,7 @@ def test_a_column_that_only_some_rows_have_is_none_in_the_others(flags):
     ]
 
 
+@pytest.mark.slow
 def test_a_reward_may_take_longer_than_the_ranks_timeout(flags):
     Path("slow").write_text("12")
     script = "import sys, datetime\nfrom frictive import distributed\nfrom frictive.cli import main\n"

@@ -10,6 +10,7 @@ import tiny
 SCRIPT = runpy.run_path(str(launch.ROOT / "recipes/compare.py"))
 
 
+@pytest.mark.slow
 def test_the_comparison_trains_every_method_on_one_reference_and_tabulates_them(llama, monkeypatch):
     def in_this_process(command):
         launch.main(["train", Path(command[1]).stem, *command[2:]])

@@ -69,6 +69,7 @@ def test_resuming_follows_a_schedule_from_the_deepspeed_file(flags):
     assert_same(launch.train(**flags), unbroken)
 
 
+@pytest.mark.slow
 def test_resuming_on_other_ranks_with_fewer_tokens_and_no_cache_keeps_the_first_reference(flags):
     odd = tiny.save(
         "odd", tiny.model(hidden_size=33, intermediate_size=47, num_attention_heads=3, num_key_value_heads=1)

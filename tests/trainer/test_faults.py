@@ -80,6 +80,7 @@ def flags(llama, friction_file):
     return {"model": llama, "data": friction_file, "output_dir": "run", "cache_dir": "cache", **common}
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing(flags):
     """KILLS=20 in the environment makes it thorough."""
     Path("ds.json").write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
@@ -125,6 +126,7 @@ def test_an_error_on_one_rank_ends_the_other_even_without_a_launcher(flags):
     assert statuses(start(flags, "error")) == [1, 1]
 
 
+@pytest.mark.slow
 def test_two_launchers_with_their_own_folders_give_one_nodes_losses(flags):
     alone, port = launch.curve(launch.train(**flags)), free_port()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]

@@ -145,6 +145,7 @@ def test_an_adapter_is_both_start_and_reference(flags, llama, lora_r, case):
     assert launch.curve(run) == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sharded_reward_model_and_a_sharded_reference_change_nothing(flags):
     other = tiny.save("other", tiny.model(seed=5))
     runs = {"reward": {}, "dpo": {"reference": other, "lora_r": 2}}
