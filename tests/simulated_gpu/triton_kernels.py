@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import threading
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from simulated_gpu.placement import Place, place_of, suspended
 
 _interpret = interpreter.GridExecutor.__call__
 _convert_argument = interpreter._implicit_cvt
+_one_at_a_time = threading.Lock()  # the interpreter patches Triton's modules while a kernel runs
 
 
 def install():
@@ -50,7 +52,7 @@ def _launch(executor, *args, **kwargs):
             raise ValueError(f"Pointer argument {name} of {kernel} cannot be accessed from Triton (cpu tensor?)")
     if not callable(executor.grid) and (executor.grid[0] >= 2**31 or max(executor.grid[1:], default=0) >= 2**16):
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument (the grid of {kernel} is {executor.grid})")
-    with suspended(), _disable_current_modes():
+    with _one_at_a_time, suspended(), _disable_current_modes():
         events.emit("triton", kernel, arguments)
         if not dry_run.active:
             _interpret_in_fp32(executor, arguments, tensors)

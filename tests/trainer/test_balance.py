@@ -15,6 +15,7 @@ import families
 import launch
 import online
 import plain
+import simulated_gpu
 import tiny
 from frictive import distributed
 from frictive.config import Settings
@@ -155,6 +156,7 @@ def test_a_coefficient_that_would_do_nothing_is_refused(moe, llama, friction_fil
         assert "no router balance loss" in message
 
 
+@pytest.mark.skipif(simulated_gpu.installed(), reason="takes minutes there, and reaches no further CUDA code")
 def test_a_run_that_recorded_no_coefficient_resumes_without_the_loss(moe, friction_file, capsys):
     """Release 0.3.0 wrote such records."""
     flags = FLAGS | {"model": moe, "data": friction_file, "save_every": 1, "keep_checkpoints": 3}
