@@ -75,7 +75,7 @@ class Race:
     """By default 1 and 2 pairs, or half a group and a whole group of completions."""
     trl_changes: tuple[Literal["live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"], ...] = ()
     """Also run TRL's fastest with no precomputed reference, with our CPU product, as `TreeDPOTrainer`, with
-    continuous batching, or with a hand-written sampler that keeps its cache between turns."""
+    continuous batching, or with a sampling loop that keeps its cache between turns."""
     padded: bool = False
     """Also run Frictive on padded batches, as it runs a model that cannot share."""
     seed: int = 0
