@@ -42,7 +42,8 @@ bench: $(READY)
 	$(BIN)/python bench/micro.py
 
 # Offline, so it uses .venv if that is ready and else $(PYTHON), which must have the dependencies.
-gpu-check: CHECKER := $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+# The choice is made when the target runs, because an earlier target of the same command may have built .venv.
+gpu-check: CHECKER = $(shell test -f $(READY) && echo $(BIN)/python || echo $(PYTHON))
 gpu-check:
 	$(CHECKER) -c 'import frictive.tree._native' || $(CHECKER) -m pip install --no-index --no-deps --no-build-isolation -e .
 	$(CHECKER) bench/gpu_check.py
