@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from frictive.errors import UserError
-from frictive.options import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Renaming, Sources
+from frictive.options import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Renaming, Sources
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
@@ -18,7 +18,8 @@ class Inputs(Renaming):
     model: str = DEMO_MODEL
     """A Hub id or a folder. A PEFT adapter works."""
     data: Sources | None = None
-    """One or more files, folders or Hub ids, each as SOURCE or SOURCE:SPLIT. By default, a small packaged sample."""
+    """One or more files, folders or Hub ids, each as SOURCE or SOURCE:SPLIT. SOURCE=0.25 draws a quarter of that
+    source's rows in an epoch, and SOURCE=2 each row twice. By default, a small packaged sample."""
     max_length: PositiveInt | None = None
     """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
 
@@ -26,9 +27,21 @@ class Inputs(Renaming):
 @dataclass(frozen=True)
 class Settings(Inputs):
     eval_data: Sources | None = None
-    """Held-out rows, evaluated at the end. Several sources are evaluated as one set."""
+    """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
+    held_out: Fraction = 0.0
+    """Evaluate on this share of --data, such as 0.05. Rows with one dialogue or prompt stay on one side."""
     eval_every: PositiveInt | None = None
-    """Also evaluate after every this many steps."""
+    """Also evaluate after every this many steps. With --keep-best, the default is a tenth of the run."""
+    eval_on_start: bool = True
+    """Evaluate before the first step too, as step 0."""
+    eval_samples: NonNegativeInt | None = None
+    """Held-out prompts that the model answers at each evaluation. By default 2, or 0 if that would gather shards."""
+    eval_sample_tokens: PositiveInt = 48
+    """The longest of those answers. An online method shows its evaluation's own completions instead."""
+    keep_best: str | None = None
+    """Save the step with the best value of this held-out metric, such as loss. NAME:min or NAME:max says which way."""
+    patience: PositiveInt | None = None
+    """End the run after this many evaluations in a row without a gain in --keep-best."""
     reference: str | None = None
     """Another model to serve as the reference. By default, the model as it is before training."""
     ds: Path | None = None
@@ -83,6 +96,8 @@ class Settings(Inputs):
 
     save_every: PositiveInt | None = None
     """Steps between checkpoints. One is also saved every half hour."""
+    save_last: bool = True
+    """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints stay."""
     time_limit: str | None = None
@@ -92,6 +107,10 @@ class Settings(Inputs):
         super().__post_init__()
         if not self.seconds_allowed:
             raise UserError("--time-limit must be above 0.")
+        if self.held_out and self.eval_data:
+            raise UserError("--held-out and --eval-data both give the rows to evaluate on. Keep one.")
+        if self.patience and not self.keep_best:
+            raise UserError("--patience needs a metric to watch, such as --keep-best loss.")
         if not self.lora_r and (self.lora_alpha or self.lora_targets):
             raise UserError("--lora-alpha and --lora-targets need a --lora-r above 0.")
 

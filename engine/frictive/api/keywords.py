@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
 
 DataSource: TypeAlias = "str | Path | Dataset | DatasetDict | Sequence[Mapping[str, Any]]"
-Data: TypeAlias = "DataSource | Sequence[DataSource]"
+Data: TypeAlias = "DataSource | Sequence[DataSource | tuple[DataSource, float]]"
 Code: TypeAlias = str | Path | Callable[..., Any]
 RewardSource: TypeAlias = Code | tuple[Code, float]
 
@@ -23,13 +23,25 @@ class TrainKeywords(TypedDict, total=False):
     model: str | Path
     """A Hub id or a folder. A PEFT adapter works."""
     data: "Data | None"
-    """A path, a Hub id, a `datasets.Dataset`, a list of dictionaries, or a list of any of those."""
+    """A path, a Hub id, a `datasets.Dataset`, a list of dictionaries, or a list of those. (source, 0.5) weighs one."""
     max_length: int | None
     """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
     eval_data: "Data | None"
-    """Held-out rows, evaluated at the end. Several sources are evaluated as one set."""
+    """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
+    held_out: float
+    """Evaluate on this share of `data`, such as 0.05. Rows with one dialogue or prompt stay on one side."""
     eval_every: int | None
-    """Also evaluate after every this many steps."""
+    """Also evaluate after every this many steps. With `keep_best`, the default is a tenth of the run."""
+    eval_on_start: bool
+    """Evaluate before the first step too, as step 0."""
+    eval_samples: int | None
+    """Held-out prompts that the model answers at each evaluation. By default 2, or 0 if that would gather shards."""
+    eval_sample_tokens: int
+    """The longest of those answers. An online method shows its evaluation's own completions instead."""
+    keep_best: str | None
+    """Save the step with the best value of this held-out metric, such as "loss". "NAME:min" or "NAME:max" also work."""
+    patience: int | None
+    """End the run after this many evaluations in a row without a gain in `keep_best`."""
     reference: str | Path | None
     """Another model to serve as the reference. By default, the model as it is before training."""
     ds: str | Path | None
@@ -78,6 +90,8 @@ class TrainKeywords(TypedDict, total=False):
     """Also log the metrics there. By default, nothing leaves the machine."""
     save_every: int | None
     """Steps between checkpoints. One is also saved every half hour."""
+    save_last: bool
+    """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: int
     """How many of the latest checkpoints stay."""
     time_limit: str | float | None

@@ -47,9 +47,11 @@ from frictive.user_code.plugins import module_at
 INCIDENTAL = {
     *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
     *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
+    *("eval_on_start", "eval_samples", "eval_sample_tokens", "save_last"),
 }
 # Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
 OPTIONAL = (
+    *("held_out", "keep_best", "patience"),
     *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
     *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k"),
 )
