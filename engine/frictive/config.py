@@ -83,6 +83,8 @@ class Settings(Inputs):
     """By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
     """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
+    quantize: Literal["nf4"] | None = None
+    """QLoRA: keep the frozen model's linear layers in 4 bits, with bitsandbytes. It needs a LoRA rank above 0."""
 
     precision: Literal["bf16", "fp16", "fp32"] | None = None
     """By default, bf16 on a GPU and fp32 on a CPU."""
@@ -113,6 +115,8 @@ class Settings(Inputs):
             raise UserError("--patience needs a metric to watch, such as --keep-best loss.")
         if not self.lora_r and (self.lora_alpha or self.lora_targets):
             raise UserError("--lora-alpha and --lora-targets need a --lora-r above 0.")
+        if self.quantize and not self.lora_r:
+            raise UserError("--quantize needs a --lora-r above 0, such as 16, because 4-bit weights cannot train.")
 
     @property
     def seconds_allowed(self) -> float:

@@ -16,6 +16,8 @@ from pathlib import Path
 def install():
     """Turns the device on for the rest of this process. Call it before importing anything that uses torch."""
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is imported
+    # Before it can see a GPU, so that bitsandbytes loads its kernels for the CPU.
+    import frictive.models.bitsandbytes_import  # noqa: F401
     from simulated_gpu import nccl, operators, runtime, tensors, triton_kernels
 
     for part in (tensors, runtime, nccl, triton_kernels, operators):

@@ -80,6 +80,8 @@ class TrainKeywords(TypedDict, total=False):
     """By default, twice the rank."""
     lora_targets: Sequence[str]
     """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
+    quantize: Literal["nf4"] | None
+    """QLoRA: keep the frozen model's linear layers in 4 bits, with bitsandbytes. It needs a LoRA rank above 0."""
     precision: Literal["bf16", "fp16", "fp32"] | None
     """By default, bf16 on a GPU and fp32 on a CPU."""
     max_tokens: int | None

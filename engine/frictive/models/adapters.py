@@ -15,7 +15,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from frictive.errors import UserError
-from frictive.models import lazy_weights, multimodal
+from frictive.models import bitsandbytes_import, lazy_weights, multimodal  # noqa: F401  (before PEFT imports it)
 from frictive.models.source import Source
 from frictive.tree.scoring import head_of, is_reward_model
 

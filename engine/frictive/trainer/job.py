@@ -53,7 +53,7 @@ INCIDENTAL = {
 OPTIONAL = (
     *("held_out", "keep_best", "patience"),
     *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
-    *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k"),
+    *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k", "quantize"),
 )
 
 
