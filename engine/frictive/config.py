@@ -76,6 +76,8 @@ class Settings(Inputs):
     """0 turns clipping off."""
     router_aux_loss_coef: NonNegativeFloat | None = None
     """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
+    decision_weight: NonNegativeFloat = 1.0
+    """The weight of the loss on the decision to speak, if the data has silent rows."""
 
     lora_r: NonNegativeInt = 0
     """LoRA's rank. 0 trains all weights."""

@@ -74,6 +74,8 @@ class TrainKeywords(TypedDict, total=False):
     """0 turns clipping off."""
     router_aux_loss_coef: float | None
     """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
+    decision_weight: float
+    """The weight of the loss on the decision to speak, if the data has silent rows."""
     lora_r: int
     """LoRA's rank. 0 trains all weights."""
     lora_alpha: float | None

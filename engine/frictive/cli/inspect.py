@@ -33,12 +33,14 @@ def main(arguments: list[str]) -> None:
     (method, options), _ = parse(f"frictive inspect {arguments[0]}", flags, kind, Options)
 
     from frictive.models.source import Source
-    from frictive.trainer.job import read_dataset
+    from frictive.trainer.rows import Reader
     from frictive.tree.batch import tree_size
     from frictive.tree.scores import sequences_of
 
-    encoder = Source.find(options.model).encoder(options.max_length)
-    data = read_dataset(options.data or method.demonstration["data"], "train", method, encoder, options)
+    source = Source.find(options.model)
+    encoder = source.encoder(options.max_length)
+    sources = options.data or method.demonstration["data"]
+    data, _ = Reader(method, encoder, options).training_data(sources, 1.0, decides=source.profile().decides)
     account = data.account
     if options.json:
         for example in data:

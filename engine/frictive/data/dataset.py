@@ -7,7 +7,7 @@ import tempfile
 import threading
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
@@ -40,6 +40,7 @@ class _Stored(NamedTuple):
     nodes: int  # in a tree of its own
     prompt: int  # a hash of what its sequences share before the first scored token
     digest: bytes  # of its tokens, and of which are scored
+    agent_brief: str | None
 
 
 class Dataset:
@@ -50,6 +51,7 @@ class Dataset:
         self.longest = self.largest = 0  # tokens in a sequence, and nodes in an example's tree
         self.prompts = array("Q")
         self.columns: set[str] = set()  # that any row has
+        self.agent_briefs: Counter[str] = Counter()  # the system prompts of a friction agent's rows
         self._content = xxhash.xxh3_128()
         self._tokens = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
@@ -93,6 +95,8 @@ class Dataset:
         self.longest = max(self.longest, outcome.longest)
         self.largest = max(self.largest, outcome.nodes)
         self.prompts.append(outcome.prompt)
+        if outcome.agent_brief is not None:
+            self.agent_briefs[outcome.agent_brief] += 1
         self._tokens.update(outcome.digest)
         self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
 
@@ -154,6 +158,7 @@ def _store(example: Example) -> _Stored:
         sum(lengths) - sum(shared),
         xxhash.xxh3_64_intdigest(prompt.tobytes()),
         _digest(example),
+        example.agent_brief,
     )
 
 

@@ -76,7 +76,7 @@ class Encoder:
 
     def conversation(self, chat: Chat, name: str = "chosen") -> Sequences:
         """Each of the assistant's turns is scored, unless it is marked as context."""
-        whole = self._prepared(replace(chat, messages=_through_last_reply(chat.messages)))
+        whole = self._prepared(replace(chat, messages=through_last_reply(chat.messages)))
         self.template.check(whole)
 
         def encode(part: Chat) -> Sequences:
@@ -259,7 +259,7 @@ def _joined(prompt: Chat, reply: list[Message]) -> Chat:
     return replace(prompt, messages=prompt.messages + reply)
 
 
-def _through_last_reply(messages: list[Message]) -> list[Message]:
+def through_last_reply(messages: list[Message]) -> list[Message]:
     spoken = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and not is_blank([turn])]
     if not spoken:
         raise UnusableRow("the assistant says nothing")

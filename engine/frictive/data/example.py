@@ -14,6 +14,7 @@ class TokenSequence:
     shortened: bool = False  # some of it was dropped to fit
     templated: bool = False  # it went through the chat template
     continues: bool = False  # it holds further turns of the sequence before it, and its scored tokens count with that
+    needs_reference: bool = True  # otherwise no reference scores it, and its log-ratio is its log-probability
 
     @property
     def scored_count(self) -> int:
@@ -36,6 +37,7 @@ class Example:
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
     sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
+    agent_brief: str | None = None  # the system prompt of a friction agent's row, which the saved model records
 
     @property
     def token_count(self) -> int:

@@ -71,7 +71,7 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
 
 def prompt(row: Row, *, may_be_blank: bool = False) -> Chat | str:
     """What to sample from. Only a `prompt` in plain text goes without the chat template."""
-    if friction.has_state(row):
+    if friction.has_state(row) or friction.is_silent(row):
         return friction.dialogue(row)
     name = column(row, *PROMPT)
     turns = messages(row, name, "user") if name in QUESTION else _prompt(row)

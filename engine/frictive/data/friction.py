@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from frictive.data.chat.dialects import REASONING, Message, is_blank
-from frictive.data.chat.messages import Chat, chat, column, messages, text
+from frictive.data.chat.messages import TRUTH_VALUES, Chat, chat, column, messages, text
 from frictive.data.chat.reasoning import THINK, with_reasoning
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
@@ -12,6 +12,8 @@ from frictive.errors import UnusableRow, UserError
 STATE = ("<frictive_state>", "</frictive_state>")
 RATIONALE = ("<rationale>", "</rationale>")
 
+INTERVENE = "intervene"
+SILENT = "it is a silent row, which has no reply"
 DIALOGUE = ("prompt", "context", "chosen_context")
 STATE_PARTS = ("task_state", "belief_state", "contradiction_reason")
 _SIDED = ("frictive_state", *STATE_PARTS, "friction", "friction_statement", "rationale")
@@ -40,6 +42,26 @@ def dialogue(row: Row) -> Chat:
     if is_blank(prompt.messages):
         raise UnusableRow("the dialogue is empty")
     return prompt
+
+
+def is_silent(row: Row) -> bool:
+    """Whether the agent is to say nothing. A row without a value in `intervene` has a reply."""
+    value = row.fields.get(INTERVENE)
+    written = str(value).strip().lower()
+    if value is None or written in ("", "nan"):  # a table's empty cell
+        return False
+    if written not in TRUTH_VALUES:
+        raise UserError(f"{row.where}: {INTERVENE!r} must be true or false, not {value!r:.40}.")
+    return not TRUTH_VALUES[written]
+
+
+def system_prompt(row: Row, *, is_agents: bool) -> str | None:
+    """That of a friction agent's row, empty if it has none. `is_agents` counts a row that has no frictive state."""
+    if not (is_agents or has_state(row) or is_silent(row)):
+        return None
+    name = next((name for name in (*DIALOGUE, "messages", "conversations", "chosen") if row.has(name)), None)
+    opening = chat(row, messages(row, name, "user") if name else []).messages[:1]
+    return next((message["content"] for message in opening if message["role"] == "system"), "")
 
 
 def has_state(row: Row) -> bool:

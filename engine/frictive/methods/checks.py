@@ -45,7 +45,7 @@ def check_objective(result: Any, num_rows: int, *, learn: bool) -> None:
     for name, values in result.metrics.items():
         if name in RESERVED_METRICS:
             raise UserError(f"The run logs {name!r} itself. Give the objective's metric another name.")
-        if _shape(values)[:1] != [num_rows]:
+        if not _shape(values) or len(values) > num_rows:  # it has fewer values if only some rows have it
             raise UserError(
                 f"The objective's metric {name!r} must be a tensor with a value for each row. The run takes the mean."
             )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from frictive.data import samples
+from frictive.data import friction, samples
 from frictive.data.chat.messages import number
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example, TokenSequence
@@ -62,6 +62,11 @@ class Method(ABC):
         return self
 
     @property
+    def learns_decision(self) -> bool:
+        """Whether silent rows teach it when to speak, through `Deciding`."""
+        return not (self.scalar_head or self.sampled_per_row.completions)
+
+    @property
     def accepts_reference(self) -> bool:
         """Whether `--reference` has any effect."""
         return self.uses_reference
@@ -92,7 +97,7 @@ class Method(ABC):
 
     @property
     def known_columns(self) -> frozenset[str]:
-        return self.columns | {*self.numbers, "weight", "system", "tools", "chat_template_kwargs"}
+        return self.columns | {*self.numbers, "weight", friction.INTERVENE, "system", "tools", "chat_template_kwargs"}
 
     @abstractmethod
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
@@ -107,9 +112,9 @@ class Method(ABC):
         return {}
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        numbers = {name: number(row, name, default) for name, default in {"weight": 1.0, **self.numbers}.items()}
-        if numbers["weight"] < 0:
-            raise UserError(f"{row.where}: 'weight' must be 0 or more, not {numbers['weight']}.")
+        if friction.is_silent(row) and not self.sampled_per_row.completions:  # to sample, a prompt is enough
+            raise UnusableRow(friction.SILENT)
+        numbers = {"weight": row_weight(row)} | {name: number(row, name, usual) for name, usual in self.numbers.items()}
         if not (sequences := self.sequences(row, encoder)):
             raise UnusableRow("there is no reply")
         if (token := max(sequence.tokens.max() for sequence in sequences.values())) >= encoder.vocab_size:
@@ -119,6 +124,12 @@ class Method(ABC):
             example = _in_order(example, tuple(self.sequence_names))
         own = {name: _aligned(example, name, value) for name, value in self.row_numbers(row).items()}
         return replace(example, numbers=numbers | own)
+
+
+def row_weight(row: Row) -> float:
+    if (weight := number(row, "weight", 1.0)) < 0:
+        raise UserError(f"{row.where}: 'weight' must be 0 or more, not {weight}.")
+    return weight
 
 
 def _in_order(example: Example, names: tuple[str, ...]) -> Example:

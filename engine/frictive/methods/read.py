@@ -14,7 +14,6 @@ from frictive.errors import UnusableRow, UserError
 __all__ = ["COLUMNS", "completion", "completions", "label", "number", "numbers", "pair", "text"]
 
 Replies = ChatReplies | TextReplies
-LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 def completion(row: Row, name: str = "completion") -> Replies:
@@ -52,7 +51,7 @@ def completions(row: Row, column: str, names: Sequence[str]) -> Replies:
 
 def label(row: Row, column: str = "label") -> bool:
     value = row.fields[messages.column(row, column)]
-    if (result := LABELS.get(str(value).strip().lower())) is None:
+    if (result := messages.TRUTH_VALUES.get(str(value).strip().lower())) is None:
         raise UserError(f"{row.where}: {column!r} must be true or false, not {value!r:.40}.")
     return result
 

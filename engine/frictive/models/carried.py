@@ -48,7 +48,7 @@ def for_adapter(model: nn.Module, source: Source) -> Carried:
     stored = source.adapter_tensors()
     frozen = [name for name in stored if not re.search(rf"\.lora_|{adapters.WRAPPED}", name)]
     tensors = {multimodal.renamed(name, patterns): stored[name] for name in frozen}
-    return Carried(tensors, files=source.processor_files())
+    return Carried(tensors, files=source.carried_files())
 
 
 def for_model(model: Any, source: Source, changed: Collection[str], copied: Collection[str]) -> Carried:
@@ -66,7 +66,7 @@ def for_model(model: Any, source: Source, changed: Collection[str], copied: Coll
     tensors = {name: stored[name] for name in stored if (targets[name] in unchanged if name in targets else same_class)}
     if pretrained.is_dequantized(source.config):
         tensors = _without_fp8(tensors, source.config.quantization_config.get("weight_block_size"))
-    return Carried(tensors, frozenset(unchanged | absent), source.processor_files())
+    return Carried(tensors, frozenset(unchanged | absent), source.carried_files())
 
 
 def targets_of(model: Any, source: Source, names: Collection[str]) -> dict[str, str]:

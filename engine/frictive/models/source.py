@@ -19,7 +19,7 @@ from frictive.config import DEFAULT_MAX_LENGTH
 from frictive.data.chat.stops import configured_stops
 from frictive.data.encoder import Encoder
 from frictive.errors import UserError
-from frictive.models import lazy_weights
+from frictive.models import agent_profile, lazy_weights
 
 CONTENT = ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin")
 BASE_RECORD = "base_fingerprint.txt"  # in an adapter's folder: the `base_hash` of the model that it was trained on
@@ -118,10 +118,18 @@ class Source:
         except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
             raise UserError(f"{path} cannot be read: {_gist(error)}") from None
 
-    def processor_files(self) -> dict[str, bytes]:
-        """What a multimodal model needs besides its tokenizer, to prepare images, video and sound."""
-        paths = {name: _file(self._holder_of(name), name) for name in PROCESSOR_FILES}
+    def carried_files(self) -> dict[str, bytes]:
+        """A friction agent's profile, and what a multimodal model needs to prepare images, video and sound."""
+        paths = {name: _file(self._holder_of(name), name) for name in (*PROCESSOR_FILES, agent_profile.FILE_NAME)}
         return {name: path.read_bytes() for name, path in paths.items() if path}
+
+    def profile(self) -> agent_profile.AgentProfile:
+        """As a friction agent. Any other model has the default."""
+        path = _file(self._holder_of(agent_profile.FILE_NAME), agent_profile.FILE_NAME)
+        try:
+            return agent_profile.AgentProfile.read(path.parent) if path else agent_profile.AgentProfile()
+        except (OSError, ValueError) as error:
+            raise UserError(f"{path} cannot be read: {_gist(error)}") from None
 
     def generation_config(self) -> Any:
         name = self._holder_of("generation_config.json")

@@ -1,10 +1,7 @@
 """Settles and checks everything that can be, before a weight is loaded."""
 
-import errno
 import json
 import math
-import os
-import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import date
@@ -16,21 +13,23 @@ from typing import Any
 import numpy as np
 
 from frictive import distributed
-from frictive.config import Inputs, Settings
+from frictive.config import Settings
 from frictive.console import console
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
-from frictive.data.reading.sources import read_stored_rows, restored
 from frictive.errors import UserError
 from frictive.methods import Method, Online
+from frictive.methods.deciding import Deciding
+from frictive.models.agent_profile import AgentProfile
 from frictive.models.source import Source
-from frictive.options import InMemory, Sources, default_cache, sources_label
+from frictive.options import InMemory, default_cache, sources_label
 from frictive.parallel import deepspeed_config
 from frictive.rollout.episodes.environments import Environments, load_environments
 from frictive.rollout.rewards.parsing import WeightedReward, check_columns
 from frictive.rollout.rewards.parsing import parse as parse_rewards
 from frictive.trainer import order
+from frictive.trainer.rows import Reader
 from frictive.trainer.storage import trackers
 from frictive.trainer.storage.digests import (
     ENVIRONMENT,
@@ -51,6 +50,7 @@ INCIDENTAL = {
 }
 # Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
 OPTIONAL = (
+    "decision_weight",
     *("held_out", "keep_best", "patience"),
     *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
     *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k", "quantize"),
@@ -84,6 +84,7 @@ class Job:
     environments: Environments | None  # where episodes have tools or an environment
     file_digests: Digests  # of the user's code, and of each model's tokenizer
     router_aux_loss_coef: float  # a resumed run keeps the one that it began with, whatever the default now is
+    deciding: Deciding | None  # the method with the decision to speak, if replies start with one
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -104,6 +105,15 @@ class Job:
         """What else decides it. Two jobs with one identity and the same digests are one run."""
         flags = {"--data": self.data, "--eval-data": self.eval_data}
         return self.file_digests | {"the tokens": {flag: data.token_digest for flag, data in flags.items() if data}}
+
+    @property
+    def agent_profile(self) -> AgentProfile | None:
+        """What the saved model records, if the run has a friction agent's rows. Otherwise it keeps what it had."""
+        if not self.data.agent_briefs:
+            return None
+        before = self.source.profile()
+        briefs = [*(brief for brief, _ in self.data.agent_briefs.most_common()), *before.system_prompts]
+        return AgentProfile(decides=before.decides or bool(self.deciding), system_prompts=tuple(dict.fromkeys(briefs)))
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -153,7 +163,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     )
 
     files = {"the model": tokenizer_digests(source), METHOD: method_digests(method)}
-    data, eval_data, steps = _read(method, settings, encoder)
+    data, eval_data, steps, deciding = _read(method, settings, source, encoder)
     check_columns(rewards, data.columns)
     distributed.start()
     environments = None
@@ -195,6 +205,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         environments,
         files,
         balance,
+        deciding,
     )
     check_ranks_agree(job.identity)
     return job
@@ -206,7 +217,7 @@ def on_date(job: Job, today: date) -> Job:
         return job
     console.print(f"The chat template prints the date, so the rows are read as on the run's first day, {today}.")
     job.encoder.template.today = today
-    data, eval_data, steps = _read(job.method, job.settings, job.encoder)
+    data, eval_data, steps, _ = _read(job.method, job.settings, job.source, job.encoder)
     return replace(job, data=data, eval_data=eval_data, steps=steps)
 
 
@@ -218,32 +229,20 @@ def check_ranks_agree(local: dict[str, Any]) -> None:
         )
 
 
-def read_dataset(sources: Sources, split: str, method: Method, encoder: Encoder, inputs: Inputs) -> Dataset:
-    rows = read_stored_rows(sources, method.known_columns, inputs.renames, split)
-    workers = min(16, len(os.sched_getaffinity(0)) // distributed.local_world_size()) or 1
-    try:
-        return Dataset(rows, lambda row: method.encode(restored(row), encoder), workers)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise UserError(
-            f"The rows' tokens do not fit in the temporary folder {tempfile.gettempdir()} ({error.strerror}). "
-            "Free some space there, or set TMPDIR to another folder."
-        ) from None
-
-
-def _read(method: Method, settings: Settings, encoder: Encoder) -> tuple[Dataset, Dataset | None, list[np.ndarray]]:
-    """The training rows, the held-out rows, and the rows of each step."""
-
-    def dataset(sources: Sources, split: str) -> Dataset:
-        data = read_dataset(sources, split, method, encoder, settings)
-        console.print(f"{sources_label(sources)}: {data.account}")
-        return data
-
-    data = dataset(settings.data or InMemory.named("<no data>", [{"prompt": ""}] * settings.batch_size), "train")
-    eval_data = dataset(settings.eval_data, "test") if settings.eval_data else None
+def _read(
+    method: Method, settings: Settings, source: Source, encoder: Encoder
+) -> tuple[Dataset, Dataset | None, list[np.ndarray], Deciding | None]:
+    """The training rows, the held-out rows, the rows of each step, and what trains any decision to speak."""
+    reader = Reader(method, encoder, settings)
+    sources = settings.data or InMemory.named("<no data>", [{"prompt": ""}] * settings.batch_size)
+    data, deciding = reader.training_data(sources, settings.decision_weight, decides=source.profile().decides)
+    console.print(f"{sources_label(sources)}: {data.account}")
+    eval_data = None
+    if settings.eval_data:
+        eval_data = reader.dataset(settings.eval_data, "test", deciding)
+        console.print(f"{sources_label(settings.eval_data)}: {eval_data.account}")
     steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
-    return data, eval_data, steps
+    return data, eval_data, steps, deciding
 
 
 def _router_aux_loss_coef(method: Method, settings: Settings, source: Source) -> float:

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,11 +14,11 @@ from frictive import distributed
 from frictive.data.dataset import Dataset
 from frictive.data.example import Example
 from frictive.errors import UserError
-from frictive.methods import Method
 from frictive.methods.checks import check_objective
 from frictive.parallel.engine import Engine
 from frictive.trainer.meter import Meter
 from frictive.trainer.policy import DUMMY, MicroBatch, Policy
+from frictive.tree.scores import Scores
 from frictive_kernels.objectives import Loss
 
 Metrics = dict[str, float]
@@ -64,7 +65,7 @@ class Feed(Protocol):
 
 @dataclass(frozen=True)
 class Loop:
-    method: Method
+    objective: Callable[[Scores], Loss]
     engine: Engine
     policy: Policy
     feed: Feed
@@ -104,10 +105,12 @@ class Loop:
     def forward_backward(self, step: Step, *, learn: bool) -> Metrics:
         """Runs each micro-batch forward, and backward too if `learn`. Returns the loss and metrics.
 
-        They are means over the whole step, so that neither the ranks nor the micro-batches change the result.
+        They are means over the whole step, so that neither the ranks nor the micro-batches change the result. A metric
+        is a mean over the rows that have it, and is left out if none does.
         """
         example_losses = []
         batch_sums = []
+        metric_rows: Counter[str] = Counter()
         for batch in step.batches:
             result = self._objective(batch, learn=learn)
             batch_weight = 0 if batch.is_dummy else 1  # a dummy still goes backward, since ZeRO-3 waits for it
@@ -117,24 +120,25 @@ class Loop:
             example_losses.append(result.losses.detach())
             sums = {"loss": loss} | {f"metric/{name}": values.sum() for name, values in result.metrics.items()}
             batch_sums.append(torch.stack(list(sums.values())).detach() * batch_weight)
+            metric_rows.update({f"metric/{name}": len(rows) * batch_weight for name, rows in result.metrics.items()})
 
         local_sums = torch.stack(batch_sums).double().sum(0)
         totals = _all_reduce_named(sums.keys(), local_sums)  # the step's first wait for the device
-        counts = _count(step.batches)
+        counts = _count(step.batches, metric_rows)
         if not math.isfinite(totals["loss"]):
             finite = torch.cat(example_losses).isfinite()
             culprits = [example for example, is_finite in zip(step.examples, finite, strict=True) if not is_finite]
             raise _not_finite("loss", culprits)
         return {
             "loss": totals["loss"] / step.num_examples,
-            **{name: totals[f"metric/{name}"] / counts["examples"] for name in result.metrics},
+            **{name.removeprefix("metric/"): totals[name] / counts[name] for name in metric_rows if counts[name]},
             "tokens_flat": counts["tokens_flat"],
             "tokens_computed": counts["tokens_computed"],
         }
 
     def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
         scores, balance_losses = self.policy.score_with_balance(batch)
-        result = self.method.objective(scores)
+        result = self.objective(scores)
         check_objective(result, len(batch.examples), learn=learn)
         if self.policy.balance and balance_losses is not None:
             losses = result.losses + self.policy.balance.coefficient * balance_losses
@@ -144,11 +148,11 @@ class Loop:
         return result
 
 
-def _count(batches: list[MicroBatch]) -> dict[str, int]:
-    """The examples and tokens of a step, on all ranks."""
+def _count(batches: list[MicroBatch], metric_rows: dict[str, int]) -> dict[str, int]:
+    """The tokens of a step and the rows that have each metric, on all ranks."""
     examples = [example for batch in batches if not batch.is_dummy for example in batch.examples]
     counts = {
-        "examples": len(examples),
+        **metric_rows,
         "tokens_flat": sum(example.token_count for example in examples),
         "tokens_computed": sum(batch.tokens_computed for batch in batches),
     }

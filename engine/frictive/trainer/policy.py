@@ -31,6 +31,7 @@ class MicroBatch:
     reference: Tensor | None  # the reference's log-probability of each scored token
     mean_lengths: dict[str, float]
     per_token: dict[str, Tensor]
+    mean_numbers: dict[str, float]
     dummy_calls: list[PackedBatch] = field(default_factory=list)  # each scores one token, which is thrown away
     token_index: Tensor | None = None  # for the balance loss: each token's row and node
     truncation: Truncation | None = None  # the sampler's top-p and top-k, if this pass is to find the kept tokens
@@ -59,6 +60,9 @@ class Policy:
             for name in examples[0].branches
         }
         shortest = min(examples, key=lambda example: example.token_count)  # what a dummy micro-batch holds
+        mean_numbers = {
+            name: float(np.mean([example.numbers[name] for example in examples])) for name in shortest.numbers
+        }
         device = distributed.device()
         batches = []
         for indices_by_rank in chunks(assignments, world_size):
@@ -84,6 +88,7 @@ class Policy:
                     name: on_device(np.concatenate([example.per_token[name] for example in members]), device)
                     for name in shortest.per_token
                 },
+                mean_numbers=mean_numbers,
                 dummy_calls=dummy_calls,
                 token_index=on_device(token_index(members, calls + dummy_calls), device) if self.balance else None,
             )
@@ -106,6 +111,8 @@ class Policy:
             token_values=outputs.values,
             token_entropy=None if outputs.entropy is None else outputs.entropy.detach(),
             token_kept_logprobs=outputs.kept_logprobs,
+            examples=batch.examples,
+            mean_numbers=batch.mean_numbers,
         )
 
     def score_with_balance(self, batch: MicroBatch) -> tuple[Scores, Tensor | None]:

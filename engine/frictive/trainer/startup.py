@@ -10,7 +10,7 @@ import torch
 from frictive import distributed
 from frictive.console import console
 from frictive.errors import Stopped
-from frictive.models import carried, loading, lora
+from frictive.models import agent_profile, carried, loading, lora
 from frictive.models.size import Size
 from frictive.models.source import BASE_RECORD
 from frictive.parallel import deepspeed_config
@@ -49,7 +49,7 @@ def start(job: Job, watch: Watch, folder: Folder, cleanup: ExitStack, *, resumin
         engine.close()
         raise
 
-    loop = Loop(job.method, engine, feed.policy, feed, Meter(plan.flops(1)))
+    loop = Loop((job.deciding or job.method).objective, engine, feed.policy, feed, Meter(plan.flops(1)))
     if not plan.replicated:
         _record_prefetch_order(loop)
     return loop, {
@@ -76,6 +76,8 @@ def _load_engine(job: Job, plan: Plan, feed_setup: FeedSetup, resuming: bool) ->
     )
     if settings.lora_r:
         carried.of(model).files[BASE_RECORD] = f"{distributed.on_rank_zero(job.source.base_hash)}\n".encode()
+    if job.agent_profile:
+        carried.of(model).files[agent_profile.FILE_NAME] = job.agent_profile.model_dump_json(indent=2).encode()
     feed_setup.extend_model(model)
     ds = complete_deepspeed_config(job, plan)
     root = Root(model, loading.DTYPES[str(settings.precision)], ds, replicated=plan.replicated)

@@ -1,6 +1,7 @@
 """A micro-batch's log-probabilities, as a method reads them."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +34,8 @@ class Scores:
     token_values: Tensor | None = None
     token_entropy: Tensor | None = None  # [M], with no gradient
     token_kept_logprobs: Tensor | None = None  # [M], among the tokens that top-p and top-k keep, with no gradient
+    examples: list[Example] = field(default_factory=list)
+    mean_numbers: dict[str, float] = field(default_factory=dict)  # over the whole step
 
     def has(self, name: Names) -> Tensor:
         """Whether the row has this sequence."""
@@ -57,6 +60,29 @@ class Scores:
     def for_each_token(self, values: Tensor) -> Tensor:
         """[B] -> [M]"""
         return to_tokens(values, self.offsets[:: 2 * len(self.names)].contiguous(), len(self.token_logprobs))
+
+    def only(self, names: Collection[str]) -> tuple[Tensor, "Scores"]:
+        """The indices of the rows that have any of these sequences, and the scores of just those rows and sequences."""
+        lengths = _segment_lengths(self.examples).reshape(len(self.examples), -1, 2)
+        is_named = np.array([name in names for name in self.names])
+        kept_rows = np.flatnonzero(lengths[:, is_named].any((1, 2)))
+        is_kept = np.broadcast_to(is_named[:, None], lengths.shape).ravel().repeat(lengths.ravel())
+        device = self.offsets.device
+        rows = on_device(kept_rows, device)
+        tokens = on_device(np.flatnonzero(is_kept), device)
+        return rows, replace(
+            self,
+            names=[name for name in self.names if name in names],
+            offsets=on_device(np.append(0, lengths[kept_rows][:, is_named]).cumsum(), device),
+            numbers={name: values[rows] for name, values in self.numbers.items()},
+            per_token={name: values[tokens] for name, values in self.per_token.items()},
+            examples=[self.examples[row] for row in kept_rows],
+            **{
+                name: values.index_select(0, tokens)
+                for name, values in vars(self).items()
+                if name.startswith("token_") and values is not None
+            },
+        )
 
     @cached_property
     def sequence_offsets(self) -> Tensor:
@@ -91,10 +117,14 @@ def check_same_names(examples: list[Example]) -> None:
 
 
 def segment_offsets(examples: list[Example], device: torch.device) -> Tensor:
+    return on_device(np.append(0, _segment_lengths(examples)).cumsum(), device)
+
+
+def _segment_lengths(examples: list[Example]) -> np.ndarray:
     """A sequence and those that continue it count as one, so every example has the same number of segments."""
-    lengths = [0]
+    lengths = []
     for example in examples:
         for branches in example.branches.values():
             preamble = branches[0].preamble_length if branches else 0
             lengths += [preamble, sum(sequence.scored_count for sequence in branches) - preamble]
-    return on_device(np.cumsum(lengths), device)
+    return np.array(lengths, np.int64)

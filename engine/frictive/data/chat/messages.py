@@ -8,6 +8,8 @@ from frictive.data.chat.dialects import Message, read_json, read_message, read_s
 from frictive.data.row import Row
 from frictive.errors import UserError
 
+TRUTH_VALUES = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+
 
 @dataclass(frozen=True)
 class Chat:

@@ -37,6 +37,10 @@ def key(sequence: TokenSequence) -> bytes:
     return xxhash.xxh3_128_digest(sequence.tokens.astype(np.int32).tobytes() + sequence.scored.tobytes())
 
 
+def _to_score(example: Example) -> list[TokenSequence]:
+    return [sequence for sequence in example.sequences.values() if sequence.needs_reference]
+
+
 @dataclass(frozen=True)
 class ReferenceCache:
     folder: Path
@@ -91,11 +95,11 @@ class ReferenceLogprobs:
     seconds: float = 0.0
 
     def __call__(self, sequence: TokenSequence) -> np.ndarray:
-        return self.logprobs[key(sequence)]
+        return self.logprobs[key(sequence)] if sequence.needs_reference else np.zeros(sequence.scored_count, np.float32)
 
     def recall(self, examples: Iterable[Example]) -> None:
         """Loads what the cache has of these examples."""
-        wanted = {key(sequence) for example in examples for sequence in example.sequences.values()}
+        wanted = {key(sequence) for example in examples for sequence in _to_score(example)}
         self.logprobs = distributed.on_rank_zero(lambda: self.cache.read(wanted))
         self.missing = len(wanted) - len(self.logprobs)
 
@@ -131,7 +135,7 @@ class ReferenceLogprobs:
         """Each missing sequence as an example of its own, so that packing sorts it next to its like from any row."""
         window: dict[bytes, Example] = {}
         for example in examples:
-            for sequence in example.sequences.values():
+            for sequence in _to_score(example):
                 if (name := key(sequence)) not in self.logprobs:
                     window[name] = Example(example.row, example.where, {"sequence": sequence})
             if len(window) >= WINDOW:
