@@ -7,10 +7,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from frictive_kernels import objectives, segments  # noqa: F401
     from frictive_kernels.logprobs import linear_logprobs
-    from frictive_kernels.losses import fused_dpo_loss, fused_faaf_loss, fused_grpo_loss, fused_ipo_loss
+    from frictive_kernels.losses import (
+        fused_dpo_loss,
+        fused_faaf_loss,
+        fused_grpo_loss,
+        fused_ipo_loss,
+        fused_kto_loss,
+        fused_orpo_loss,
+        fused_simpo_loss,
+    )
     from frictive_kernels.objectives import Loss
 
-__all__ = ["Loss", "fused_dpo_loss", "fused_faaf_loss", "fused_grpo_loss", "fused_ipo_loss", "linear_logprobs"]
+__all__ = [
+    "Loss",
+    "fused_dpo_loss",
+    "fused_faaf_loss",
+    "fused_grpo_loss",
+    "fused_ipo_loss",
+    "fused_kto_loss",
+    "fused_orpo_loss",
+    "fused_simpo_loss",
+    "linear_logprobs",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -65,6 +65,89 @@ def fused_ipo_loss(
     return fused_dpo_loss(hidden, weight, targets, ref_logprobs, beta, loss="ipo", **head)
 
 
+def fused_kto_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    ref_logprobs: Tensor,
+    labels: Tensor,
+    kl: Tensor | None,
+    beta: float = 0.1,
+    *,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N replies, whose `labels` [N] are true where they are desirable. `ref_logprobs` is [N, T] or [N].
+
+    `kl` is a scalar: the mean summed log-ratio of replies after other rows' prompts. None gives apo_zero_unpaired.
+    """
+    _check_batch(1, hidden, ref_logprobs=ref_logprobs)
+    check_device(hidden, labels=labels, kl=kl)
+    if labels.shape != hidden.shape[:1] or (kl is not None and kl.dim()):
+        raise ValueError(f"labels must be {[*hidden.shape[:1]]}, and kl a scalar")
+    scored = score(hidden, weight, targets, **head)
+    _, offsets = _segments(targets)
+    logratios = _logratios(scored, offsets, ref_logprobs)
+    result = objectives.kto(
+        logratios[:, None].expand(-1, 2),
+        torch.stack([labels != 0, labels == 0], 1),
+        None if kl is None else kl.float().expand(labels.shape),
+        beta=beta,
+        weights=(desirable_weight, undesirable_weight),
+    ).with_metrics({"reward": beta * logratios.detach()})
+    return result.with_metrics(_entropy(scored, offsets, 1) if head.get("entropy") else {})
+
+
+def fused_simpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    beta: float = 0.1,
+    *,
+    simpo_gamma: float = 0.5,
+    label_smoothing: float = 0.0,
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N = 2B: B chosen, then B rejected."""
+    [pair], metrics = _pairs(1, hidden, weight, targets, None, head)
+    return objectives.simpo(pair, beta=beta, gamma=simpo_gamma, label_smoothing=label_smoothing).with_metrics(metrics)
+
+
+def fused_orpo_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    beta: float = 0.1,
+    *,
+    sft_targets: Tensor | None = None,
+    **head: Unpack[HeadOptions],
+) -> Loss:
+    """N = 2B: B chosen, then B rejected.
+
+    `sft_targets` [B, T] gives the chosen sequences more targets, for the SFT term alone. TRL adds the prompt's.
+    """
+    _check_batch(2, hidden)
+    check_device(hidden, sft_targets=sft_targets)
+    all_targets = targets
+    if sft_targets is not None:
+        chosen, rejected = targets.chunk(2)
+        if sft_targets.shape != chosen.shape:
+            raise ValueError(f"sft_targets must be {[*chosen.shape]}, not {[*sft_targets.shape]}")
+        all_targets = torch.cat([chosen.where(chosen != UNSCORED, sft_targets), rejected])
+    scored = score(hidden, weight, all_targets, **head)
+    all_lengths, offsets = _segments(all_targets)
+    in_reply = targets != UNSCORED
+    replies = segment_sums(scored.logprobs * _at_scored(in_reply, scored), offsets)
+    result = objectives.orpo(
+        Pair(*replies.chunk(2), *in_reply.sum(1).chunk(2)),
+        segment_sums(scored.logprobs, offsets).chunk(2)[0],
+        _mean_length(all_lengths.chunk(2)[0]),
+        beta=beta,
+    )
+    return result.with_metrics(_entropy(scored, offsets, 2) if head.get("entropy") else {})
+
+
 def fused_grpo_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -97,26 +180,33 @@ def fused_grpo_loss(
         loss=loss,
         clip=(epsilon, epsilon if epsilon_high is None else epsilon_high),
         level=level,
-        mean_length=lengths.sum().clamp(min=1) / lengths.shape[0],
+        mean_length=_mean_length(lengths),
         max_length=max_length,
     )
     return result.with_metrics(_entropy(scored, offsets, 1) if head.get("entropy") else {})
 
 
 def _pairs(
-    num_pairs: int, hidden: Tensor, weight: Tensor, targets: Tensor, reference: Tensor, head: HeadOptions
+    num_pairs: int, hidden: Tensor, weight: Tensor, targets: Tensor, reference: Tensor | None, head: HeadOptions
 ) -> tuple[list[Pair], dict[str, Tensor]]:
     _check_batch(2 * num_pairs, hidden, ref_logprobs=reference)
     scored = score(hidden, weight, targets, **head)
     lengths, offsets = _segments(targets)
-    if reference.dim() == 1:
-        logratios = segment_sums(scored.logprobs, offsets) - reference.detach().float()
-    else:
-        logratios = segment_sums(scored.logprobs, offsets, _at_scored(reference, scored))
-    logratios = logratios.view(num_pairs, 2, -1)  # [pairs, chosen or rejected, B]
+    logratios = _logratios(scored, offsets, reference).view(num_pairs, 2, -1)  # [pairs, chosen or rejected, B]
     lengths = lengths.view(num_pairs, 2, -1)
     pairs = [Pair(logratios[i, 0], logratios[i, 1], lengths[i, 0], lengths[i, 1]) for i in range(num_pairs)]
     return pairs, _entropy(scored, offsets, 2 * num_pairs) if head.get("entropy") else {}
+
+
+def _logratios(scored: Scored, offsets: Tensor, reference: Tensor | None) -> Tensor:
+    """Each sequence's sum of log π - log π_ref, or of log π alone. [N]"""
+    if reference is not None and reference.dim() == 1:
+        return segment_sums(scored.logprobs, offsets) - reference.detach().float()
+    return segment_sums(scored.logprobs, offsets, None if reference is None else _at_scored(reference, scored))
+
+
+def _mean_length(lengths: Tensor) -> Tensor:
+    return lengths.sum().clamp(min=1) / lengths.shape[0]
 
 
 def _segments(targets: Tensor) -> tuple[Tensor, Tensor]:

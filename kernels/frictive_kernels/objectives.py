@@ -54,7 +54,13 @@ class Pair:
     @property
     def mean_margin(self) -> Tensor:
         """The margin between the two means per token."""
-        return self.chosen / self.chosen_length.clamp(min=1) - self.rejected / self.rejected_length.clamp(min=1)
+        chosen, rejected = self.means
+        return chosen - rejected
+
+    @property
+    def means(self) -> tuple[Tensor, Tensor]:
+        """The chosen and the rejected reply's, per token."""
+        return self.chosen / self.chosen_length.clamp(min=1), self.rejected / self.rejected_length.clamp(min=1)
 
 
 @dataclass(frozen=True)
@@ -109,13 +115,49 @@ def dpo(pair: Pair, *, beta: float, loss: DPOLoss = "sigmoid", label_smoothing: 
         case "discopop":  # in logs, since exp(-margin) overflows where its weight is 0
             gate = margin / DISCOPOP_TEMPERATURE
             losses = (logsigmoid(gate) - margin).exp() - sigmoid(-gate) * logsigmoid(margin)
-    rewards = {"chosen_reward": chosen.detach(), "rejected_reward": rejected.detach()}
-    return Loss(losses, preference_metrics({"": margin}) | rewards)
+    return Loss(losses, _reward_metrics(chosen, rejected, margin))
 
 
-def sft(logprobs: Tensor, mean_length: float) -> Loss:
+def kto(logratios: Tensor, present: Tensor, kl: Tensor | None, *, beta: float, weights: tuple[float, float]) -> Loss:
+    """The mean over a row's replies of weight · (1 - σ(±β(log-ratio - KL))). Without `kl` this is apo_zero_unpaired.
+
+    `logratios` and `present` are [B, 2], for a desirable and an undesirable reply, and `kl` is [B].
+    """
+    baseline = torch.zeros_like(logratios[:, 0]) if kl is None else kl.detach().clamp(min=0)
+    desirable, undesirable = logratios.unbind(1)
+    gains = beta * torch.stack([desirable - baseline, baseline - undesirable], 1)
+    shares = present / present.sum(1, keepdim=True)
+    terms = shares * sigmoid(-gains)
+    metrics = {"accuracy": (shares * (gains > 0)).sum(1)} | ({} if kl is None else {"kl": baseline})
+    return Loss(weights[0] * terms[:, 0] + weights[1] * terms[:, 1], metrics)
+
+
+def simpo(pair: Pair, *, beta: float, gamma: float, label_smoothing: float = 0.0) -> Loss:
+    """-log σ(r_w - r_l - γ), where a reward r is β times the mean log-probability. `pair` holds log π alone."""
+    chosen, rejected = (beta * mean for mean in pair.means)
+    margin = chosen - rejected
+    losses = -(1 - label_smoothing) * logsigmoid(margin - gamma) - label_smoothing * logsigmoid(gamma - margin)
+    return Loss(losses, _reward_metrics(chosen, rejected, margin))
+
+
+def orpo(pair: Pair, sft_logprobs: Tensor, mean_length: Tensor | float, *, beta: float) -> Loss:
+    """SFT's loss - β log σ(log odds_w - log odds_l), from mean log-probabilities. `pair` holds log π alone."""
+    chosen, rejected = pair.means
+    log_odds_ratio = _log_odds(chosen) - _log_odds(rejected)
+    metrics = _reward_metrics(beta * chosen, beta * rejected, beta * (chosen - rejected))
+    preference = Loss(-beta * logsigmoid(log_odds_ratio), metrics | {"log_odds_chosen": log_odds_ratio.detach()})
+    return with_sft(preference, sft_logprobs, mean_length, weight=1.0)
+
+
+def sft(logprobs: Tensor, mean_length: Tensor | float) -> Loss:
     """From each sequence's summed log-probability [B]. The mean over examples weighs every token alike."""
     return Loss(-logprobs / mean_length, {})
+
+
+def with_sft(result: Loss, logprobs: Tensor, mean_length: Tensor | float, *, weight: float) -> Loss:
+    """Adds `weight` times SFT's loss to another."""
+    imitation = sft(logprobs, mean_length).losses
+    return Loss(result.losses + weight * imitation, result.metrics | {"sft_loss": imitation.detach()})
 
 
 def bradley_terry(chosen: Tensor, rejected: Tensor, *, margin: Tensor | float = 0.0, centering: float = 0.0) -> Loss:
@@ -204,3 +246,12 @@ def preference_metrics(margins: dict[str, Tensor]) -> dict[str, Tensor]:
     """`margin` and `accuracy`, under each suffix."""
     metrics = {f"margin{suffix}": margin.detach() for suffix, margin in margins.items()}
     return metrics | {f"accuracy{suffix}": (margin > 0).float() for suffix, margin in margins.items()}
+
+
+def _reward_metrics(chosen: Tensor, rejected: Tensor, margin: Tensor) -> dict[str, Tensor]:
+    return preference_metrics({"": margin}) | {"chosen_reward": chosen.detach(), "rejected_reward": rejected.detach()}
+
+
+def _log_odds(logprobs: Tensor) -> Tensor:
+    """log(p / (1 - p)). It stays finite where p has been rounded to 1."""
+    return logprobs - (-logprobs.clamp(max=-torch.finfo(logprobs.dtype).eps).expm1()).log()

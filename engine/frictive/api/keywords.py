@@ -101,7 +101,7 @@ class TrainKeywords(TypedDict, total=False):
     time_limit: str | float | None
     """Save and stop after this long: 90 (seconds), "30m", "4h" or "3:50:00". The same call then resumes."""
 
-    # faaf, dpo, ipo, grpo, ppo, far, grfr, fpp, retas
+    # faaf, dpo, ipo, kto, simpo, orpo, grpo, ppo, far, grfr, fpp, retas
     beta: float
     """How closely the policy is held to the reference. For an online method, the weight of the KL penalty."""
 
@@ -113,14 +113,28 @@ class TrainKeywords(TypedDict, total=False):
     score_state: bool
     """Score φ with the intervention. Otherwise it is context."""
 
-    # dpo, ipo, grpo, grfr, fpp, retas
-    loss: DPOLoss | GRPOLoss
-    """The variant of DPO's or GRPO's loss."""
+    # dpo, ipo, kto, grpo, grfr, fpp, retas
+    loss: DPOLoss | GRPOLoss | Literal["kto", "apo_zero_unpaired"]
+    """The variant of DPO's, KTO's or GRPO's loss."""
+
+    # dpo, ipo, simpo, fpp
+    label_smoothing: float
+    """The share of labels taken to be wrong, for SimPO and for DPO's robust and exo_pair."""
 
     # dpo, ipo, fpp
-    label_smoothing: float
-    """The share of labels taken to be wrong, for robust and exo_pair."""
     sft_weight: float
+    """Adds this much of SFT's loss on the chosen reply."""
+
+    # kto
+    desirable_weight: float
+    """The weight of a good reply's loss."""
+    undesirable_weight: float
+    """The weight of a bad reply's loss."""
+
+    # simpo
+    simpo_gamma: float
+    """The margin by which the chosen reply's reward should win."""
+    cpo_alpha: float
     """Adds this much of SFT's loss on the chosen reply."""
 
     # reward

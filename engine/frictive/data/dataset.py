@@ -149,7 +149,8 @@ def _store(example: Example) -> _Stored:
     sequences = sorted(example.sequences.values(), key=lambda sequence: sequence.tokens.tobytes())
     shared = [common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences)]
     lengths = [len(sequence.tokens) for sequence in sequences]
-    prompt = sequences[0].tokens[: min([int(sequences[0].scored.argmax()), *shared])]
+    plain = min(sequences, key=lambda sequence: sequence.preamble_length > 0)  # ORPO's preamble is the prompt itself
+    prompt = plain.tokens[: min([int(plain.scored.argmax()), *shared])]
     return _Stored(
         zlib.compress(pickle.dumps(example), 1),
         any(sequence.shortened for sequence in sequences),

@@ -44,6 +44,11 @@ def pair(row: Row) -> ChatReplies | TextReplies:
     return result
 
 
+def is_pair(row: Row) -> bool:
+    """Whether it has a rejected reply, in any layout."""
+    return row.has("rejected", "rejected_friction", "rejected_friction_statement")
+
+
 def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
     """What to imitate: one reply, each of the assistant's turns in a chat, or all of a text."""
     is_document = row.has("text") and not row.has(*COMPLETION, *CONVERSATION)  # whose label is a class, as in IMDb

@@ -10,11 +10,14 @@ from frictive.methods import read
 from frictive.methods.dpo import DPO, IPO
 from frictive.methods.faaf import FAAF
 from frictive.methods.grpo import GRPO
+from frictive.methods.kto import KTO
 from frictive.methods.method import Method
 from frictive.methods.online import Online
+from frictive.methods.orpo import ORPO
 from frictive.methods.ppo import PPO
 from frictive.methods.reward import Reward
 from frictive.methods.sft import SFT
+from frictive.methods.simpo import SimPO
 
 if TYPE_CHECKING:
     from frictive.tree.scores import Scores
@@ -24,6 +27,8 @@ __all__ = [
     "FAAF",
     "GRPO",
     "IPO",
+    "KTO",
+    "ORPO",
     "PPO",
     "SFT",
     "Encoder",
@@ -32,6 +37,7 @@ __all__ = [
     "Reward",
     "Row",
     "Scores",
+    "SimPO",
     "TokenSequence",
     "UnusableRow",
     "UserError",

@@ -56,9 +56,8 @@ class DPO(Method):
         )
         if not self.sft_weight:
             return result
-        imitation = kernels.objectives.sft(scores.logprob("chosen"), scores.mean_lengths["chosen"]).losses
-        return kernels.Loss(
-            result.losses + self.sft_weight * imitation, result.metrics | {"sft_loss": imitation.detach()}
+        return kernels.objectives.with_sft(
+            result, scores.logprob("chosen"), scores.mean_lengths["chosen"], weight=self.sft_weight
         )
 
 

@@ -72,6 +72,15 @@ class Method(ABC):
         return self.uses_reference
 
     @property
+    def uses_baseline(self) -> bool:
+        """Whether `scores.numbers["baseline"]` is to hold the mean log-ratio of a step's `baseline_sequences`."""
+        return False
+
+    def baseline_sequences(self, examples: list[Example], max_length: int) -> list[TokenSequence]:
+        """Made from all of a step's rows, and scored without a gradient before that step."""
+        return []
+
+    @property
     def steps_per_batch(self) -> int:
         """Optimiser steps on each batch of rows."""
         return 1

@@ -128,6 +128,8 @@ class Job:
         if sampled.has_turns:
             limit = self.encoder.max_length
             return TokenBounds(limit, limit, per_rank=sampled.completions * limit * rows_per_rank)
+        if self.method.uses_baseline:  # whose sequences join parts of two rows
+            longest_sequence = min(2 * longest_sequence, self.encoder.max_length)
         return TokenBounds(
             per_sequence=longest_sequence + sampled.max_tokens,
             per_example=largest_tree + sampled.max_tokens,
@@ -156,7 +158,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     settings = replace(
         settings,
         max_length=encoder.max_length,
-        group_by_prompt=settings.group_by_prompt and (settings.shuffle or "group_by_prompt" in given),
+        group_by_prompt=_groups_by_prompt(method, settings, given),
         learning_rate=default_rate if settings.learning_rate is None else settings.learning_rate,
         precision=settings.precision or distributed.usual_precision(),
         cache_dir=settings.cache_dir or default_cache(),
@@ -243,6 +245,14 @@ def _read(
         console.print(f"{sources_label(settings.eval_data)}: {eval_data.account}")
     steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
     return data, eval_data, steps, deciding
+
+
+def _groups_by_prompt(method: Method, settings: Settings, given: Collection[str]) -> bool:
+    is_asked_for = settings.group_by_prompt and "group_by_prompt" in given
+    if method.uses_baseline and (is_asked_for or settings.batch_size < 2):
+        advice = "Leave --group-by-prompt out." if is_asked_for else "Raise --batch-size to 2 or more."
+        raise UserError(f"{method.name} takes its baseline from rows with different prompts in one step. {advice}")
+    return is_asked_for or (settings.group_by_prompt and settings.shuffle and not method.uses_baseline)
 
 
 def _router_aux_loss_coef(method: Method, settings: Settings, source: Source) -> float:

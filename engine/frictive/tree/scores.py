@@ -41,6 +41,10 @@ class Scores:
         """Whether the row has this sequence."""
         return self.length(name) > 0
 
+    def rows_with(self, name: str) -> Tensor:
+        """The indices of the rows that have this sequence, found without waiting for the device."""
+        return on_device(np.flatnonzero([name in example.sequences for example in self.examples]), self.offsets.device)
+
     def length(self, name: Names) -> Tensor:
         return self._of(name, self.offsets.diff()).sum(-1)
 
@@ -56,6 +60,12 @@ class Scores:
 
     def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
         return Pair(self.logratio(chosen), self.logratio(rejected), self.length(chosen), self.length(rejected))
+
+    def pair_after_preamble(self) -> Pair:
+        """As `pair`, without the sequences' preambles."""
+        logratios = self._of(("chosen", "rejected"), self._logratios)[..., 1]
+        lengths = self._of(("chosen", "rejected"), self.offsets.diff())[..., 1]
+        return Pair(*logratios.unbind(1), *lengths.unbind(1))
 
     def for_each_token(self, values: Tensor) -> Tensor:
         """[B] -> [M]"""

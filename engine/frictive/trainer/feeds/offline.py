@@ -13,13 +13,15 @@ import numpy as np
 
 from frictive import distributed
 from frictive.data.dataset import Dataset
+from frictive.data.example import Example
 from frictive.models.size import Size
 from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen
+from frictive.trainer.feeds import baseline
 from frictive.trainer.feeds.reference import ReferenceCache, ReferenceLogprobs
 from frictive.trainer.job import Job
 from frictive.trainer.loop import Loop, Metrics, Step
-from frictive.trainer.policy import Policy, ReferenceLookup
+from frictive.trainer.policy import MicroBatch, Policy, ReferenceLookup
 from frictive.trainer.stopping import Watch
 
 EVALUATED_AT_ONCE = 4096
@@ -36,16 +38,16 @@ class OfflineFeed:
         with ThreadPoolExecutor(1) as background:
             ready = None
             for rows in self.job.steps[done:]:
-                upcoming = background.submit(self._step, self.job.data, rows)
+                upcoming = background.submit(self._packed, self.job.data, rows)
                 if ready:
-                    yield ready.result()
+                    yield self._with_baseline(*ready.result())
                 ready = upcoming
             if ready:
-                yield ready.result()
+                yield self._with_baseline(*ready.result())
 
     def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
         means: Metrics = defaultdict(float)
-        for rows in np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE)):
+        for rows in _evaluation_steps(data):
             for name, value in loop.forward_backward(self._step(data, rows), learn=False).items():
                 if not name.startswith("tokens_"):
                     means[name] += value * len(rows) / len(data)
@@ -64,7 +66,17 @@ class OfflineFeed:
         pass
 
     def _step(self, data: Dataset, rows: np.ndarray) -> Step:
-        return Step(self.policy.split([data[row] for row in rows], self.reference), len(rows))
+        return self._with_baseline(*self._packed(data, rows))
+
+    def _packed(self, data: Dataset, rows: np.ndarray) -> tuple[Step, list[MicroBatch]]:
+        """The step, and the micro-batches of its baseline if it has one."""
+        examples = [data[row] for row in rows]
+        step = Step(self.policy.split(examples, self.reference), len(rows))
+        for_baseline = baseline.examples_for(self.job, examples)
+        return step, self.policy.split(for_baseline, self.reference) if for_baseline else []
+
+    def _with_baseline(self, step: Step, batches: list[MicroBatch]) -> Step:
+        return baseline.added_to(step, batches, self.policy) if self.job.method.uses_baseline else step
 
 
 class OfflineSetup:
@@ -84,7 +96,7 @@ class OfflineSetup:
         self._reference = _cached_reference(job, plan.size)
         if self._reference.missing and job.reference:
             reference_model = load_frozen(job, job.reference)
-            self._reference.compute(job.used_examples(), reference_model, watch)
+            self._reference.compute(_scored_by_reference(job), reference_model, watch)
             reference_model.engine.close()
             del reference_model
             gc.collect()
@@ -94,7 +106,7 @@ class OfflineSetup:
 
     def make_feed(self, policy: Policy, watch: Watch) -> OfflineFeed:
         if self._reference and self._reference.missing:  # the policy has not moved yet, so it is its own reference
-            self._reference.compute(self._job.used_examples(), policy, watch)
+            self._reference.compute(_scored_by_reference(self._job), policy, watch)
         return OfflineFeed(self._job, policy, self._reference)
 
     @property
@@ -103,6 +115,22 @@ class OfflineSetup:
             "reference_tokens_computed": self._reference.tokens_computed if self._reference else 0,
             "reference_seconds": self._reference.seconds if self._reference else 0,
         }
+
+
+def _evaluation_steps(data: Dataset) -> list[np.ndarray]:
+    return np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE))
+
+
+def _scored_by_reference(job: Job) -> Iterator[Example]:
+    """A step's baseline follows its rows, so that the two share their prompts."""
+    if not job.method.uses_baseline:
+        yield from job.used_examples()
+        return
+    steps = [(job.data, rows) for rows in job.steps]
+    steps += [(job.eval_data, rows) for rows in _evaluation_steps(job.eval_data)] if job.eval_data else []
+    for data, rows in steps:
+        examples = [data[row] for row in rows]
+        yield from examples + baseline.examples_for(job, examples)
 
 
 def _cached_reference(job: Job, size: Size) -> ReferenceLogprobs:
@@ -118,5 +146,5 @@ def _cached_reference(job: Job, size: Size) -> ReferenceLogprobs:
     reference = ReferenceLogprobs(
         distributed.on_rank_zero(lambda: ReferenceCache.open(root, job.fingerprints["reference"], precision))
     )
-    reference.recall(job.used_examples())
+    reference.recall(_scored_by_reference(job))
     return reference
