@@ -1,9 +1,14 @@
 import numpy as np
 
 from frictive.config import Settings
-from frictive.trainer.order import steps
+from frictive.data.mixture import Mixture
+from frictive.trainer import order as ordering
 
 PROMPTS = np.random.default_rng(0).integers(9, size=30)
+
+
+def steps(prompts, settings):
+    return ordering.steps(prompts, Mixture.of(np.zeros(len(prompts)), [1], settings.seed), settings)
 
 
 def test_each_epoch_sees_every_row_once_in_a_new_order():

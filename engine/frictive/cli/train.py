@@ -10,12 +10,14 @@ from frictive.cli.methods import method_named
 from frictive.config import Settings
 from frictive.console import console
 from frictive.data import samples
+from frictive.data.mixture import unweighted
 from frictive.methods import FAAF, Method
-from frictive.options import each_source, field_types
+from frictive.options import field_types
 
 DEMO_STEPS = 10
 DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
-OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps"}  # a demonstration must not set these over the user's
+# A demonstration must not set these over the user's.
+OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps", "held_out": "eval_data"}
 
 
 def main(arguments: list[str]) -> None:
@@ -41,7 +43,7 @@ def main(arguments: list[str]) -> None:
     if demonstration:
         console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
     else:
-        console.print(f" --data {shlex.join(each_source(settings.eval_data or keywords['data']))} --limit 4")
+        console.print(f" --data {shlex.join(unweighted(settings.eval_data or keywords['data']))} --limit 4")
 
 
 def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[str, Any]:
@@ -53,6 +55,7 @@ def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[
         "model": settings.model,
         "max_steps": DEMO_STEPS,
         "learning_rate": DEMO_LEARNING_RATES[settings.lora_r > 0],
+        **{"eval_on_start": False, "eval_samples": 0, "save_last": False},  # it is to be quick
         **method.demonstration,
     }
     chosen = given | {ours for theirs, ours in OUTRANKED.items() if theirs in given}

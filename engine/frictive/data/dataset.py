@@ -1,5 +1,6 @@
 """A data source as examples, with an account of every row."""
 
+import copy
 import os
 import pickle
 import signal
@@ -8,7 +9,7 @@ import threading
 import zlib
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from itertools import islice, pairwise
 from multiprocessing import get_context, parent_process
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from frictive.console import counting
@@ -30,10 +32,13 @@ from frictive.errors import UnusableRow
 Encode = Callable[[Row], Example]
 CHUNK = 128  # rows that a worker takes at once
 BEFORE_WORKERS = 4  # chunks; a file that ends sooner is done before they could start
+ENTRY = np.dtype([(name, np.uint64) for name in ("start", "size", "prompt", "source", "row")])
 
 
 class _Stored(NamedTuple):
     example: bytes
+    row: int
+    source: int
     shortened: bool
     templated: bool
     longest: int
@@ -46,16 +51,19 @@ class _Stored(NamedTuple):
 class Dataset:
     """Examples by number. They wait in a temporary file, so memory does not grow with the data."""
 
-    def __init__(self, rows: Iterable[Row], encode: Encode, workers: int = 1) -> None:
+    def __init__(
+        self, rows: Iterable[Row], encode: Encode, workers: int = 1, source_names: Sequence[str] = ("data",)
+    ) -> None:
         self.account = Account()
+        self.source_names = source_names
+        self.read_by_source: Counter[int] = Counter()
         self.longest = self.largest = 0  # tokens in a sequence, and nodes in an example's tree
-        self.prompts = array("Q")
         self.columns: set[str] = set()  # that any row has
         self.agent_briefs: Counter[str] = Counter()  # the system prompts of a friction agent's rows
         self._content = xxhash.xxh3_128()
         self._tokens = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
-        self._offsets = array("q", [0])
+        self._entries = array("Q")  # a flat table, with a line of ENTRY for each example
         with counting("rows") as advance:
             for outcomes in _in_chunks(enumerate(map(self._hashed, rows)), encode, workers):
                 for where, outcome in outcomes:
@@ -63,6 +71,7 @@ class Dataset:
                 advance(len(outcomes))
         self._file.flush()
         self.account.check()
+        self._index = np.frombuffer(self._entries, ENTRY)
 
     @property
     def digest(self) -> str:
@@ -74,13 +83,39 @@ class Dataset:
         """Names what the rows became."""
         return self._tokens.hexdigest()
 
+    @property
+    def prompts(self) -> np.ndarray:
+        """For each example, a hash of its prompt."""
+        return self._index["prompt"]
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each example, its source's place in `source_names`."""
+        return self._index["source"]
+
+    @property
+    def row_numbers(self) -> np.ndarray:
+        """For each example, its place among the rows read, skipped ones included."""
+        return self._index["row"]
+
+    def by_source(self) -> dict[str, np.ndarray]:
+        """The examples of each source that has any. It is empty unless there are several sources."""
+        examples = {name: np.flatnonzero(self.sources == source) for source, name in enumerate(self.source_names)}
+        return {name: own for name, own in examples.items() if len(own) and len(examples) > 1}
+
+    def subset(self, examples: np.ndarray) -> "Dataset":
+        """These examples, numbered anew. The account, the columns and the bounds are still those of all the rows."""
+        part = copy.copy(self)
+        part._index = self._index[examples]
+        part._tokens = xxhash.xxh3_128(self._tokens.digest() + part.row_numbers.tobytes())
+        return part
+
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._index)
 
     def __getitem__(self, index: int) -> Example:
-        start = self._offsets[index]
-        end = self._offsets[index + 1]
-        return pickle.loads(zlib.decompress(os.pread(self._file.fileno(), end - start, start)))
+        entry = self._index[index]
+        return pickle.loads(zlib.decompress(os.pread(self._file.fileno(), entry["size"], entry["start"])))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -94,14 +129,15 @@ class Dataset:
         self.account.plain += not outcome.templated
         self.longest = max(self.longest, outcome.longest)
         self.largest = max(self.largest, outcome.nodes)
-        self.prompts.append(outcome.prompt)
         if outcome.agent_brief is not None:
             self.agent_briefs[outcome.agent_brief] += 1
         self._tokens.update(outcome.digest)
-        self._offsets.append(self._offsets[-1] + self._file.write(outcome.example))
+        self._entries.extend((self._file.tell(), len(outcome.example), outcome.prompt, outcome.source, outcome.row))
+        self._file.write(outcome.example)
 
     def _hashed(self, row: Row) -> Row:
         self.columns.update(row.fields)
+        self.read_by_source[row.source] += 1
         self._content.update(row_content(row))
         return row
 
@@ -139,13 +175,13 @@ def _encode(chunk: list[tuple[int, Row]], encode: Encode | None = None) -> Outco
     outcomes: Outcomes = []
     for index, row in chunk:
         try:
-            outcomes.append((row.where, _store(replace((encode or _inherited[0])(row), row=index))))
+            outcomes.append((row.where, _store(replace((encode or _inherited[0])(row), row=index), row.source)))
         except UnusableRow as reason:
             outcomes.append((row.where, str(reason)))
     return outcomes
 
 
-def _store(example: Example) -> _Stored:
+def _store(example: Example, source: int) -> _Stored:
     sequences = sorted(example.sequences.values(), key=lambda sequence: sequence.tokens.tobytes())
     shared = [common_prefix(a.tokens, b.tokens) for a, b in pairwise(sequences)]
     lengths = [len(sequence.tokens) for sequence in sequences]
@@ -153,6 +189,8 @@ def _store(example: Example) -> _Stored:
     prompt = plain.tokens[: min([int(plain.scored.argmax()), *shared])]
     return _Stored(
         zlib.compress(pickle.dumps(example), 1),
+        example.row,
+        source,
         any(sequence.shortened for sequence in sequences),
         any(sequence.templated for sequence in sequences),
         max(lengths),

@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from frictive.data import friction
 from frictive.data.chat.dialects import Message, is_blank, is_false
-from frictive.data.chat.messages import Chat, chat, column, is_chat, messages, text
+from frictive.data.chat.messages import Chat, chat, column, is_chat, messages, optional, text
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
@@ -21,6 +21,8 @@ LIKE_A_PROMPT = (*QUESTION, "input", "context")
 NO_PROMPT = "there is no prompt column, and the replies share no start"
 LAST_TURN = "\nAssistant:"
 NO_REPLY = re.compile(rf"{LAST_TURN}\s*\Z")  # how a transcript with an empty reply ends
+SPEAKER = re.compile(r"(?:\A|\n\n)(Human|Assistant):")
+ROLES = {"Human": "user", "Assistant": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,22 @@ def episode_prompt(row: Row, *, optional: bool) -> Chat:
         return chat(row, [{"role": "user", "content": ""}])
     found = prompt(row, may_be_blank=optional)
     return chat(row, [{"role": "user", "content": found}]) if isinstance(found, str) else found
+
+
+def conversation_in_chosen(row: Row) -> list[Message]:
+    """Preference data may keep the whole conversation there, as messages or as a transcript."""
+    if is_chat(row, "chosen"):
+        turns = messages(row, "chosen", "assistant")
+        return turns if turns and turns[0]["role"] in ("system", "user") else []
+    return transcript_turns(optional(row, "chosen"))
+
+
+def transcript_turns(transcript: str) -> list[Message]:
+    """Of a text in the form `Human: … Assistant: …`. Any other text has none."""
+    before, *parts = SPEAKER.split(transcript)
+    if before or parts[:1] != ["Human"]:
+        return []
+    return [{"role": ROLES[name], "content": turn.strip()} for name, turn in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def said(reply: str) -> list[Message]:

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import chdir, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import xxhash
 
 from frictive.data.chat.messages import Chat
+from frictive.data.held_out import held_out
+from frictive.data.mixture import unweighted
 from frictive.data.reading.sources import read_stored_rows, restored, row_content
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
@@ -47,7 +51,8 @@ class TrainingRows:
             renames = dict(pair.split("=", 1) for pair in run.settings["columns"])
             try:
                 with chdir(run.working_directory):
-                    known, digest = self._read(read_stored_rows(data, {*self.columns, *renames}, renames, "train"))
+                    read = partial(read_stored_rows, unweighted(data), {*self.columns, *renames}, renames, "train")
+                    known, digest = self._read(read(), _set_aside(read(), run.settings))
             except UserError as mistake:
                 notes.append(f"The overlap leaves out training data that cannot be read: {mistake}")
                 continue
@@ -56,17 +61,26 @@ class TrainingRows:
             else:
                 notes.append(f"The overlap leaves out {sources_label(data)}, which has changed since training.")
 
-    def _read(self, rows: Iterable[Row]) -> tuple[set[int], str]:
+    def _read(self, rows: Iterable[Row], set_aside: Collection[int] = ()) -> tuple[set[int], str]:
         """The openings of their dialogues, and the digest that a run gives these rows."""
         known = set[int]()
         digest = xxhash.xxh3_128()
-        for row in rows:
+        for number, row in enumerate(rows):
             digest.update(row_content(row))
+            if number in set_aside:
+                continue
             with suppress(UnusableRow, UserError):  # such as a plain document, which has no dialogue
                 known.update(_openings(self.dialogue(restored(row))))
         if not known:
             raise UserError("no row of the training data has a dialogue.")
         return known, digest.hexdigest()
+
+
+def _set_aside(rows: Iterable[Row], settings: Mapping[str, Any]) -> set[int]:
+    """The numbers of the rows that a run with these settings set aside."""
+    if not settings.get("held_out"):
+        return set()
+    return set(held_out(rows, settings["held_out"], settings["seed"]).nonzero()[0].tolist())
 
 
 def _openings(chat: Chat) -> Iterator[int]:

@@ -23,13 +23,14 @@ from frictive.methods import Method, Online
 from frictive.methods.deciding import Deciding
 from frictive.models.agent_profile import AgentProfile
 from frictive.models.source import Source
-from frictive.options import InMemory, default_cache, sources_label
+from frictive.options import InMemory, default_cache
 from frictive.parallel import deepspeed_config
 from frictive.rollout.episodes.environments import Environments, load_environments
 from frictive.rollout.rewards.parsing import WeightedReward, check_columns
 from frictive.rollout.rewards.parsing import parse as parse_rewards
 from frictive.trainer import order
 from frictive.trainer.rows import Reader
+from frictive.trainer.split import Split, read_split
 from frictive.trainer.storage import trackers
 from frictive.trainer.storage.digests import (
     ENVIRONMENT,
@@ -77,14 +78,25 @@ class Job:
     reference: Source | None  # if it is not the model itself
     fingerprints: dict[str, str]  # of "model", "reference" and any reward models
     encoder: Encoder
-    data: Dataset
-    eval_data: Dataset | None
+    split: Split
     steps: list[np.ndarray]  # the rows of each step
     rewards: list[WeightedReward]
     environments: Environments | None  # where episodes have tools or an environment
     file_digests: Digests  # of the user's code, and of each model's tokenizer
     router_aux_loss_coef: float  # a resumed run keeps the one that it began with, whatever the default now is
-    deciding: Deciding | None  # the method with the decision to speak, if replies start with one
+
+    @property
+    def data(self) -> Dataset:
+        return self.split.data
+
+    @property
+    def eval_data(self) -> Dataset | None:
+        return self.split.eval_data
+
+    @property
+    def deciding(self) -> Deciding | None:
+        """The method with the decision to speak, if replies start with one."""
+        return self.split.deciding
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -98,6 +110,8 @@ class Job:
                 del identity[name]
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
+        if self.settings.held_out or any(source.weight != 1 for source in self.split.sources):
+            identity["sources"] = [{"rows": source.read, "weight": source.weight} for source in self.split.sources]
         return json.loads(json.dumps(identity, default=stable_text))
 
     @property
@@ -165,13 +179,13 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     )
 
     files = {"the model": tokenizer_digests(source), METHOD: method_digests(method)}
-    data, eval_data, steps, deciding = _read(method, settings, source, encoder)
-    check_columns(rewards, data.columns)
+    split = read_split(Reader(method, encoder, settings), settings, decides=source.profile().decides)
+    check_columns(rewards, split.data.columns)
     distributed.start()
     environments = None
     if isinstance(method, Online) and method.has_turns:
         environments = load_environments(method, encoder, load)
-        environments.check_rows(chain(data, eval_data or ()))
+        environments.check_rows(chain(split.data, split.eval_data or ()))
         # As with a reward, a function may read values that rightly differ between ranks.
         is_in_memory = any(isinstance(given, InMemory) for given in (*method.tools, *method.environment))
         files[ENVIRONMENT] = distributed.all_gather(environments.digests)[0] if is_in_memory else environments.digests
@@ -200,14 +214,12 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         reference,
         fingerprints,
         encoder,
-        data,
-        eval_data,
-        steps,
+        split,
+        _steps(method, settings, split),
         rewards,
         environments,
         files,
         balance,
-        deciding,
     )
     check_ranks_agree(job.identity)
     return job
@@ -219,8 +231,9 @@ def on_date(job: Job, today: date) -> Job:
         return job
     console.print(f"The chat template prints the date, so the rows are read as on the run's first day, {today}.")
     job.encoder.template.today = today
-    data, eval_data, steps, _ = _read(job.method, job.settings, job.source, job.encoder)
-    return replace(job, data=data, eval_data=eval_data, steps=steps)
+    reader = Reader(job.method, job.encoder, job.settings)
+    split = read_split(reader, job.settings, decides=job.source.profile().decides)
+    return replace(job, split=split, steps=_steps(job.method, job.settings, split))
 
 
 def check_ranks_agree(local: dict[str, Any]) -> None:
@@ -231,20 +244,8 @@ def check_ranks_agree(local: dict[str, Any]) -> None:
         )
 
 
-def _read(
-    method: Method, settings: Settings, source: Source, encoder: Encoder
-) -> tuple[Dataset, Dataset | None, list[np.ndarray], Deciding | None]:
-    """The training rows, the held-out rows, the rows of each step, and what trains any decision to speak."""
-    reader = Reader(method, encoder, settings)
-    sources = settings.data or InMemory.named("<no data>", [{"prompt": ""}] * settings.batch_size)
-    data, deciding = reader.training_data(sources, settings.decision_weight, decides=source.profile().decides)
-    console.print(f"{sources_label(sources)}: {data.account}")
-    eval_data = None
-    if settings.eval_data:
-        eval_data = reader.dataset(settings.eval_data, "test", deciding)
-        console.print(f"{sources_label(settings.eval_data)}: {eval_data.account}")
-    steps = order.steps(np.array(data.prompts), settings, method.steps_per_batch)
-    return data, eval_data, steps, deciding
+def _steps(method: Method, settings: Settings, split: Split) -> list[np.ndarray]:
+    return order.steps(split.data.prompts, split.mixture, settings, method.steps_per_batch)
 
 
 def _groups_by_prompt(method: Method, settings: Settings, given: Collection[str]) -> bool:

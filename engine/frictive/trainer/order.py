@@ -7,21 +7,23 @@ from itertools import count, islice
 import numpy as np
 
 from frictive.config import Settings
+from frictive.data.mixture import Mixture
 
 
-def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.ndarray]:
-    """`prompts` names each row's prompt. The last step of an epoch takes what is left, so each sees every row once."""
-    rows = np.arange(len(prompts))
+def steps(prompts: np.ndarray, mixture: Mixture, settings: Settings, repeats: int = 1) -> list[np.ndarray]:
+    """`prompts` names each row's prompt. The last step of an epoch takes what is left of the rows that it draws."""
 
     def order(epoch: int) -> np.ndarray:
-        shuffled = np.random.default_rng([settings.seed, epoch]).permutation(rows) if settings.shuffle else rows
-        return (
-            shuffled[_grouped(prompts[shuffled], max(2, settings.batch_size // 2))]
-            if settings.group_by_prompt
-            else shuffled
-        )
+        rows, times_before = mixture.draw(epoch)
+        groups = prompts[rows].astype(np.uint64) + times_before  # or a row's copies would land in one step
+        positions = np.arange(len(rows))
+        if settings.shuffle:
+            positions = np.random.default_rng([settings.seed, epoch]).permutation(positions)
+        if settings.group_by_prompt:
+            positions = positions[_grouped(groups[positions], max(2, settings.batch_size // 2))]
+        return rows[positions]
 
-    starts = range(0, len(rows), settings.batch_size)
+    starts = range(0, len(mixture), settings.batch_size)
     batches = (
         epoch_rows[start : start + settings.batch_size]
         for epoch_rows in map(order, count())
@@ -31,12 +33,13 @@ def steps(prompts: np.ndarray, settings: Settings, repeats: int = 1) -> list[np.
     return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))
 
 
-def replacements(taken: np.ndarray, num_rows: int, seed: int, step: int) -> Iterator[int]:
+def replacements(taken: np.ndarray, mixture: Mixture, seed: int, step: int) -> Iterator[int]:
     """Rows at random, for a step that needs more than its own. None repeats until the step has had them all."""
     generator = np.random.default_rng([seed, step, 1])  # not an epoch's
-    yield from generator.permutation(np.setdiff1d(np.arange(num_rows), taken))
+    rows, _ = mixture.draw(step)
+    yield from generator.permutation(rows[~np.isin(rows, taken)])
     while True:
-        yield from generator.permutation(num_rows)
+        yield from generator.permutation(rows)
 
 
 def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from frictive.data.dataset import Dataset
 from frictive.data.deciding_encoder import DecidingEncoder
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
+from frictive.data.mixture import source_names, unweighted
 from frictive.data.reading.sources import read_stored_rows, restored
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
@@ -37,19 +38,19 @@ class Reader:
             return self.dataset(sources, "train"), None
         with suppress(_SilentRowFound):  # so data with none is read only once
             deciding = self._deciding(sources, 0.0) if decides else None
-            return self._encoded(_until_silent(self._rows(sources, "train")), deciding), deciding
+            return self._encoded(_until_silent(self.rows(sources, "train")), sources, deciding), deciding
         deciding = self._deciding(sources, weight)
         return self.dataset(sources, "train", deciding), deciding
 
     def dataset(self, sources: Sources, split: str, deciding: Deciding | None = None) -> Dataset:
-        return self._encoded(self._rows(sources, split), deciding)
+        return self._encoded(self.rows(sources, split), sources, deciding)
 
-    def _rows(self, sources: Sources, split: str) -> Iterator[Row]:
-        return read_stored_rows(sources, self.method.known_columns, self.inputs.renames, split)
+    def rows(self, sources: Sources, split: str) -> Iterator[Row]:
+        return read_stored_rows(unweighted(sources), self.method.known_columns, self.inputs.renames, split)
 
     def _deciding(self, sources: Sources, weight: float) -> Deciding:
         reason = "every row is silent"
-        for row in map(restored, self._rows(sources, "train")):
+        for row in map(restored, self.rows(sources, "train")):
             try:
                 if not friction.is_silent(row):
                     return Deciding(self.method, weight, self.method.encode(row, DecidingEncoder(self.encoder)))
@@ -57,7 +58,7 @@ class Reader:
                 reason = f"{unusable} (as at {row.where})"
         raise UserError(f"{sources_label(sources)} has no reply to learn from: {reason}.")
 
-    def _encoded(self, rows: Iterator[Row], deciding: Deciding | None) -> Dataset:
+    def _encoded(self, rows: Iterator[Row], sources: Sources, deciding: Deciding | None) -> Dataset:
         def encode(stored: Row) -> Example:
             row = restored(stored)
             example = (deciding or self.method).encode(row, self.encoder)
@@ -65,7 +66,7 @@ class Reader:
 
         workers = min(16, len(os.sched_getaffinity(0)) // distributed.local_world_size()) or 1
         try:
-            return Dataset(rows, encode, workers)
+            return Dataset(rows, encode, workers, source_names(sources))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise

@@ -80,6 +80,7 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks, cleanup: 
         "resumed_after_step": done,
         "rows": vars(job.data.account),
         "eval_rows": job.eval_data and vars(job.eval_data.account),
+        "sources": [vars(source) for source in job.split.sources],
         **facts,
     }
     distributed.on_rank_zero(lambda: folder.describe(record))

@@ -5,9 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import chain, islice
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +27,24 @@ _ALTERNATIVES = ("prompt", "messages", "conversations", "instruction", "text")
 
 
 def as_sources(setting: str, value: Any) -> Sources:
-    """From what a Python caller may pass: a path, a Hub id, a data set, a list of rows, or a list of any of those."""
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], Mapping):
+    """From what a Python caller may pass: a path, a Hub id, a data set, a list of rows, or a list of any of those.
+
+    A pair of a source and a number gives the source that weight.
+    """
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], Mapping) and not _is_weighted(value):
         return tuple(_as_source(f"{setting}[{index}]", source) for index, source in enumerate(value))
     return _as_source(setting, value)
 
 
+def _is_weighted(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], Real)
+
+
 def _as_source(setting: str, value: Any) -> str:
+    if _is_weighted(value):
+        source = _as_source(setting, value[0])
+        weighted = f"{source}={float(value[1])}"
+        return InMemory.named(weighted, source.value) if isinstance(source, InMemory) else weighted
     if isinstance(value, str | os.PathLike) and value:
         return os.fspath(value)
     datasets = sys.modules.get("datasets")  # whoever holds one of its objects has imported it
@@ -74,7 +87,7 @@ def restored(row: Row) -> Row:
         fields |= {name: as_json(fields[name], kind) for name, kind in row.arrow_types.items()}
     if any(fields.get(name) is not None for name in _ALTERNATIVES):
         fields = {name: value for name, value in fields.items() if value is not None or name not in _ALTERNATIVES}
-    return Row(row.where, fields)
+    return Row(row.where, fields, source=row.source)
 
 
 def under_our_names(readers: Sequence[Reader], columns: Collection[str], renames: Mapping[str, str]) -> Iterator[Row]:
@@ -94,7 +107,8 @@ def under_our_names(readers: Sequence[Reader], columns: Collection[str], renames
                 raise UserError(
                     f"{row.where}: there is no column {missing[0]!r}. The columns are: {', '.join(row.fields)}."
                 )
-            yield _renamed(row, {ours: renames[ours] for ours in renames if ours in applied}) if applied else row
+            renamed = _renamed(row, {ours: renames[ours] for ours in renames if ours in applied}) if applied else row
+            yield replace(renamed, source=number - 1)
 
 
 def _normalized(rows: Iterable[Row]) -> Iterator[Row]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from frictive.data import friction, samples
+from frictive.data import forms, friction, samples
 from frictive.data.chat.messages import Chat, optional
 from frictive.data.reading.transcripts import DIALOGUE_ID
 from frictive.data.row import Row
@@ -69,7 +69,7 @@ class Contest(OfFrictionAgents, OnRows):
             if (content := json.dumps(chat.messages)) in seen:
                 raise UnusableRow("an earlier row has the same dialogue")
             seen.add(content)
-            gold = "" if dialogues.conversation_in_chosen(row) else friction.gold(row)
+            gold = "" if forms.conversation_in_chosen(row) else friction.gold(row)
             return Dialogue(chat, optional(row, *DIALOGUE_ID) or content, gold)
 
         return self.read(dialogues.COLUMNS | {*DIALOGUE_ID}, dialogue)

@@ -94,7 +94,7 @@ class OnlineFeed:
         if self.method.sampling_rounds == 1:
             return sampled, sampled
         useful = np.flatnonzero(self._with_gradient(sampled).any(1))
-        others = order.replacements(rows, len(data), self.job.settings.seed, step)
+        others = order.replacements(rows, self.job.split.mixture, self.job.settings.seed, step)
         for attempt in range(1, self.method.sampling_rounds):
             if (missing := len(rows) - len(useful)) <= 0:
                 break
@@ -146,10 +146,10 @@ class OnlineFeed:
         """For reward functions, which TRL gives one."""
         rows = np.array([len(batch) for batch in self.job.steps]) / self.method.updates
         return TrainerState(
-            epoch=float(rows[:step].sum()) / len(self.job.data),
+            epoch=float(rows[:step].sum()) / len(self.job.split.mixture),
             global_step=step,
             max_steps=len(self.job.steps),
-            num_train_epochs=math.ceil(round(rows.sum() / len(self.job.data), 6)),
+            num_train_epochs=math.ceil(round(rows.sum() / len(self.job.split.mixture), 6)),
             train_batch_size=self.job.settings.batch_size * self.method.group_size,
             num_input_tokens_seen=int(sum(metrics["tokens_flat"] for metrics in self.history)),
             log_history=[dict(metrics) for metrics in self.history],
