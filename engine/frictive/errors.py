@@ -1,8 +1,35 @@
 """The ways in which work ends early without being a bug."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """A mistake that the user can fix. The command prints the message and exits with status 2."""
+
+
+class Mistakes:
+    """Gathers a user's mistakes, so that one message names them all."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def add(self, message: str) -> None:
+        if message not in self.messages:
+            self.messages.append(message)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as mistake:
+            self.add(str(mistake))
+
+    def raise_any(self) -> None:
+        if len(self.messages) > 1:
+            raise UserError("\n  - ".join([f"There are {len(self.messages)} mistakes:", *self.messages]))
+        if self.messages:
+            raise UserError(self.messages[0])
 
 
 class UnsupportedByVLLM(UserError):

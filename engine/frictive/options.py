@@ -114,9 +114,9 @@ def setting_name(word: str) -> str:
     return word.removeprefix("--").replace("-", "_").removeprefix("no_")
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence to end a message with, if a choice is close to the word."""
-    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(choices), 1))
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(choices), 1, cutoff))
 
 
 def flag(name: str) -> str:

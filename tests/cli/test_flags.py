@@ -1,12 +1,18 @@
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import launch
+from frictive.api.registry import METHODS
+from frictive.cli import export
 from frictive.cli.flags import parse
+from frictive.cli.help import HEADINGS
 from frictive.config import Settings
 from frictive.errors import UserError
-from frictive.methods import DPO
+from frictive.methods import DPO, GRPO
+from frictive.options import field_types, flag
 
 
 def settings(flags="", yaml=None):
@@ -98,3 +104,80 @@ def test_a_count_is_not_rounded(capsys):
 
 def test_fpo_takes_one_method(capsys):
     assert "--method is given twice" in launch.refusal(capsys, "train", "fpo", "--method=far", method="fpp")
+
+
+def test_one_message_names_every_mistake():
+    yaml = (
+        "epoch: 2\nseed: 1\nseed: 2\nbatch_size: 4.5\nlora_r: -1\nlora_alpha: 8\nbeta: 0\ntime_limit: soon\nmodel: [a]"
+    )
+    with pytest.raises(UserError) as refusal:
+        settings("--lerning-rate 1 --lr-schedule wavy --max-steps 0", yaml)
+    heading, *lines = str(refusal.value).splitlines()
+    expected = [
+        "a.yaml: seed is given twice",
+        "a.yaml: unknown key 'epoch'. Did you mean epochs?",
+        "a.yaml: model cannot be a list",
+        "batch_size takes a whole number, not '4.5'",
+        "Unknown flag --lerning-rate. Did you mean --learning-rate?",
+        "--lr-schedule takes one of cosine, linear, constant, not 'wavy'",
+        "beta must be above 0",
+        "--max-steps must be 1 or more",
+        "--lora-r must be 0 or more",
+        "--time-limit takes",
+    ]
+    assert heading == "There are 10 mistakes:"
+    assert [part for part, line in zip(expected, lines, strict=True) if part not in line] == []
+
+
+def test_a_switch_may_take_a_value():
+    assert [settings(flags).shuffle for flags in ("--shuffle False", "--no-shuffle", "--shuffle")] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("words", ["run --output out", "--output out run", "--output=out run"])
+def test_a_positional_argument_may_stand_anywhere(words):
+    (options,), _ = parse("frictive export", words.split(), export.Options)
+    assert (options.run, options.output) == (Path("run"), Path("out"))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sft", "Did you mean frictive train sft?"),
+        ("train DPO", "There is no method 'DPO'. Did you mean dpo?"),
+        ("train --model m", "Name a method first"),
+        ("train dpo rows.jsonl", "'rows.jsonl' follows no flag"),
+        ("train dpo --no-seed 3", "Unknown flag --no-seed"),
+        ("train dpo --config", "--config takes one file"),
+        ("export", "RUN is required.\n  - --output is required."),
+    ],
+)
+def test_a_wrong_command_says_what_to_type(capsys, words, message):
+    assert message in launch.refusal(capsys, *words.split())
+
+
+def test_an_unknown_method_lists_the_methods(capsys):
+    message = launch.refusal(capsys, "train", "rloo")
+    assert "There is no method 'rloo'.\n" in message
+    assert [name for name in METHODS if f"\n  {name} " not in message] == []
+
+
+def test_the_version_is_the_packages(capsys):
+    launch.main(["--version"])
+    project = tomllib.loads((launch.ROOT / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"frictive {project['version']}\n"
+
+
+def test_every_shared_setting_has_a_heading():
+    listed = " ".join(HEADINGS.values()).split()
+    assert field_types(Settings).keys() - set(listed) == set(), "Add each to HEADINGS in cli/help.py."
+    assert len(listed) == len(set(listed))
+
+
+def test_help_explains_each_setting_once_under_its_heading(capsys):
+    with pytest.raises(SystemExit):
+        launch.main(["train", "grpo", "--help"])
+    sections = dict(section.split(":\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
+    assert "--loss {grpo," in sections["The method"]
+    assert "  --lora-r N\n      LoRA's rank. 0 trains all weights. Default: 0.\n" in sections["LoRA"]
+    explained = re.findall(r"^  (--[\w-]+).*\n {6}(?!Default:)\S", "\n".join(sections.values()), re.MULTILINE)
+    assert sorted(explained) == sorted(map(flag, [*field_types(GRPO), *field_types(Settings), "config"]))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from frictive.data.reading.sources import as_sources
-from frictive.errors import UserError
+from frictive.errors import Mistakes, UserError
 from frictive.methods import Online
 from frictive.options import Sources, field_types, nearest, takes_several, with_home
 from frictive.rollout.episodes import environments
@@ -21,12 +21,17 @@ T = TypeVar("T")
 def split_settings(settings: Mapping[str, Any], *classes: type) -> list[dict[str, Any]]:
     """For each dataclass, the settings that are its fields, converted to their types."""
     known = [name for owner in classes for name in field_types(owner)]
-    if unknown := [name for name in settings if name not in known]:
-        raise UserError(f"{classes[0].__name__} has no setting {unknown[0]!r}.{nearest(unknown[0], known)}")
-    return [
-        {name: _convert(owner, name, value) for name, value in settings.items() if name in field_types(owner)}
-        for owner in classes
-    ]
+    mistakes = Mistakes()
+    parts: list[dict[str, Any]] = [{} for _ in classes]
+    for name, value in settings.items():
+        if name not in known:
+            mistakes.add(f"{classes[0].__name__} has no setting {name!r}.{nearest(name, known)}")
+        for owner, part in zip(classes, parts, strict=True):
+            if name in field_types(owner):
+                with mistakes.collecting():
+                    part[name] = _convert(owner, name, value)
+    mistakes.raise_any()
+    return parts
 
 
 def instantiate(owner: type[T], settings: Mapping[str, Any]) -> T:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 
 from frictive import process
 from frictive.errors import Stopped, UserError
@@ -21,7 +22,9 @@ COMMANDS = {
     "export": "one plain model from a run or a checkpoint",
     "intervene": "write the frictive state and an intervention for each dialogue",
 }
-USAGE = "usage: frictive COMMAND [--help]\n\n" + "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
+USAGE = "usage: frictive COMMAND [--help]\n       frictive --version\n\nCommands:\n" + "\n".join(
+    f"  {name:<11}{text}" for name, text in COMMANDS.items()
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -32,13 +35,26 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print(USAGE)
         return
+    if arguments[:1] == ["--version"]:
+        print(f"frictive {version('frictive')}")
+        return
     with reporting_mistakes():
         if not arguments or arguments[0] not in COMMANDS:
-            raise UserError(f"Name a command.\n{USAGE}")
+            raise UserError(f"{_no_command(''.join(arguments[:1]))}\n{USAGE}")
         collect_rarely()
         use_expandable_segments()
         with process.owned():
             importlib.import_module(f"frictive.cli.{arguments[0]}").main(arguments[1:])
+
+
+def _no_command(word: str) -> str:
+    from frictive.api.registry import METHODS
+    from frictive.options import nearest
+
+    if not word or word.startswith("-"):
+        return "Name a command."
+    advice = f" Did you mean frictive train {word}?" if word in METHODS else nearest(word, COMMANDS)
+    return f"There is no command {word!r:.60}.{advice}"
 
 
 def collect_rarely() -> None:

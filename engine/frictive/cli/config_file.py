@@ -4,6 +4,7 @@ YAML's own guesses would make 8 of `010`, 90 of `1:30`, and 1.1 of a folder name
 """
 
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -11,19 +12,22 @@ from typing import Any, ClassVar
 
 import yaml
 
-from frictive.errors import UserError
-from frictive.options import flag, nearest, setting_name, takes_several, with_home
-
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+from frictive.cli.setting import Given, Setting
+from frictive.errors import Mistakes, UserError
+from frictive.options import flag, setting_name, takes_several, with_home
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves every scalar but a null as text, and refuses a key that is given twice."""
+    """Leaves every scalar but a null as text, and finds the keys that are given twice."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, text: str, mistakes: Mistakes) -> None:
+        super().__init__(text)
+        self._mistakes = mistakes
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -31,15 +35,15 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             line = key.start_mark.line + 1
             if str(key.value) in lines:
-                raise UserError(f"{key.value} is given twice, on lines {lines[key.value]} and {line}. Keep one.")
+                self._mistakes.add(f"{key.value} is given twice, on lines {lines[key.value]} and {line}. Keep one.")
             lines[str(key.value)] = line
         return node
 
 
-def read_config(path: Path, types: dict[str, Any]) -> dict[str, list[str]]:
-    """For each setting in the file, the command-line words that say the same. `types` has the settings there are."""
+def read_config(path: Path, mistakes: Mistakes) -> dict[str, Any]:
+    """The file's keys and values. A file that cannot be read at all is refused at once."""
     try:
-        return _settings(yaml.load(path.read_text(encoding="utf-8-sig"), _Loader) or {}, types)
+        content = _Loader(path.read_text(encoding="utf-8-sig"), mistakes).get_single_data() or {}
     except OSError as error:
         raise UserError(f"--config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a key or a password
@@ -47,37 +51,39 @@ def read_config(path: Path, types: dict[str, Any]) -> dict[str, list[str]]:
         raise UserError(f"--config {path} is not YAML: {error.problem}{line}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"--config {path} is not YAML: {error}") from None
-    except UserError as mistake:
-        raise UserError(f"--config {path}: {mistake}") from None
-
-
-def _settings(content: Any, types: dict[str, Any]) -> dict[str, list[str]]:
     if not isinstance(content, dict):
-        raise UserError("the file must hold settings, one `name: value` a line.")
-    settings: dict[str, list[str]] = {}
+        raise UserError(f"--config {path}: the file must hold settings, one `name: value` a line.")
+    return {str(key): value for key, value in content.items()}
+
+
+def spelling(key: str) -> str:
+    """With underscores: `Learning Rate` is learning_rate."""
+    return re.sub(r"[\s-]+", "_", key.lower().lstrip("-"))
+
+
+def as_flags(
+    content: Mapping[str, Any], settings: Mapping[str, Setting], advice: Callable[[str], str], mistakes: Mistakes
+) -> dict[str, Given]:
+    """For each setting in the file, the command-line words that say the same. `advice` is for an unknown key."""
+    flags: dict[str, Given] = {}
     keys: dict[str, str] = {}
     for key, value in content.items():
-        spelled = re.sub(r"[\s-]+", "_", str(key).lower().lstrip("-"))
-        name = setting_name(spelled)
-        if name not in types or (name != spelled and types[name] is not bool):
-            raise UserError(f"unknown key {key!r}.{nearest(name, types)}")
-        if name in keys:
-            raise UserError(f"{name} is given twice, as {keys[name]} and as {key}. Keep one.")
-        keys[name] = key
-        if value is None:
-            continue
-        if types[name] is bool:
-            is_negated = name != spelled
-            settings[name] = [flag(name if _boolean(key, value) != is_negated else f"no_{name}")]
-        else:
-            settings[name] = [flag(name), *(_word(key, item, types[name]) for item in _items(value, types[name]))]
-    return settings
-
-
-def _boolean(key: str, value: Any) -> bool:
-    if str(value).lower() not in BOOLEANS:
-        raise UserError(f"{key} must be true or false, not {value!r}.")
-    return BOOLEANS[str(value).lower()]
+        with mistakes.collecting():
+            spelled = spelling(key)
+            name = setting_name(spelled)
+            if name not in settings or (name != spelled and not settings[name].is_switch):
+                raise UserError(f"unknown key {key!r}.{advice(name)}")
+            if name in keys:
+                raise UserError(f"{name} is given twice, as {keys[name]} and as {key}. Keep one.")
+            keys[name] = key
+            if value is None:
+                continue
+            if settings[name].is_switch:
+                flags[name] = Given(flag(spelled), [str(value)], key)
+            else:
+                kind = settings[name].type
+                flags[name] = Given(flag(name), [_word(key, item, kind) for item in _items(value, kind)], key)
+    return flags
 
 
 def _items(value: Any, kind: Any) -> list[Any]:

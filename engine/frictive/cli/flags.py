@@ -1,20 +1,19 @@
-"""Flags from frozen dataclasses, and the same settings from a YAML file."""
+"""Frozen dataclasses from flags and from a YAML file. One message names all the mistakes in both."""
 
 import inspect
+import re
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import make_dataclass
-from itertools import chain
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import tyro
+from frictive.cli.config_file import as_flags, read_config
+from frictive.cli.help import help_text, listing
+from frictive.cli.setting import Given, Setting, settings_of
+from frictive.errors import Mistakes, UserError
+from frictive.options import flag, nearest, setting_name
 
-from frictive.cli.config_file import read_config
-from frictive.errors import UserError
-from frictive.options import Sources, field_types, flag, nearest, setting_name, takes_several
-
-CONFIG = Annotated[Path | None, tyro.conf.arg(help="A YAML file of these same settings. Flags win.")]
+TYPO = 0.75  # how alike two names must be, for one to be offered in place of the other
 
 
 def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[type] = ()) -> tuple[list[Any], set[str]]:
@@ -22,67 +21,116 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
 
     A YAML file may also hold the settings of `others`, which are ignored.
     """
-    known = _types(kinds)
-    positional, flags = _by_setting(arguments, known)
-    for name in flags.keys() - {*known, "config", "help"}:
-        raise UserError(f"Unknown flag {flag(name)}.{nearest(flag(name), map(flag, known))} See {program} --help.")
-    if paths := flags.get("config", [])[1:]:
-        from_file = read_config(Path(paths[0]), _types(others) | known)
-        if "epochs" in flags:  # the file's max_steps would win over it
-            from_file.pop("max_steps", None)
-        flags |= {name: words for name, words in from_file.items() if name in known and name not in flags}
-    for name, (_, *values) in flags.items():
-        if known.get(name) in (Sources, Sources | None) and not (values and all(values)):
-            raise UserError(f"{flag(name)} needs a file, a folder or a Hub id, and was given an empty value.")
-        if name == "request" and len(values) > 1:  # the parser would print the rest, which may be private
-            raise UserError("--request takes one JSON object. Put single quotes around all of it.")
+    settings = settings_of(kinds)
+    if {"-h", "--help"} & set(arguments):
+        print(help_text(program, inspect.cleandoc(_description(kinds[0])), settings))
+        sys.exit(0)
+    mistakes = Mistakes()
+    flags = _by_setting(arguments, settings, mistakes)
+    if config := flags.pop("config", None):
+        with mistakes.collecting():
+            if len(config.words) != 1:
+                raise UserError("--config takes one file.")
+            flags = _from_file(Path(config.words[0]), flags, settings, settings_of(others), mistakes) | flags
 
-    groups = [(f"{kind.__name__.lower()}_options", kind) for kind in kinds]
-    everything = make_dataclass("Flags", [*groups, ("config", CONFIG, None)], frozen=True)
-    parsed: Any = tyro.cli(
-        everything,
-        args=[*positional, *chain(*flags.values())],
-        prog=program,
-        description=inspect.getdoc(kinds[0]),
-        config=(tyro.conf.OmitArgPrefixes,),
-    )
-    return [getattr(parsed, name) for name, _ in groups], set(flags)
+    values: dict[str, Any] = {}
+    for name, given in flags.items():
+        with mistakes.collecting():
+            if name not in settings or (given.is_negated and not settings[name].is_switch):
+                advice = nearest(flag(name), map(flag, settings), TYPO) or f" See {program} --help."
+                raise UserError(f"Unknown flag {given.flag}.{advice}")
+            values[name] = settings[name].value(given)
+    for setting in settings.values():
+        if setting.is_required and setting.name not in flags:
+            mistakes.add(f"{setting.label} is required.")
+    instances = [_instance(kind, values, flags.keys() - values.keys(), mistakes) for kind in kinds]
+    mistakes.raise_any()
+    return instances, set(values)
 
 
 def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, str]) -> str:
     """The first argument, which is one of the `choices`. Their values describe them."""
     name = arguments[0] if arguments else ""
-    usage = f"usage: {program} {what.upper()} [--help]\n\n" + "\n".join(f"  {k:<13}{v}" for k, v in choices.items())
+    usage = listing(program, what, choices)
     if name in ("-h", "--help"):
         print(usage)
         sys.exit(0)
+    if not name or name.startswith("-"):
+        raise UserError(f"Name a {what} first.\n{usage}")
     if name not in choices:
-        raise UserError(f"Name a {what} first.{nearest(name, choices)}\n{usage}")
+        raise UserError(f"There is no {what} {name!r:.60}.{nearest(name.lower(), choices, TYPO)}\n{usage}")
     return name
 
 
-def _types(kinds: Iterable[type]) -> dict[str, Any]:
-    return {name: hint for kind in kinds for name, hint in field_types(kind).items()}
+def _description(kind: type) -> str:
+    """A dataclass without a docstring is given its signature as one."""
+    return "" if str(kind.__doc__).startswith(f"{kind.__name__}(") else str(kind.__doc__)
 
 
-def _by_setting(arguments: list[str], types: Mapping[str, Any]) -> tuple[list[str], dict[str, list[str]]]:
-    """The words before the first flag, and each setting's flag with the words after it.
-
-    The parser would keep the last of a repeated flag. Here a list adds up, and any other flag is refused.
-    """
-    positional: list[str] = []
-    flags: dict[str, list[str]] = {}
-    words = positional
+def _by_setting(arguments: list[str], settings: Mapping[str, Setting], mistakes: Mistakes) -> dict[str, Given]:
+    """Each flag with the words after it. A list that is given twice adds up, and any other flag is refused."""
+    positional = next((setting for setting in settings.values() if setting.is_positional), None)
+    loose: list[str] = []
+    flags: dict[str, Given] = {}
+    words = loose
+    name = ""
     for argument in arguments:
         if not argument.startswith("--"):
-            words.append(argument)
+            is_complete = name in settings and not settings[name].is_list and (words or settings[name].is_switch)
+            (loose if positional and is_complete else words).append(argument)
             continue
-        written, *value = argument.split("=", 1)
+        written, *words = argument.split("=", 1)
         name = setting_name(written)
-        if name in flags and not takes_several(types.get(name)):
-            first = flags[name][0]
-            spellings = "" if first == written else f", as {first} and as {written}"
-            raise UserError(f"{flag(name)} is given twice{spellings}. Keep one.")
-        words = flags.setdefault(name, [written])
-        words += value
-    return positional, flags
+        if name not in flags:
+            flags[name] = Given(written, words)
+        elif name in settings and settings[name].is_list:
+            flags[name].words.extend(words)
+            words = flags[name].words
+        else:
+            spellings = "" if flags[name].flag == written else f", as {flags[name].flag} and as {written}"
+            mistakes.add(f"{flag(name)} is given twice{spellings}. Keep one.")
+    if loose and positional:
+        flags[positional.name] = Given(flag(positional.name), loose)
+    elif loose:
+        mistakes.add(f"{loose[0]!r:.60} follows no flag. A setting is written as --name VALUE.")
+    return flags
+
+
+def _from_file(
+    path: Path,
+    flags: Mapping[str, Given],
+    settings: Mapping[str, Setting],
+    others: Mapping[str, Setting],
+    mistakes: Mistakes,
+) -> dict[str, Given]:
+    in_file = Mistakes()
+    known = {**others, **settings}
+    from_file = as_flags(read_config(path, in_file), known, lambda name: nearest(name, known, TYPO), in_file)
+    for message in in_file.messages:
+        mistakes.add(f"{path}: {message}")
+    if "epochs" in flags:  # the file's max_steps would win over it
+        from_file.pop("max_steps", None)
+    return {name: given for name, given in from_file.items() if name in settings}
+
+
+def _instance(kind: type, values: Mapping[str, Any], unreadable: Collection[str], mistakes: Mistakes) -> Any:
+    """A dataclass refuses one mistake at a time, so it is tried again without the settings that a refusal names."""
+    settings = settings_of([kind])
+    values = {name: value for name, value in values.items() if name in settings}
+    left_out = {name for name in unreadable if name in settings}
+    while all(name in values for name, setting in settings.items() if setting.is_required):
+        try:
+            return kind(**values)
+        except UserError as mistake:
+            named = {name for name in settings if _is_named_in(str(mistake), name)}
+            if not named & left_out:  # otherwise it may only follow from an earlier mistake
+                mistakes.add(str(mistake))
+            if not named & values.keys():
+                break
+            left_out |= named & values.keys()
+            values = {name: value for name, value in values.items() if name not in named}
+    return None
+
+
+def _is_named_in(message: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w)(?<!\w-){name.replace('_', '[-_ ]')}(?![\w-])", message))

@@ -1,0 +1,107 @@
+"""The text of `--help`: each setting with its docstring, under a heading."""
+
+import ast
+import inspect
+import shutil
+import textwrap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import MISSING
+from itertools import pairwise
+
+from frictive.cli.setting import Setting
+from frictive.methods import Method
+from frictive.options import flag
+
+# Any other setting stands under METHOD or COMMAND. A test requires each of `Settings` to be named here.
+HEADINGS = {
+    "Model and data": "model reference data columns max_length",
+    "The run": "epochs max_steps batch_size shuffle group_by_prompt seed",
+    "Optimiser": "learning_rate lr_schedule warmup_steps weight_decay max_grad_norm",
+    "Added losses": "decision_weight router_aux_loss_coef",
+    "LoRA": "lora_r lora_alpha lora_targets quantize",
+    "Evaluation": "eval_data held_out eval_every eval_on_start eval_samples eval_sample_tokens keep_best patience",
+    "Sampling": "group_size max_new_tokens temperature top_p top_k sampler vllm vllm_tensor_parallel_size",
+    "Tools and environments": "tools environment max_turns max_result_tokens tool_timeout tools_on_main_thread",
+    "Served models": "endpoint model_endpoint against_endpoint answerer_endpoint concurrency timeout thinking_tokens "
+    "request",
+    "Memory and precision": "precision ds max_tokens checkpointed_layers",
+    "Output": "output output_dir json report_to cache_dir",
+    "Checkpoints": "save_every save_last keep_checkpoints time_limit",
+}
+METHOD = "The method"
+COMMAND = "This command"
+GENERAL = {
+    "--config FILE": "A YAML file of these settings. Flags win over it.",
+    "-h, --help": "Show this text.",
+}
+INDENT = " " * 6
+MAX_WIDTH = 120
+
+
+def help_text(program: str, description: str, settings: Mapping[str, Setting]) -> str:
+    sections: dict[str, dict[str, str]] = {heading: {} for heading in (METHOD, COMMAND, *HEADINGS)}
+    listed = [name for names in HEADINGS.values() for name in names.split() if name in settings]
+    for name in dict.fromkeys([*listed, *settings]):
+        setting = settings[name]
+        sections[_heading(setting)][_usage(setting)] = _explanation(setting)
+    sections["General"] = GENERAL
+
+    required = [_usage(setting) for setting in settings.values() if setting.is_required]
+    paragraphs = [" ".join(["usage:", program, *required, "[FLAGS]"]), _wrapped(description)]
+    for heading, entries in sections.items():
+        lines = [f"  {usage}\n{_wrapped(text, INDENT)}".rstrip() for usage, text in entries.items()]
+        paragraphs.append("\n".join([f"{heading}:", *lines]) if lines else "")
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def listing(program: str, what: str, choices: Mapping[str, str]) -> str:
+    """The usage of a command whose first argument is one of the `choices`."""
+    lines = [f"  {name:<13}{text}" for name, text in choices.items()]
+    return "\n".join([f"usage: {program} {what.upper()} [--help]", "", f"{what.capitalize()}s:", *lines])
+
+
+def _heading(setting: Setting) -> str:
+    own = METHOD if issubclass(setting.owner, Method) else COMMAND
+    if setting.name == "top_k" and own == COMMAND:  # there it counts retrieved passages
+        return own
+    return next((heading for heading, names in HEADINGS.items() if setting.name in names.split()), own)
+
+
+def _usage(setting: Setting) -> str:
+    if setting.is_switch:
+        return f"{flag(setting.name)}, {flag(f'no_{setting.name}')}"
+    value = "{" + ",".join(setting.choices) + "}" if setting.choices else setting.placeholder
+    usage = setting.label if setting.is_positional else f"{setting.label} {value}"
+    return f"{usage} ..." if setting.is_list else usage
+
+
+def _explanation(setting: Setting) -> str:
+    """A default of None or of an empty list is left to the docstring to explain."""
+    text = _docstring(setting.owner.__mro__, setting.name)
+    default = setting.field.default
+    if setting.is_required:
+        return f"{text} Required."
+    if default is MISSING or default in (None, (), ""):
+        return text
+    if setting.is_switch:
+        return f"{text} Default: {'on' if default else 'off'}."
+    return f"{text} Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
+
+
+def _docstring(classes: Sequence[type], name: str) -> str:
+    """The string below the field, in the first of the classes that has one."""
+    for owner in (owner for owner in classes if name in inspect.get_annotations(owner)):
+        with suppress(OSError, TypeError):  # its source cannot be found
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+            for statements in pairwise(ast.iter_child_nodes(definition)):
+                match statements:
+                    case ast.AnnAssign(ast.Name(found)), ast.Expr(ast.Constant(str(text))) if found == name:
+                        return text
+    return ""
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    width = min(shutil.get_terminal_size().columns, MAX_WIDTH)
+    words = " ".join(text.split())
+    return textwrap.fill(words, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
