@@ -7,15 +7,19 @@ from frictive.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from frictive.api.functions import build, evaluate, train
+    from frictive.papers.faaf.intervene import Decision
+    from frictive.papers.faaf.live_agent import FrictionAgent
     from frictive.trainer.storage.folder import Run
     from frictive.tree.padded import tree_logprobs
 
-__all__ = ["Run", "Stopped", "UserError", "build", "evaluate", "train", "tree_logprobs"]
+__all__ = ["Decision", "FrictionAgent", "Run", "Stopped", "UserError", "build", "evaluate", "train", "tree_logprobs"]
 
 _MODULES = {
     "train": "frictive.api.functions",
     "build": "frictive.api.functions",
     "evaluate": "frictive.api.functions",
+    "FrictionAgent": "frictive.papers.faaf.live_agent",
+    "Decision": "frictive.papers.faaf.intervene",
     "Run": "frictive.trainer.storage.folder",
     "tree_logprobs": "frictive.tree.padded",
 }

@@ -20,7 +20,7 @@ COMMANDS = {
     "build": "training data, from transcripts, contexts or questions",
     "eval": "judge a model, with intervals, a table and a plot",
     "export": "one plain model from a run or a checkpoint",
-    "intervene": "write the frictive state and an intervention for each dialogue",
+    "intervene": "let a friction agent speak up in rows, transcripts or a live conversation",
 }
 USAGE = "usage: frictive COMMAND [--help]\n       frictive --version\n\nCommands:\n" + "\n".join(
     f"  {name:<11}{text}" for name, text in COMMANDS.items()

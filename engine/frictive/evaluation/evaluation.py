@@ -39,7 +39,7 @@ T = TypeVar("T")
 ANY_ROWS = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)
 # Settings that are no part of the default folder's name, and those that are part of it only when they are changed.
 UNNAMED = ("train_data", "prompt_file", "print_prompts")
-NAMED_IF_CHANGED = ("decoding", "rubric")
+NAMED_IF_CHANGED = ("decoding", "rubric", "threshold")
 
 
 @dataclass(frozen=True, kw_only=True)

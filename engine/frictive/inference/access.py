@@ -84,7 +84,7 @@ class Access(Serving):
 
         cache = AnswerCache(self.cache_dir or default_cache())
         local = Local(str(name), self.precision, may_think=may_think)
-        return Teacher(str(name), local.fingerprint, local, cache, is_local=True)
+        return Teacher(str(name), local.fingerprint, local, cache, is_local=True, profile=local.source.profile())
 
     def _served(self, name: str | None, url: str, key_variable: str, is_under_test: bool) -> Teacher:
         """A model under test often gets new weights under its old name, so no later command reuses its answers."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from frictive.inference.replies import Token
-from frictive.inference.requests import CUT_OFF, NO_OPTION, Answer
+from frictive.inference.requests import CUT_OFF, NO_OPTION, Answer, Decide
 
 DECORATION = re.compile(r"[*_`\"\[\]()$]|(?:/| out of )\s*\d+")
 LABEL = r"(?:final )?(?:answer|score|rating|verdict|choice)(?: is:?|:)\s*"
@@ -26,6 +26,36 @@ def chosen(text: str, options: tuple[str, ...], *, ended: bool) -> Answer:
     if len(picks) != 1:
         return Answer(text.strip(), fault=NO_OPTION if ended else CUT_OFF)
     return Answer(picks[0], tuple(float(option in picks) for option in options))
+
+
+def decision_in(reply: str) -> str:
+    """The first line of a friction agent's reply, if that is a decision."""
+    first_line = reply.strip().partition("\n")[0].strip()
+    return first_line if first_line in Decide.options else ""
+
+
+def decided(reply: str, tokens: list[Token]) -> Answer:
+    """From the probabilities at the token that starts the decision. Without them, the word that it wrote has all."""
+    word = decision_in(reply)
+    token = next((token for token in tokens if _starts(word or reply.strip(), token.token)), None)
+    listed = [other for other in (token.top_logprobs or ()) if other.logprob is not None] if token else []
+    weights = [
+        max((other.probability for other in listed if _starts(option, other.token)), default=0)
+        for option in Decide.options
+    ]
+    if any(weights):
+        probabilities = [other.probability for other in listed]
+        unlisted = max(0, min(*probabilities, 1 - sum(probabilities)))  # the most that any other token can have
+        weights = [weight or unlisted for weight in weights]
+    elif word:
+        weights = [float(option == word) for option in Decide.options]
+    else:
+        return Answer(reply.strip(), fault=NO_OPTION)
+    return Answer(Decide.options[weights.index(max(weights))], tuple(weight / sum(weights) for weight in weights))
+
+
+def _starts(text: str, token: str) -> bool:
+    return bool(token.strip()) and text.startswith(token.strip())
 
 
 def _any_of(options: tuple[str, ...]) -> str:

@@ -6,17 +6,20 @@ from typing import Any
 
 from frictive.data.chat.messages import Chat
 from frictive.errors import UserError
-from frictive.inference.choices import chosen, weighed
+from frictive.inference.choices import chosen, decided, weighed
 from frictive.inference.replies import AT_LIMIT, ENDED, ChatCompletion, Choice
 from frictive.inference.requests import (
     CUT_OFF,
     EMPTY,
     NO_OPTION,
+    NOT_CONTINUED,
     REFUSED,
     THINKING,
     TOO_LONG,
     Answer,
     Choose,
+    Continue,
+    Decide,
     Keep,
     Request,
     Write,
@@ -31,11 +34,15 @@ GARBLED = "not valid text"
 HOLDS_KEY = "repeats the key"
 SURROGATE = re.compile("[\ud800-\udfff]")  # half a pair, which no file can hold
 CHOICE_TOKENS = 24
+DECISION_TOKENS = 10  # enough for an empty block of reasoning and the word after it
+BYTES_PER_TOKEN = 3  # fewer than most text has
 OVER_CONTEXT = re.compile(r"context[ _](length|size|window)|maximum (model|context) length|prompt is too long", re.I)
 FILTERED = re.compile(r"content_(filter|policy)|invalid_prompt")
 
 
 class Endpoint:
+    max_length = 2**31
+
     def __init__(
         self,
         url: str,
@@ -53,6 +60,7 @@ class Endpoint:
         self._concurrency = concurrency
         self._thinking_tokens = thinking_tokens
         self._extra = extra
+        self._refuses_logprobs = False
         # OpenAI's reasoning models refuse the older name, and Ollama and others ignore the newer.
         self._limit = "max_completion_tokens" if address.is_openai else "max_tokens"
         self.model = model or self._only_model()
@@ -68,6 +76,9 @@ class Endpoint:
 
     def load(self) -> None:
         pass
+
+    def length(self, chat: Chat) -> int:
+        return sum(len(turn["content"].encode()) for turn in chat.messages) // BYTES_PER_TOKEN
 
     def answer(self, requests: list[Request], keep: Keep) -> None:
         """After a failure or an interrupt, calls under way are still finished and kept."""
@@ -87,13 +98,7 @@ class Endpoint:
         return self._call(Choose(Chat(turns), request.options))
 
     def _call(self, request: Request) -> Answer:
-        body: dict[str, Any] = {self._limit: CHOICE_TOKENS, "temperature": 0}
-        body |= {} if self._thinking_tokens else {"logprobs": True, "top_logprobs": 10}  # reasoning models refuse it
-        if isinstance(request, Write):
-            body = {self._limit: request.max_tokens, "temperature": request.temperature}
-            body |= {"seed": request.seed % 2**31} if request.temperature else {}
-        body[self._limit] += self._thinking_tokens
-        body = {name: value for name, value in (body | self._extra).items() if value is not None}
+        body = self._body(request)
         try:
             asked = {"model": self.model, "messages": request.chat.messages}
             reply = self._server.ask("/chat/completions", asked | body, ChatCompletion)
@@ -102,8 +107,28 @@ class Endpoint:
                 return Answer(fault=TOO_LONG)
             if FILTERED.search(error.rejection):
                 return Answer(fault=REFUSED)
+            if isinstance(request, Continue) and error.rejection:
+                return Answer(fault=NOT_CONTINUED)
+            if isinstance(request, Decide) and "logprobs" in error.rejection and "logprobs" in body:
+                self._refuses_logprobs = True
+                return self._call(request)
             raise self._failure(error) from None
         return self._read(reply.choices[0], request)
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        body: dict[str, Any]
+        if isinstance(request, Write):
+            body = {self._limit: request.max_tokens, "temperature": request.temperature}
+            body |= {"seed": request.seed % 2**31} if request.temperature else {}
+        else:
+            body = {self._limit: DECISION_TOKENS if isinstance(request, Decide) else CHOICE_TOKENS, "temperature": 0}
+            if not (self._thinking_tokens or self._refuses_logprobs):  # reasoning models refuse it
+                body |= {"logprobs": True, "top_logprobs": 10}
+        if isinstance(request, Continue):  # the two switches are those of vLLM and SGLang
+            body["messages"] = [*request.chat.messages, {"role": "assistant", "content": request.start}]
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        body[self._limit] += self._thinking_tokens
+        return {name: value for name, value in (body | self._extra).items() if value is not None}
 
     def _read(self, choice: Choice, request: Request) -> Answer:
         text = reopened(choice.message.text)
@@ -117,6 +142,8 @@ class Endpoint:
         if self._server.quotes_credentials(text):
             return Answer(fault=HOLDS_KEY)
         ended = reason in ENDED
+        if isinstance(request, Decide):
+            return decided(THINKING.sub("", text), choice.logprobs.content if choice.logprobs else [])
         if not isinstance(request, Choose):
             return written(text, ended=ended)
         answer = chosen(THINKING.sub("", text), request.options, ended=ended)

@@ -19,9 +19,23 @@ from frictive.data.chat.messages import Chat
 from frictive.data.chat.stops import configured_stops
 from frictive.data.chat.tokens import common_prefix
 from frictive.data.chunks import chunks
+from frictive.data.decision import WAIT, speaking
 from frictive.data.example import TokenSequence
+from frictive.data.forms import said
+from frictive.data.friction import STATE
 from frictive.errors import UnusableRow, UserError
-from frictive.inference.requests import NO_THINKING, TOO_LONG, Answer, Choose, Keep, Rate, Request, Write, written
+from frictive.inference.requests import (
+    NO_THINKING,
+    TOO_LONG,
+    Answer,
+    Choose,
+    Decide,
+    Keep,
+    Rate,
+    Request,
+    Write,
+    written,
+)
 from frictive.methods.reward import reward_model_input
 from frictive.models import loading
 from frictive.models.layers import cpu
@@ -62,14 +76,15 @@ class Local:
         self._precision = precision or distributed.usual_precision()
         self.encoder = self.source.encoder(max_length if shortens else min(self.source.positions, LONGEST))
         self._options_for_template = {} if may_think else NO_THINKING
-        self._limit = self.encoder.max_length
+        self.max_length = self.encoder.max_length
         if not shortens:
             self.encoder.max_length = 2**31
 
     @cached_property
     def fingerprint(self) -> str:
         text = f"{self.encoder.tokenizer.chat_template}{self.encoder.tokenizer.backend_tokenizer.to_str()}"
-        return f"{self.source.fingerprint()} {xxhash.xxh3_64_hexdigest(text.encode())} {self._precision} {self._limit}"
+        digest = xxhash.xxh3_64_hexdigest(text.encode())
+        return f"{self.source.fingerprint()} {digest} {self._precision} {self.max_length}"
 
     def identity(self, request: Request) -> str:
         generation = self._generation if isinstance(request, Write) else ""
@@ -113,10 +128,13 @@ class Local:
         pad = self.encoder.pad if self.source.is_reward_model else None
         model = loading.load(self.source, loading.DTYPES[self._precision], reward_pad=pad).requires_grad_(False)
         cpu.tune(model)
-        return model, probe(model, self._limit, distributed.device())
+        return model, probe(model, self.max_length, distributed.device())
 
     def load(self) -> None:
         self._loaded  # noqa: B018
+
+    def length(self, chat: Chat) -> int:
+        return len(self.encoder.tokens.rendered(self.encoder.prompt_text(self._with_options(chat))))
 
     def answer(self, requests: list[Request], keep: Keep) -> None:
         if self.source.is_reward_model and not isinstance(requests[0], Rate):
@@ -129,6 +147,8 @@ class Local:
                 if isinstance(request, Write):
                     manner = replace(request, chat=None, seed=0, start="")  # type: ignore[arg-type]
                     writes[manner][index] = self._opening(request.chat, request.start, request.max_tokens)
+                elif isinstance(request, Decide):
+                    choices[index] = self._decisions(request.chat)
                 else:
                     choices[index] = self._options(request) if isinstance(request, Choose) else self._rated(request)
             except UnusableRow as reason:
@@ -150,20 +170,29 @@ class Local:
             return
         model, scorer = self._loaded
         device = distributed.device()
-        for members in filter(None, pack(groups, scorer.layout, 1, MAX_TOKENS[device.type])):
+        # Prompts that share a long start need room beside it, or each would read it again in a pass of its own.
+        longest = max(len(sequence.tokens) for group in groups for sequence in group)
+        max_tokens = max(MAX_TOKENS[device.type], longest + MAX_TOKENS[device.type] // 2)
+        for members in filter(None, pack(groups, scorer.layout, 1, max_tokens)):
             sequences = [sequence for index in members for sequence in groups[index]]
             with torch.no_grad():
                 values = scorer(model, collate(sequences, scorer.layout, device)).logprobs.double().cpu().numpy()
-            if not np.isfinite(values).all():
-                raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
+            self._check_finite(values)
             sums = np.add.reduceat(values, np.cumsum([0, *(sequence.scored_count for sequence in sequences[:-1])]))
             yield dict(
                 zip(members, np.split(sums, np.cumsum([len(groups[i]) for i in members[:-1]], dtype=int)), strict=True)
             )
 
+    def _check_finite(self, scores: np.ndarray) -> None:
+        if not np.isfinite(scores).all():
+            raise UserError(f"The scores of {self.source.base} are not finite. Try --precision fp32.")
+
+    def _with_options(self, chat: Chat) -> Chat:
+        return Chat(chat.messages, self._options_for_template | chat.options)
+
     def _opening(self, chat: Chat, start: str, room: int) -> np.ndarray:
-        tokens = self.encoder.opening(Chat(chat.messages, self._options_for_template | chat.options), start, room)
-        if len(tokens) + room > self._limit:
+        tokens = self.encoder.opening(self._with_options(chat), start, room)
+        if len(tokens) + room > self.max_length:
             raise UnusableRow(TOO_LONG)
         return tokens
 
@@ -172,14 +201,23 @@ class Local:
         start = min(min(common_prefix(wholes[0], tokens), len(tokens) - 1) for tokens in wholes)
         return [TokenSequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
 
+    def _decisions(self, chat: Chat) -> list[TokenSequence]:
+        """Both replies as training has them, through the first token in which they differ. Only that one is scored."""
+        replies = {"speak": said(speaking(STATE[0])), "wait": said(WAIT)}
+        speak, wait = (sequence.tokens for sequence in self.encoder.chat(self._with_options(chat), replies).values())
+        fork = common_prefix(speak, wait)
+        if fork >= self.max_length:
+            raise UnusableRow(TOO_LONG)
+        return [TokenSequence(tokens[: fork + 1], np.arange(fork + 1) == fork) for tokens in (speak, wait)]
+
     def _rated(self, request: Rate) -> list[TokenSequence]:
         sequence = reward_model_input(self.encoder, request.chat, request.reply)
-        if len(sequence.tokens) > self._limit:
+        if len(sequence.tokens) > self.max_length:
             raise UnusableRow(TOO_LONG)
         return [sequence]
 
     def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
-        model, scorer = self._loaded
+        model, _ = self._loaded
         tokenizer = self.encoder.tokenizer
 
         def has_stopped(tokens: list[int]) -> bool:
@@ -194,15 +232,18 @@ class Local:
             for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
         ]
         answers = []
-        for prompt, completion in zip(prompts, complete(builtin_sampler(model, scorer, drawing), turns), strict=True):
+        for prompt, completion in zip(prompts, self._complete(turns, drawing), strict=True):
             text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
             answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
         return answers
 
+    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+        return complete(builtin_sampler(*self._loaded, drawing), turns)
+
 
 def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
     """Where one option's tokens begin another's, as 1 begins 10, the longer one's probability is not the shorter's."""
-    if not isinstance(request, Choose):
+    if not isinstance(request, Choose | Decide):
         return Answer(shares=(logprobs.item(),))
     weights = np.exp(logprobs - logprobs.max())
     spellings = [sequence.tokens.tobytes() for sequence in sequences]

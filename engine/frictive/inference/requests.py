@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from frictive.data.chat.dialects import REASONING, as_object, with_arguments
 from frictive.data.chat.messages import Chat
 from frictive.data.chat.reasoning import THINK
+from frictive.data.decision import SPEAK, WAIT
 
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 NO_THINKING = {"enable_thinking": False}  # for a chat template
@@ -21,6 +22,7 @@ EMPTY = "empty"
 REFUSED = "refused"
 TOO_LONG = "prompt too long"
 NO_OPTION = "named no option"
+NOT_CONTINUED = "the server cannot continue a reply"
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,23 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Continue(Write):
+    """A server, too, is given the `start` of its reply. Not every server can go on from one."""
+
+
+@dataclass(frozen=True)
 class Choose:
     chat: Chat
     options: tuple[str, ...]
     start: str = ""
+
+
+@dataclass(frozen=True)
+class Decide:
+    """Whether a friction agent speaks. The shares are read at the first token in which its two replies differ."""
+
+    chat: Chat
+    options: ClassVar[tuple[str, ...]] = (SPEAK, WAIT)
 
 
 @dataclass(frozen=True)
@@ -56,11 +71,16 @@ class Answer:
     fault: str = ""  # why it cannot be used
 
 
-Request = Write | Choose | Rate
+Request = Write | Choose | Decide | Rate
 Keep = Callable[[dict[int, Answer]], None]
 
 
 class Backend(Protocol):
+    max_length: int  # tokens in a prompt and its answer, as far as that is known
+
+    def length(self, chat: Chat) -> int:
+        """The tokens in this prompt. For a server it is an estimate."""
+
     def identity(self, request: Request) -> str:
         """All that decides the answer, beside the request."""
 
@@ -72,6 +92,14 @@ class Backend(Protocol):
 
     def answer(self, requests: list[Request], keep: Keep) -> None:
         """Hands the answers to `keep`, by index, as soon as it has each. It may do so from any thread."""
+
+
+def answers_of(backend: Backend, requests: Sequence[Request]) -> list[Answer]:
+    """In order, and with no cache."""
+    answers: dict[int, Answer] = {}
+    if requests:
+        backend.answer(list(requests), answers.update)
+    return [answers[index] for index in range(len(requests))]
 
 
 def asking(question: str, system: str = "") -> Chat:

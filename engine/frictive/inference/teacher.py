@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from frictive.console import progress
 from frictive.inference.cache import AnswerCache, key
 from frictive.inference.requests import Answer, Backend, Request
+from frictive.models.agent_profile import AgentProfile
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Teacher:
     backend: Backend
     cache: AnswerCache
     is_local: bool = False
+    profile: AgentProfile = field(default_factory=AgentProfile)  # of a local model
     calls: int = 0  # requests that the cache could not answer
 
     def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from frictive.data import friction
 from frictive.data.chat.messages import column, optional, text
-from frictive.data.reading.files import read_file
+from frictive.data.reading.files import EXTENSION, read_file
 from frictive.data.reading.folders import data_files
 from frictive.data.reading.sources import restored, under_our_names
 from frictive.data.reading.speakers import COLOUR_CODE, EMPTY, read_turns
 from frictive.data.reading.tables import column_names
 from frictive.data.row import Row
 from frictive.errors import UserError
-from frictive.options import Sources, each_source
+from frictive.options import InMemory, Sources, each_source
 
 SPEAKER = ("speaker", "origin", "participant", "name", "author", "from", "role")
 TEXT = ("text", "original_text", "utterance", "message", "content", "value")
@@ -34,6 +35,7 @@ class Transcript:
     notes: list[tuple[str, str]] = field(
         default_factory=list
     )  # for lines that are no turn: what became of each, and where
+    probing: dict[int, bool] = field(default_factory=dict)  # by line: whether DeliData's annotators call it probing
 
     def add(self, speaker: str, said: str) -> None:
         """On one line, so that no turn can pass for another's."""
@@ -62,11 +64,32 @@ def read_transcripts(sources: Sources | Path, renames: Mapping[str, str] = {}) -
         if path.suffix.lower() == ".txt":
             yield _from_lines(name, path)
             continue
-        read = partial(read_file, path, kind={"": "tsv", ".json": "object"}.get(path.suffix.lower(), ""))
+        read = partial(read_file, path, kind=_kind(path))
         transcripts = _from_rows(name, map(restored, under_our_names([read], COLUMNS, renames)))
         if not transcripts:
             raise UserError(f"{path}: there are no rows in it.")
         yield from transcripts
+
+
+def holds_transcripts(sources: Sources, renames: Mapping[str, str] = {}) -> bool:
+    """For a command that also takes rows, each with a dialogue. The first row of the first source tells."""
+    source = each_source(sources)[0]
+    if isinstance(source, InMemory) or not Path(source).exists():
+        return False
+    paths = data_files(Path(source))
+    tables = [path for path in paths if EXTENSION.search(path.name) or path.is_dir()]
+    if not tables:
+        return bool(paths) and all(path.suffix.lower() in ("", ".txt") for path in paths)
+    if tables[0].is_dir():  # a saved data set
+        return False
+    row = next(read_file(tables[0], {*COLUMNS, *friction.COLUMNS, *renames.values()}, _kind(tables[0])), None)
+    names = {*column_names(row.where, list(row.fields)), *renames} if row else set()
+    has_turns = not names.isdisjoint(TURNS) or not (names.isdisjoint(SPEAKER) or names.isdisjoint(TEXT))
+    return has_turns and names.isdisjoint((*friction.DIALOGUE, "chosen", friction.INTERVENE))
+
+
+def _kind(path: Path) -> str:
+    return {"": "tsv", ".json": "object"}.get(path.suffix.lower(), "")
 
 
 def summary(transcripts: Sequence[Transcript]) -> str:
@@ -128,6 +151,8 @@ def _add(transcript: Transcript, row: Row) -> None:
             return
         if "''" in said and re.fullmatch(r"'(?:[^']|'')*'", said):
             said = said[1:-1].replace("''", "'")
+        if said.strip() and "annotation_type" in row.fields:
+            transcript.probing[len(transcript.lines)] = optional(row, "annotation_type").lower().startswith("probing")
     if said and not speaker:
         raise UserError(f"{row.where}: this turn has no speaker.")
     if not said.strip():

@@ -1,15 +1,14 @@
 """What a model under test says to a group."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from frictive.data.chat.messages import Chat
-from frictive.data.friction import spoken
 from frictive.evaluation.evaluation import OfAgents
 from frictive.inference.requests import EMPTY, Answer
 from frictive.inference.teacher import Teacher
-from frictive.papers.faaf.intervene import intervene
+from frictive.options import Probability
+from frictive.papers.faaf.intervene import Responder
 
 Decoding = Literal["intervene", "plain"]
 
@@ -18,18 +17,17 @@ Decoding = Literal["intervene", "plain"]
 class OfFrictionAgents(OfAgents):
     decoding: Decoding | None = None
     """With intervene, a local model writes its frictive state first, as in `frictive intervene`. plain is one reply."""
+    threshold: Probability = 0.5
+    """A model that has learnt to stay silent speaks from this probability on. Before a judge it always speaks."""
 
     @property
     def usual_decoding(self) -> Decoding:
         return "intervene"
 
-    def interventions(self, agent: Teacher, chats: list[Chat], title: str = "") -> list[Answer]:
-        """Without φ or tags. One that is cut off has its text so far, and one that ends in silence is EMPTY."""
-        requests = list(map(self.writing, chats))
-        if agent.is_local and (self.decoding or self.usual_decoding) == "intervene":
-            replies = [
-                (reply.intervention, reply.fault) for reply in intervene(partial(agent.ask, title=title), requests)
-            ]
-        else:  # a server cannot be given the start of a reply
-            replies = [(spoken(answer.text), answer.fault) for answer in agent.ask(requests, title)]
-        return [Answer(said, fault=fault or ("" if said else EMPTY)) for said, fault in replies]
+    def interventions(
+        self, agent: Teacher, chats: list[Chat], title: str = "", *, may_wait: bool = True
+    ) -> list[Answer]:
+        """Without φ or tags. One that is cut off has its text so far, and silence is EMPTY."""
+        responder = replace(Responder.of(agent, title), is_guided=(self.decoding or self.usual_decoding) == "intervene")
+        decisions = responder.decisions(list(map(self.writing, chats)), self.threshold if may_wait else 0)
+        return [Answer(d.intervention or "", fault=d.fault or ("" if d.intervention else EMPTY)) for d in decisions]

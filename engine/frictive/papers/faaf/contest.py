@@ -76,7 +76,7 @@ class Contest(OfFrictionAgents, OnRows):
 
     def bouts(self, numbered: dict[int, Dialogue], access: Access) -> list[Bout]:
         chats = [dialogue.chat for dialogue in numbered.values()]
-        replies = [self.interventions(agent, chats, side) for side, agent in self.agents(access)]
+        replies = [self.interventions(agent, chats, side, may_wait=False) for side, agent in self.agents(access)]
         return [
             Bout(row, dialogue, (ours.text, theirs.text), (ours.fault, theirs.fault))
             for (row, dialogue), ours, theirs in zip(numbered.items(), *replies, strict=True)

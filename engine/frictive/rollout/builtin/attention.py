@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from frictive.rollout.builtin.cohorts import Cohorts
-from frictive.tree.attention import Attention, TreeAttentionMetadata, attend
+from frictive.tree.attention import Attention, TreeAttentionMetadata, attend, dense
 from frictive.tree.batch import on_device
 from frictive_kernels.paged_attention import block_sizes, paged_attention
 
@@ -87,7 +87,10 @@ class HostAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         count = self._decoding
         outputs = self._cohorts.attend(layer, query[:count], attention) if count else []
-        if self._prefills:
+        if self._prefills and self._is_in_place and not (self._is_all_new or attention.window or attention.chunk):
+            keys, values = (stored[: len(self._paths)] for stored in self._cache[layer])
+            outputs.append(dense.by_segment(query[count:], keys, values, self._tree, attention))
+        elif self._prefills:
             keys, values = (key[count:], value[count:]) if self._is_all_new else self._cache[layer]
             outputs.append(attend(query[count:], keys, values, self._tree, attention))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -96,6 +99,11 @@ class HostAttention:
     def _is_all_new(self) -> bool:
         """Whether the prefills see nothing but each other, which the tree's fastest kernel requires."""
         return bool(np.isin(self._paths, _new_slots(self._prefills)).all())
+
+    @cached_property
+    def _is_in_place(self) -> bool:
+        """Whether the paths are the cache's first slots in order, so that nothing needs to be gathered."""
+        return np.array_equal(self._paths, np.arange(len(self._paths)))
 
     @cached_property
     def _paths(self) -> np.ndarray:

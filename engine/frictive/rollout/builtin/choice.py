@@ -23,16 +23,21 @@ _objections: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # so that 
 
 def builtin_sampler(model: nn.Module, scorer: ModelScorer, sampling: Sampling, memory: int | None = None) -> Sampler:
     """`scorer` is the model's, from the probe. `memory` is in bytes, by default a share of what is free now."""
-    if scorer.layout != "tree":
+    if not suits_our_cache(model, scorer):
         return GenerateSampler(model, sampling)
+    memory = int(SHARE_OF_FREE_MEMORY * distributed.own_free_bytes()) if memory is None else memory
+    return BatchSampler(Runner(model), sampling, memory)
+
+
+def suits_our_cache(model: nn.Module, scorer: ModelScorer) -> bool:
+    """Whether a `Runner` gives this model's own logits."""
+    if scorer.layout != "tree":
+        return False
     if model not in _objections:
         _objections[model] = _objection(model, scorer)
         if _objections[model]:
             console.print(f"The sampler takes one prompt at a time with this model, because {_objections[model]}.")
-    if _objections[model]:
-        return GenerateSampler(model, sampling)
-    memory = int(SHARE_OF_FREE_MEMORY * distributed.own_free_bytes()) if memory is None else memory
-    return BatchSampler(Runner(model), sampling, memory)
+    return not _objections[model]
 
 
 def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:

@@ -1,0 +1,58 @@
+"""A local model that follows one conversation, and keeps its cache from each request to the next."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from frictive.data.chat.messages import Chat
+from frictive.data.chat.tokens import common_prefix
+from frictive.data.example import TokenSequence
+from frictive.inference.local import Local
+from frictive.inference.requests import Keep, Request
+from frictive.rollout import sampling
+from frictive.rollout.builtin.choice import suits_our_cache
+from frictive.rollout.builtin.runner import Runner
+from frictive.rollout.builtin.sequence import SequenceCache
+
+
+class Live(Local):
+    """It decides and writes, for a dialogue whose last message grows by a line at a time.
+
+    A model that our cache cannot serve reads each prompt whole.
+    """
+
+    @cached_property
+    def _cache(self) -> SequenceCache | None:
+        model, scorer = self._loaded
+        return SequenceCache(Runner(model)) if suits_our_cache(model, scorer) else None
+
+    def load(self) -> None:
+        self._cache  # noqa: B018
+
+    def answer(self, requests: list[Request], keep: Keep) -> None:
+        if self._cache and self._cache.is_recurrent:
+            self._cache.checkpoint = self._lasting_tokens(requests[-1].chat)
+        super().answer(requests, keep)
+
+    def _lasting_tokens(self, chat: Chat) -> int:
+        """How many of the prompt's tokens stay as they are when another line is added."""
+        *earlier, last = chat.messages
+        longer = Chat([*earlier, last | {"content": last["content"] + "\nA"}], chat.options)
+        return common_prefix(self._opening(chat, "", 0), self._opening(longer, "", 0))
+
+    def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
+        """A decision's sequences differ only in their last token, so its logits stand in for log-probabilities."""
+        if not self._cache:
+            yield from super()._score(groups)
+            return
+        for index, (speak, wait) in enumerate(groups):
+            logits = self._cache.logits(speak.tokens[:-1])[0].double().cpu().numpy()
+            scores = logits[[speak.tokens[-1], wait.tokens[-1]]]
+            self._check_finite(scores)
+            yield {index: scores}
+
+    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+        if not self._cache:
+            return super()._complete(turns, drawing)
+        return [self._cache.complete(turn, drawing) for turn in turns]
