@@ -28,6 +28,6 @@ class OfFrictionAgents(OfAgents):
         self, agent: Teacher, chats: list[Chat], title: str = "", *, may_wait: bool = True
     ) -> list[Answer]:
         """Without φ or tags. One that is cut off has its text so far, and silence is EMPTY."""
-        responder = replace(Responder.of(agent, title), is_guided=(self.decoding or self.usual_decoding) == "intervene")
+        responder = replace(Responder.of(agent, title), is_plain=(self.decoding or self.usual_decoding) == "plain")
         decisions = responder.decisions(list(map(self.writing, chats)), self.threshold if may_wait else 0)
         return [Answer(d.intervention or "", fault=d.fault or ("" if d.intervention else EMPTY)) for d in decisions]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from frictive.data.chat.messages import Chat
 from frictive.data.decision import SPEAK, WAIT, heard, speaking
-from frictive.data.friction import RATIONALE, STATE
+from frictive.data.friction import RATIONALE, STATE, spoken
 from frictive.inference.choices import decision_in
-from frictive.inference.requests import Answer, Backend, Continue, Decide, Request, Write, answers_of
+from frictive.inference.requests import NO_OPTION, Answer, Backend, Continue, Decide, Request, Write, answers_of
 from frictive.inference.teacher import Teacher
 from frictive.models.agent_profile import AgentProfile
 
@@ -38,7 +38,7 @@ class Responder:
     ask: Callable[[Sequence[Request]], list[Answer]]
     profile: AgentProfile
     is_local: bool
-    is_guided: bool = True  # a local model is led through the frictive state, and does not just reply
+    is_plain: bool = False  # it just replies: we write no tags for it, and look for no decision in a server's reply
 
     @classmethod
     def local(cls, backend: "Local") -> "Responder":
@@ -64,21 +64,24 @@ class Responder:
         """It speaks where its probability reaches the threshold."""
         requests = [replace(request, chat=self.as_trained(request.chat)) for request in requests]
         replies: dict[int, Answer] = {}
-        if not (self.is_local or self.profile.decides):  # only its replies can show that a served model decides
+        if not (self.is_local or self.is_plain or self.profile.decides):  # its replies may show that it decides
             replies = dict(enumerate(self.ask(requests)))
             if any(decision_in(reply.text) for reply in replies.values()):
                 self.profile = self.profile.model_copy(update={"decides": True})
         verdicts = self.ask([Decide(r.chat) for r in requests]) if self.profile.decides else [CERTAIN] * len(requests)
+        verdicts = [CERTAIN if verdict.fault == NO_OPTION else verdict for verdict in verdicts]
         decisions = [Decision(verdict.shares[0] if verdict.shares else 0, fault=verdict.fault) for verdict in verdicts]
         speakers = {i: requests[i] for i, decision in enumerate(decisions) if decision.probability >= threshold}
         for index, reply in (self._written(speakers) if self.is_local else self._served(speakers, replies)).items():
-            decisions[index] = _spoken(decisions[index].probability, reply)
+            said = heard(reply.text) if self.profile.decides else spoken(reply.text)
+            state, rationale = (_within(tags, reply.text) for tags in (STATE, RATIONALE))
+            decisions[index] = Decision(decisions[index].probability, state, rationale, said, reply.fault)
         return decisions
 
     def _written(self, requests: dict[int, Write]) -> dict[int, Answer]:
         """We open and close the state's tags, so a model that has not learnt the form still gives both parts."""
         start = speaking("") if self.profile.decides else ""
-        if not self.is_guided:
+        if self.is_plain:
             return self._ask({i: replace(request, start=start) for i, request in requests.items()})
         opened, closed = STATE
         answers = self._ask({i: replace(request, start=start + opened, stop=closed) for i, request in requests.items()})
@@ -93,18 +96,12 @@ class Responder:
     def _served(self, requests: dict[int, Write], known: dict[int, Answer]) -> dict[int, Answer]:
         """A server writes the whole reply. Only where it would rather wait is it given the start of one."""
         answers = known | self._ask({i: request for i, request in requests.items() if i not in known})
-        waiting = {i: request for i, request in requests.items() if decision_in(answers[i].text) == WAIT}
+        waiting = {i: requests[i] for i in requests if self.profile.decides and decision_in(answers[i].text) == WAIT}
         answers |= self._ask({i: Continue(**vars(request) | {"start": speaking("")}) for i, request in waiting.items()})
         return {i: answers[i] for i in requests}
 
     def _ask(self, requests: dict[int, Write]) -> dict[int, Answer]:
         return dict(zip(requests, self.ask(list(requests.values())), strict=True))
-
-
-def _spoken(probability: float, reply: Answer) -> Decision:
-    return Decision(
-        probability, _within(STATE, reply.text), _within(RATIONALE, reply.text), heard(reply.text), reply.fault
-    )
 
 
 def _within(tags: tuple[str, str], text: str) -> str:
