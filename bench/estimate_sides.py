@@ -97,7 +97,7 @@ class Frictive:
         scorer = replace(scorer_for(setup.config), planned_tokens=self.plan.max_tokens)
         balance = BalanceLoss(0.001, setup.config.num_experts_per_tok) if size.router_logits else None
         policy = Policy(engine, scorer, self.plan.max_tokens, balance)
-        self._loop = Loop(setup.method, engine, policy, feed=None, meter=None)
+        self._loop = Loop(setup.method.objective, engine, policy, feed=None, meter=None)
 
     def prepare(self, examples: list[Example]) -> tuple[Callable[[], Any], int]:
         """The step, and its number of micro-batches. A run prepares them while the step before is on the GPU."""

@@ -14,6 +14,7 @@ from frictive.cli.methods import method_named
 from frictive.config import Inputs, Settings
 from frictive.console import console
 from frictive.data.chunks import chunks
+from frictive.data.deciding_encoder import trained_sequences
 from frictive.data.example import Example, TokenSequence
 from frictive.options import PositiveInt
 
@@ -35,7 +36,6 @@ def main(arguments: list[str]) -> None:
     from frictive.models.source import Source
     from frictive.trainer.rows import Reader
     from frictive.tree.batch import tree_size
-    from frictive.tree.scores import sequences_of
 
     source = Source.find(options.model)
     encoder = source.encoder(options.max_length)
@@ -49,24 +49,26 @@ def main(arguments: list[str]) -> None:
         return
 
     lengths = []
+    tokens = 0
     scored = 0
     nodes = 0
     shown = 0
     for batch in chunks(data, options.batch_size):
         for example in batch[: max(0, options.limit - shown)]:
             _show(example, encoder.tokenizer)
-        sequences = sequences_of(batch)
+        sequences = [sequence for example in batch for sequence in trained_sequences(example).values()]
         shown += len(batch)
         lengths += [len(sequence.tokens) for sequence in sequences]
+        tokens += sum(example.flat_token_count for example in batch)
         scored += sum(sequence.scored_count for sequence in sequences)
         nodes += tree_size(sequences)
     console.print(str(account))
     console.print(
         f"Sequences: median {np.median(lengths):.0f} tokens, longest {max(lengths)}; "
-        f"{scored / sum(lengths):.0%} of tokens scored"
+        f"{scored / tokens:.0%} of tokens scored"
     )
     console.print(
-        f"Sharing ratio {sum(lengths) / nodes:.2f}: {sum(lengths):,} tokens make {nodes:,} tree nodes, "
+        f"Sharing ratio {tokens / nodes:.2f}: {tokens:,} tokens make {nodes:,} tree nodes, "
         f"in batches of {options.batch_size} in the file's order"
     )
 
@@ -74,13 +76,13 @@ def main(arguments: list[str]) -> None:
 def _as_json(example: Example) -> str:
     sequences = {
         name: {"tokens": sequence.tokens.tolist(), "scored": sequence.scored.astype(int).tolist()}
-        for name, sequence in example.sequences.items()
+        for name, sequence in trained_sequences(example).items()
     }
     return json.dumps({"row": example.row, "sequences": sequences})
 
 
 def _show(example: Example, tokenizer: Any) -> None:
-    for name, sequence in example.sequences.items():
+    for name, sequence in trained_sequences(example).items():
         note = ", shortened" if sequence.shortened else ""
         console.print(
             f"{example.where}: {name}, {len(sequence.tokens)} tokens, {sequence.scored_count} scored{note}",

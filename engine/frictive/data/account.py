@@ -19,6 +19,7 @@ class Account:
     shortened: int = 0
     templated: int = 0  # kept rows that went through the chat template
     plain: int = 0  # and those that were tokenised as they are
+    silent: int = 0  # kept rows in which a friction agent is to say nothing
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # where, for each reason
 
@@ -38,6 +39,8 @@ class Account:
 
     def __str__(self) -> str:
         lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
+        if self.silent:
+            lines.append(f"{self.silent} rows are silent, so the model also learns when to speak")
         if self.templated:
             lines.append(f"chat template applied to {self.templated} rows")
         if self.plain:

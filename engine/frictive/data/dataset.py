@@ -25,6 +25,7 @@ from frictive.data.account import Account
 from frictive.data.chat.tokens import common_prefix
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
+from frictive.data.openings import longest_continuations
 from frictive.data.reading.sources import row_content
 from frictive.data.row import Row
 from frictive.errors import UnusableRow
@@ -46,6 +47,8 @@ class _Stored(NamedTuple):
     prompt: int  # a hash of what its sequences share before the first scored token
     digest: bytes  # of its tokens, and of which are scored
     agent_brief: str | None
+    is_silent: bool
+    openings: array
 
 
 class Dataset:
@@ -64,6 +67,7 @@ class Dataset:
         self._tokens = xxhash.xxh3_128()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115, as it lives as long as the dataset
         self._entries = array("Q")  # a flat table, with a line of ENTRY for each example
+        self._openings: list[array] = []
         with counting("rows") as advance:
             for outcomes in _in_chunks(enumerate(map(self._hashed, rows)), encode, workers):
                 for where, outcome in outcomes:
@@ -72,6 +76,9 @@ class Dataset:
         self._file.flush()
         self.account.check()
         self._index = np.frombuffer(self._entries, ENTRY)
+        if self.account.silent:
+            self._index["prompt"] = longest_continuations(self._openings)
+        self._openings.clear()
 
     @property
     def digest(self) -> str:
@@ -85,7 +92,7 @@ class Dataset:
 
     @property
     def prompts(self) -> np.ndarray:
-        """For each example, a hash of its prompt."""
+        """For each example, a hash of its prompt. In data with silent rows, that of the longest that continues it."""
         return self._index["prompt"]
 
     @property
@@ -129,6 +136,9 @@ class Dataset:
         self.account.plain += not outcome.templated
         self.longest = max(self.longest, outcome.longest)
         self.largest = max(self.largest, outcome.nodes)
+        self.account.silent += outcome.is_silent
+        if outcome.openings:
+            self._openings.append(outcome.openings)
         if outcome.agent_brief is not None:
             self.agent_briefs[outcome.agent_brief] += 1
         self._tokens.update(outcome.digest)
@@ -198,6 +208,8 @@ def _store(example: Example, source: int) -> _Stored:
         xxhash.xxh3_64_intdigest(prompt.tobytes()),
         _digest(example),
         example.agent_brief,
+        example.is_silent,
+        array("Q", example.openings),
     )
 
 

@@ -10,7 +10,7 @@ from frictive.data.chat.messages import Chat
 from frictive.data.chat.tokens import common_prefix
 from frictive.data.decision import WAIT, speaking
 from frictive.data.encoder import Encoder, Sequences, through_last_reply
-from frictive.data.example import TokenSequence
+from frictive.data.example import Example, TokenSequence
 from frictive.data.forms import ChatReplies, TextReplies, said
 from frictive.errors import UnusableRow
 
@@ -20,15 +20,17 @@ DECISIONS = (SPEAKS, WAITS)
 
 
 class DecidingEncoder(Encoder):
-    """For one row. It starts each reply with the decision to speak, unscored, and keeps the row's `decisions`.
+    """For one row. It starts each reply with the decision to speak, unscored, and keeps the row's dialogue.
 
-    Those are two more sequences. The decision that the row takes is scored whole. The other ends with the first token
-    in which the two differ, so on the tree it costs nothing. The tokens up to there are the preamble of both.
+    Its `decisions` are two more sequences. The decision that the row takes is scored whole. The other ends with
+    the first token in which the two differ, so on the tree it costs nothing. The tokens up to there are the preamble
+    of both.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         vars(self).update(vars(encoder))
         self.decisions: Sequences = {}
+        self.dialogue = Chat([])
 
     def replies(self, row: ChatReplies | TextReplies) -> Sequences:
         """An agent always reads its dialogue as the user's message, so plain text goes through the template too."""
@@ -55,15 +57,23 @@ class DecidingEncoder(Encoder):
         speaks = _first_scored(speaks, speaks.preamble_length)
         waits = sequences.pop(WAITS)
         through_fork = int(waits.scored[: common_prefix(speaks.tokens, waits.tokens) + 1].sum())
-        self.decisions = self.decisions or {
-            name: replace(
-                _first_scored(sequence, sequence.scored_count if is_taken else through_fork),
-                preamble_length=through_fork,
-                needs_reference=False,
-            )
-            for name, sequence, is_taken in ((SPEAKS, speaks, bool(replies)), (WAITS, waits, not replies))
-        }
+        if not self.decisions:  # a method may encode more than one prompt for a row
+            self.dialogue = prompt
+            self.decisions = {
+                name: replace(
+                    _first_scored(sequence, sequence.scored_count if is_taken else through_fork),
+                    preamble_length=through_fork,
+                    is_decision=True,
+                )
+                for name, sequence, is_taken in ((SPEAKS, speaks, bool(replies)), (WAITS, waits, not replies))
+            }
         return sequences | {name: _after(speaks, sequences[name]) for name in replies}
+
+
+def trained_sequences(example: Example) -> Sequences:
+    """Without the decision that the row does not take, which only the accuracy reads."""
+    not_taken = SPEAKS if example.is_silent else WAITS
+    return {name: sequence for name, sequence in example.sequences.items() if name != not_taken}
 
 
 def _with_decision(reply: list[Message]) -> list[Message]:

@@ -14,7 +14,7 @@ class TokenSequence:
     shortened: bool = False  # some of it was dropped to fit
     templated: bool = False  # it went through the chat template
     continues: bool = False  # it holds further turns of the sequence before it, and its scored tokens count with that
-    needs_reference: bool = True  # otherwise no reference scores it, and its log-ratio is its log-probability
+    is_decision: bool = False  # to speak or to wait. No reference scores it, so its log-ratio is its log-probability
 
     @property
     def scored_count(self) -> int:
@@ -38,11 +38,22 @@ class Example:
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
     sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
     agent_brief: str | None = None  # the system prompt of a friction agent's row, which the saved model records
+    openings: tuple[int, ...] = ()  # to batch it with its dialogue's other rows: a hash of its prompt up to each line
 
     @property
     def token_count(self) -> int:
         """In all its sequences, before any are shared."""
         return sum(len(sequence.tokens) for sequence in self.sequences.values())
+
+    @property
+    def flat_token_count(self) -> int:
+        """What a trainer without a tree would compute. It would read a decision off the start of a reply."""
+        replies = sum(len(sequence.tokens) for sequence in self.sequences.values() if not sequence.is_decision)
+        return replies or max(len(sequence.tokens) for sequence in self.sequences.values())
+
+    @property
+    def is_silent(self) -> bool:
+        return all(sequence.is_decision for sequence in self.sequences.values())
 
     @property
     def branches(self) -> dict[str, list[TokenSequence]]:

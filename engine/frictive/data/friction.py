@@ -13,7 +13,6 @@ STATE = ("<frictive_state>", "</frictive_state>")
 RATIONALE = ("<rationale>", "</rationale>")
 
 INTERVENE = "intervene"
-SILENT = "it is a silent row, which has no reply"
 DIALOGUE = ("prompt", "context", "chosen_context")
 STATE_PARTS = ("task_state", "belief_state", "contradiction_reason")
 _SIDED = ("frictive_state", *STATE_PARTS, "friction", "friction_statement", "rationale")
@@ -53,6 +52,11 @@ def is_silent(row: Row) -> bool:
     if written not in TRUTH_VALUES:
         raise UserError(f"{row.where}: {INTERVENE!r} must be true or false, not {value!r:.40}.")
     return not TRUTH_VALUES[written]
+
+
+def skip_if_silent(row: Row) -> None:
+    if is_silent(row):
+        raise UnusableRow("it is a silent row, which has no reply")
 
 
 def system_prompt(row: Row, *, is_agents: bool) -> str | None:

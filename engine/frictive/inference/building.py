@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from frictive.console import console
 from frictive.data.account import interpreted
+from frictive.data.friction import skip_if_silent
 from frictive.data.output import is_held_out, writing
 from frictive.data.reading.sources import read_rows
 from frictive.data.row import Row
@@ -38,8 +39,12 @@ class Build(Renaming, ABC):
         """`tally` counts what became of the inputs."""
 
     def read(self, sources: Sources, columns: Collection[str], interpret: Callable[[Row], T]) -> list[T]:
+        def unless_silent(row: Row) -> T:
+            skip_if_silent(row)
+            return interpret(row)
+
         rows = islice(read_rows(sources, columns, self.renames), self.limit)
-        return list(interpreted(sources_label(sources), rows, interpret).values())
+        return list(interpreted(sources_label(sources), rows, unless_silent).values())
 
     def run(self, access: Access) -> Path:
         tally: Counter[str] = Counter()

@@ -12,6 +12,7 @@ from frictive.data import friction
 from frictive.data.deciding_encoder import DECISIONS, SPEAKS, WAITS, DecidingEncoder
 from frictive.data.encoder import Encoder
 from frictive.data.example import Example
+from frictive.data.openings import openings
 from frictive.data.row import Row
 from frictive.methods.checks import check_objective
 from frictive.methods.method import Method, row_weight
@@ -47,6 +48,7 @@ class Deciding:
             sequences=example.sequences | deciding_encoder.decisions,
             sequence_names=(*example.branches, *DECISIONS),
             numbers=example.numbers | {friction.INTERVENE: float(not is_silent)},
+            openings=openings(deciding_encoder.dialogue),
         )
 
     def objective(self, scores: Scores) -> Loss:

@@ -121,8 +121,8 @@ class Method(ABC):
         return {}
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        if friction.is_silent(row) and not self.sampled_per_row.completions:  # to sample, a prompt is enough
-            raise UnusableRow(friction.SILENT)
+        if not self.sampled_per_row.completions:  # to sample, a prompt is enough
+            friction.skip_if_silent(row)
         numbers = {"weight": row_weight(row)} | {name: number(row, name, usual) for name, usual in self.numbers.items()}
         if not (sequences := self.sequences(row, encoder)):
             raise UnusableRow("there is no reply")

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -105,9 +105,23 @@ class Loop:
     def forward_backward(self, step: Step, *, learn: bool) -> Metrics:
         """Runs each micro-batch forward, and backward too if `learn`. Returns the loss and metrics.
 
-        They are means over the whole step, so that neither the ranks nor the micro-batches change the result. A metric
-        is a mean over the rows that have it, and is left out if none does.
+        They are means over the whole step, so that neither the ranks nor the micro-batches change the result.
         """
+        totals, counts = self._totals(step, learn=learn)
+        return _means(totals, counts) | {name: counts[name] for name in ("tokens_flat", "tokens_computed")}
+
+    def means_over(self, steps: Iterable[Step]) -> Metrics:
+        """The loss and metrics of several steps as if they were one, with no backward pass."""
+        all_totals: Counter[str] = Counter()
+        all_counts: Counter[str] = Counter()
+        for step in steps:
+            totals, counts = self._totals(step, learn=False)
+            all_totals.update(totals)
+            all_counts.update(counts)
+        return _means(all_totals, all_counts)
+
+    def _totals(self, step: Step, *, learn: bool) -> tuple[Metrics, dict[str, int]]:
+        """The sums of the loss and of each metric on all ranks, and how many rows each is over."""
         example_losses = []
         batch_sums = []
         metric_rows: Counter[str] = Counter()
@@ -129,12 +143,7 @@ class Loop:
             finite = torch.cat(example_losses).isfinite()
             culprits = [example for example, is_finite in zip(step.examples, finite, strict=True) if not is_finite]
             raise _not_finite("loss", culprits)
-        return {
-            "loss": totals["loss"] / step.num_examples,
-            **{name.removeprefix("metric/"): totals[name] / counts[name] for name in metric_rows if counts[name]},
-            "tokens_flat": counts["tokens_flat"],
-            "tokens_computed": counts["tokens_computed"],
-        }
+        return totals, counts | {"loss": step.num_examples}
 
     def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
         scores, balance_losses = self.policy.score_with_balance(batch)
@@ -148,12 +157,17 @@ class Loop:
         return result
 
 
+def _means(totals: Mapping[str, float], counts: Mapping[str, int]) -> Metrics:
+    """A metric that no row has is left out."""
+    return {name.removeprefix("metric/"): total / counts[name] for name, total in totals.items() if counts[name]}
+
+
 def _count(batches: list[MicroBatch], metric_rows: dict[str, int]) -> dict[str, int]:
     """The tokens of a step and the rows that have each metric, on all ranks."""
     examples = [example for batch in batches if not batch.is_dummy for example in batch.examples]
     counts = {
         **metric_rows,
-        "tokens_flat": sum(example.token_count for example in examples),
+        "tokens_flat": sum(example.flat_token_count for example in examples),
         "tokens_computed": sum(batch.tokens_computed for batch in batches),
     }
     return _all_reduce_named(counts.keys(), torch.tensor(list(counts.values()), device=distributed.device()))

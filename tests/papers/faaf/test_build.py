@@ -41,14 +41,29 @@ def test_transcripts_become_pairs_that_train_split_by_dialogue(dialogues, llama)
         )
     kept, held = tiny.read("p.jsonl"), tiny.read("p.eval.jsonl")
     ours, theirs = ({row["dialogue_id"] for row in rows} for rows in (kept, held))
-    assert ours and theirs and not ours & theirs and ours | theirs == set("1234567")
-    assert len(kept + held) == 7 * 2  # two windows each; the two remarks that tie give no pair
+    assert ours and theirs and not ours & theirs and ours | theirs == set("01234567")
+    assert len(kept + held) == 8 * 2  # two windows each; the two remarks that tie give no pair
+    assert [row["dialogue_id"] for row in kept + held if not row["intervene"]] == ["0", "0"]
     names = ("chosen", "rejected", "chosen_score", "rejected_score", "frictive_state", "teacher")
-    assert {tuple(map(row.get, names)) for row in kept} == {
+    assert {tuple(map(row.get, names)) for row in kept if row["intervene"]} == {
         ("Remark 0", "Remark 1", 9, 2, "Ana and Ben differ.", "scripted")
     }
     run = launch.train(model=llama, data="p.jsonl", eval_data="p.eval.jsonl", max_steps=2, learning_rate=1e-3)
-    assert launch.curve(run)[1] < launch.curve(run)[0] == pytest.approx(1, abs=1e-4)
+    assert launch.curve(run, "margin")[1] > launch.curve(run, "margin")[0] == pytest.approx(0, abs=1e-4)
+
+
+def test_windows_without_a_clash_become_silent_rows_that_continue_each_other():
+    turns = [f"Ana: turn {number} of topic 0." for number in range(5)]
+    Path("calm.txt").write_text("\n".join(turns))
+    Path("clash.txt").write_text("Ana: Ten.\nBen: Twenty.")
+    with serving(teacher) as server:
+        command = launch.words("build", "faaf", "--data", "calm.txt", "clash.txt", endpoint=server.url, held_out=0)
+        main([*command, "--stride=1", "--window=4", "--output=all.jsonl"])
+        main([*command, "--no-silent-rows", "--output=pairs.jsonl"])
+    *silent, pair = tiny.read("all.jsonl")
+    assert [row["prompt"][1]["content"].split("\n") for row in silent] == [turns[:2], turns[:3], turns[:4], turns[1:]]
+    assert all(row["intervene"] is False and "chosen" not in row for row in silent)
+    assert tiny.read("pairs.jsonl") == [pair]
 
 
 @pytest.mark.parametrize(("ending", "concurrency"), [(signal.SIGKILL, 1), (signal.SIGTERM, 4)])
@@ -68,7 +83,7 @@ def test_a_killed_build_resumes_without_repeating_an_answered_call(dialogues, en
         unanswered = ending == signal.SIGKILL  # the call during which it died
         asked = [(call["text"], call.get("seed")) for call in server.calls]
         assert len(asked) - unanswered == len(set(asked)) == 8 + 7 * (1 + 4 + 4)
-    assert len(tiny.read("p.jsonl")) == 7
+    assert len(tiny.read("p.jsonl")) == 8
 
 
 def test_simulated_weights_dialogues_become_pairs_and_an_earlier_file_is_kept():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 from frictive.console import console, progress
 from frictive.data.chunks import chunks
@@ -54,6 +55,7 @@ PROMPTS = {
 
 @dataclass(frozen=True)
 class Window:
+    number: int
     transcript: Transcript
     text: str
     description: str
@@ -75,9 +77,11 @@ class BuildFAAF(Build, Prompted):
     description: str = ""
     """What the groups are doing, in a sentence or two. The Wason and Weights tasks have their own."""
     window: PositiveInt = 12
-    """Turns that the teacher sees at once."""
+    """Turns that the teacher sees at once. Up to this length, each of a dialogue's rows continues the one before."""
     stride: PositiveInt = 6
     """Turns from the end of one window to the end of the next."""
+    silent_rows: bool = True
+    """Keep each window with no clash as a row that teaches the agent to stay silent."""
     candidates: PositiveInt = 4
     """Interventions for each state. The best is paired with the worst, the second with the second worst, and so on."""
     min_gap: NonNegativeFloat = 0.0
@@ -106,16 +110,16 @@ class BuildFAAF(Build, Prompted):
         teacher = access.teacher(self.model)
         transcripts = self._simulated(teacher, tally) if read is None else read
         tally["dialogues"] = len(transcripts)
-        tally["windows"] = sum(len(self._ends(transcript)) for transcript in transcripts)
+        ends = [(transcript, end) for transcript in transcripts for end in self._ends(transcript)]
+        tally["windows"] = len(ends)
         windows = (
-            Window(transcript, transcript.window(end, self.window), self.description)
-            for transcript in transcripts
-            for end in self._ends(transcript)
+            Window(number, transcript, transcript.window(end, self.window), self.description)
+            for number, (transcript, end) in enumerate(ends)
         )
         console.print(f"{teacher.name} reads {tally['windows']} windows of {len(transcripts)} dialogues.")
         with progress("window", tally["windows"]) as advance:
             for chunk in chunks(windows, WINDOWS_AT_ONCE):
-                yield from self._pairs(teacher, self._states(teacher, chunk, tally), tally)
+                yield from self._rows_of(teacher, chunk, tally)
                 advance(len(chunk), f"{teacher.calls} calls")
         tally["calls to the teacher that the cache did not spare"] = teacher.calls
 
@@ -129,10 +133,29 @@ class BuildFAAF(Build, Prompted):
         Play(teacher, SIMULATED_ROUNDS, self.temperature, self.seed, tally).talk(rooms)
         return [room.transcript for room in rooms]
 
-    def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
+    def _rows_of(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> Iterator[Built]:
+        """In the order of the windows."""
         clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **window.parts)) for window in windows)
-        tally["windows with no clash"] += sum(answer.text == "No" and not answer.fault for answer in clashes)
-        windows = [w for w, a in zip(windows, clashes, strict=True) if usable([a], "clash", tally) and a.text == "Yes"]
+        judged = [
+            (w, answer.text) for w, answer in zip(windows, clashes, strict=True) if usable([answer], "clash", tally)
+        ]
+        calm = [window for window, verdict in judged if verdict == "No"]
+        tally["windows with no clash" + (", kept as silent rows" if self.silent_rows else "")] += len(calm)
+        states = self._states(teacher, [window for window, verdict in judged if verdict == "Yes"], tally)
+        replies = list(self._pairs(teacher, states, tally))
+        replies += [(window, {"intervene": False}) for window in calm if self.silent_rows]
+        for window, reply in sorted(replies, key=lambda item: item[0].number):
+            source = window.transcript
+            row = {
+                "dialogue_id": source.name,
+                "prompt": asking(window.text, agent_brief(source.task, self.description)).messages,
+                **reply,
+                "teacher": teacher.name,
+                "simulated": self.data is None,
+            }
+            yield row, "\n".join(source.lines)
+
+    def _states(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> list[tuple[Window, str]]:
         states = teacher.ask(
             Write(
                 asking(self.prompts.fill("state", **window.parts)),
@@ -144,7 +167,9 @@ class BuildFAAF(Build, Prompted):
         )
         return [(w, answer.text) for w, answer in zip(windows, states, strict=True) if usable([answer], "state", tally)]
 
-    def _pairs(self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]) -> Iterator[Built]:
+    def _pairs(
+        self, teacher: Teacher, states: list[tuple[Window, str]], tally: Counter[str]
+    ) -> Iterator[tuple[Window, dict[str, Any]]]:
         fill = self.prompts.fill
         shown = [window.parts | {"state": quoted(state)} for window, state in states]
         seeds = range(self.seed * self.candidates, (self.seed + 1) * self.candidates)
@@ -173,20 +198,16 @@ class BuildFAAF(Build, Prompted):
                 (mean_rating(a), text) for text, a in zip(texts, answers, strict=False) if usable([a], "score", tally)
             ]
             ranked = sorted(scored)
-            source = window.transcript
             for (low, rejected), (high, chosen) in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
                 if round(high - low, 2) <= self.min_gap:
                     tally["ties"] += 1
                     continue
-                row = {
-                    "dialogue_id": source.name,
-                    "prompt": asking(window.text, agent_brief(source.task, self.description)).messages,
+                pair = {
+                    "intervene": True,
                     "frictive_state": state,
                     "chosen": chosen,
                     "rejected": rejected,
                     "chosen_score": high,
                     "rejected_score": low,
-                    "teacher": teacher.name,
-                    "simulated": self.data is None,
                 }
-                yield row, "\n".join(source.lines)
+                yield window, pair

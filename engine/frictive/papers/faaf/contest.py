@@ -65,6 +65,7 @@ class Contest(OfFrictionAgents, OnRows):
         seen: set[str] = set()
 
         def dialogue(row: Row) -> Dialogue:
+            friction.skip_if_silent(row)
             chat = dialogues.dialogue(row)
             if (content := json.dumps(chat.messages)) in seen:
                 raise UnusableRow("an earlier row has the same dialogue")

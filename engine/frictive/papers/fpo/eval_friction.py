@@ -7,6 +7,7 @@ import numpy as np
 
 from frictive.data import samples
 from frictive.data.chat.messages import optional, text
+from frictive.data.friction import skip_if_silent
 from frictive.data.row import Row
 from frictive.evaluation.evaluation import OnRows
 from frictive.evaluation.intervals import Estimate, mean
@@ -34,6 +35,7 @@ class OnContexts(OnRows, Prompted):
 
     def contexts(self, *needed: str) -> dict[int, Context]:
         def labelled(row: Row) -> Context:
+            skip_if_silent(row)
             context = Context.of(row)
             _ = context.calls_for_friction, [text(row, name) for name in needed]  # each names what is missing
             return context

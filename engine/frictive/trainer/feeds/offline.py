@@ -2,7 +2,6 @@
 
 import gc
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -46,12 +45,7 @@ class OfflineFeed:
                 yield self._with_baseline(*ready.result())
 
     def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
-        means: Metrics = defaultdict(float)
-        for rows in _evaluation_steps(data):
-            for name, value in loop.forward_backward(self._step(data, rows), learn=False).items():
-                if not name.startswith("tokens_"):
-                    means[name] += value * len(rows) / len(data)
-        return means
+        return loop.means_over(self._step(data, rows) for rows in _evaluation_steps(data))
 
     def resume(self) -> None:
         """Fixed rows keep no state between steps, so this and the next three have nothing to do."""

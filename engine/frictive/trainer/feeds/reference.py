@@ -38,7 +38,7 @@ def key(sequence: TokenSequence) -> bytes:
 
 
 def _to_score(example: Example) -> list[TokenSequence]:
-    return [sequence for sequence in example.sequences.values() if sequence.needs_reference]
+    return [sequence for sequence in example.sequences.values() if not sequence.is_decision]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class ReferenceLogprobs:
     seconds: float = 0.0
 
     def __call__(self, sequence: TokenSequence) -> np.ndarray:
-        return self.logprobs[key(sequence)] if sequence.needs_reference else np.zeros(sequence.scored_count, np.float32)
+        return np.zeros(sequence.scored_count, np.float32) if sequence.is_decision else self.logprobs[key(sequence)]
 
     def recall(self, examples: Iterable[Example]) -> None:
         """Loads what the cache has of these examples."""
