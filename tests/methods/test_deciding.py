@@ -16,10 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import launch
 import plain
+import templates
 import tiny
 from frictive.cli import main
 from frictive.config import Inputs, Settings
-from frictive.methods import DPO, FAAF, GRPO, SFT, Reward
+from frictive.data.chat.messages import Chat
+from frictive.data.deciding_encoder import DecidingEncoder
+from frictive.data.forms import said
+from frictive.methods import DPO, FAAF, GRPO, ORPO, SFT, Reward
 from frictive.models.agent_profile import AgentProfile
 from frictive.models.source import Source
 from frictive.trainer import order
@@ -220,6 +224,42 @@ def test_a_frictive_state_stays_a_preamble_after_the_decision(llama):
     sequence = read(FAAF(), llama, tiny.write("rows.jsonl", rows))[0].sequences["chosen_conditioned"]
     preamble = sequence.tokens[sequence.scored][: sequence.preamble_length]
     assert tiny.tokenizer().decode(preamble) == state(rows[0]).strip()
+
+
+def test_a_method_that_scores_its_prompt_does_not_score_the_decision(llama):
+    rows = [{"prompt": "A", "chosen": "Why?", "rejected": "Fine."}, {"prompt": "B", "intervene": False}]
+    example = read(ORPO(), llama, tiny.write("rows.jsonl", rows))[0]
+    asked = "user\nA<|im_end|>\n<|im_start|>assistant\n"
+    assert scored_text(example)["chosen"] == f"{asked}Why?<|im_end|>\n"
+    assert example.sequences["chosen"].preamble_length == len(tiny.tokenizer().encode(asked))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["kto", "orpo"])
+def test_silent_rows_leave_any_other_methods_loss_as_it_is(method, llama):
+    rows = tiny.friction_rows(8)
+    flags = COMMON | {"model": llama, "max_steps": 2, "decision_weight": 0, "max_grad_norm": 0, "max_tokens": 1}
+    agent = tiny.save("agent", AutoModelForCausalLM.from_pretrained(llama))
+    AgentProfile(decides=True).write(Path(agent))
+    alone = launch.train(method, "alone", data=tiny.write("a.jsonl", rows), **flags | {"model": agent})
+    mixed_data = tiny.write("b.jsonl", [each for row in rows for each in (row, silent(row))])
+    mixed = launch.train(method, "mixed", data=mixed_data, **flags | {"batch_size": 8})
+    for name in ("loss", "grad_norm"):  # half of the rows have the method's loss
+        assert [2 * value for value in launch.curve(mixed, name)] == pytest.approx(launch.curve(alone, name), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_on_any_chat_template_the_decision_starts_where_generation_does(name):
+    encoder = templates.encoder(name)
+    dialogue = Chat([{"role": "user", "content": "Ana: Hello."}])
+    deciding = DecidingEncoder(encoder)
+    reply = deciding.chat(dialogue, {"chosen": said("Why?")})["chosen"]
+    speaks, waits = (templates.scored_text(encoder.tokenizer, each)[0] for each in deciding.decisions.values())
+    assert speaks.endswith("Speak\n") and "Wait".startswith(waits.removeprefix(speaks[:-6].rstrip(" ")).strip())
+    assert templates.scored_text(encoder.tokenizer, reply)[0].startswith("Why?")
+    prompt = encoder.prompt(dialogue, 0).tokens
+    assert reply.tokens[: len(prompt)].tolist() == prompt.tolist()
 
 
 def test_a_reward_model_skips_silent_rows_and_an_online_method_samples_from_them(llama):

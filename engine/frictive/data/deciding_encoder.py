@@ -67,7 +67,17 @@ class DecidingEncoder(Encoder):
                 )
                 for name, sequence, is_taken in ((SPEAKS, speaks, bool(replies)), (WAITS, waits, not replies))
             }
-        return sequences | {name: _after(speaks, sequences[name]) for name in replies}
+        if not all(_follows(speaks, sequences[name]) for name in replies):
+            raise UnusableRow("something, such as reasoning, would come before the decision to speak")
+        return sequences | {name: _as_context(speaks, sequences[name]) for name in replies}
+
+    def with_decisions(self, sequences: Sequences) -> Sequences:
+        """A method's sequences and the row's decisions. One that scores its prompt, as ORPO does, leaves them out."""
+        speaks = self.decisions.get(SPEAKS)
+        return {
+            name: _as_context(speaks, sequence) if speaks and _follows(speaks, sequence) else sequence
+            for name, sequence in sequences.items()
+        } | self.decisions
 
 
 def trained_sequences(example: Example) -> Sequences:
@@ -90,12 +100,12 @@ def _first_scored(sequence: TokenSequence, count: int) -> TokenSequence:
     return replace(sequence, tokens=sequence.tokens[:end], scored=sequence.scored[:end])
 
 
-def _after(decision: TokenSequence, reply: TokenSequence) -> TokenSequence:
-    """The reply, scored from where its decision ends."""
-    if common_prefix(decision.tokens, reply.tokens) < len(decision.tokens):
-        raise UnusableRow("something, such as reasoning, would come before the decision to speak")
-    return replace(
-        reply,
-        scored=reply.scored & (np.arange(len(reply.tokens)) >= len(decision.tokens)),
-        preamble_length=max(0, reply.preamble_length - decision.scored_count),
-    )
+def _as_context(decision: TokenSequence, reply: TokenSequence) -> TokenSequence:
+    """The reply, in which the decision's tokens are not scored."""
+    in_decision = np.pad(decision.scored, (0, len(reply.tokens) - len(decision.tokens)))
+    in_preamble = reply.scored & (reply.scored.cumsum() <= reply.preamble_length)
+    return replace(reply, scored=reply.scored & ~in_decision, preamble_length=int((in_preamble & ~in_decision).sum()))
+
+
+def _follows(decision: TokenSequence, reply: TokenSequence) -> bool:
+    return common_prefix(decision.tokens, reply.tokens) == len(decision.tokens)

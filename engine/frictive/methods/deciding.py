@@ -45,7 +45,7 @@ class Deciding:
             example = self.method.encode(row, deciding_encoder)
         return replace(
             example,
-            sequences=example.sequences | deciding_encoder.decisions,
+            sequences=deciding_encoder.with_decisions(example.sequences),
             sequence_names=(*example.branches, *DECISIONS),
             numbers=example.numbers | {friction.INTERVENE: float(not is_silent)},
             openings=openings(deciding_encoder.dialogue),
