@@ -23,6 +23,7 @@ from frictive.config import Inputs, Settings
 from frictive.data.chat.messages import Chat
 from frictive.data.deciding_encoder import DecidingEncoder
 from frictive.data.forms import said
+from frictive.data.mixture import Mixture
 from frictive.methods import DPO, FAAF, GRPO, ORPO, SFT, Reward
 from frictive.models.agent_profile import AgentProfile
 from frictive.models.source import Source
@@ -176,7 +177,7 @@ def test_rows_that_continue_one_dialogue_share_a_step_and_its_tokens(llama):
     data = read(DPO(), llama, tiny.write("rows.jsonl", generator.permutation(rows)))
     tokenizer = tiny.tokenizer()
     opened = len(tokenizer.encode("<|im_end|>\n<|im_start|>assistant\nWait<|im_end|>"))
-    for step in order.steps(np.array(data.prompts), Settings(batch_size=8)):
+    for step in order.steps(data.prompts, Mixture.of(data.sources, [1], 0), Settings(batch_size=8)):
         examples = [data[row] for row in step]
         speaking = [example for example in examples if "chosen" in example.sequences]
         assert len(speaking) == 2
