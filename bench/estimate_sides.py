@@ -91,7 +91,7 @@ class Frictive:
             model = _model(setup).eval()
             loading.checkpoint_layers(model, self.plan.checkpointed_layers)
             root = Root(model, torch.bfloat16, ds, replicated=self.plan.replicated)
-            engine = Engine(root, ds, setup.settings, len(steps), deepspeed_config.adam_options(ds))
+            engine = Engine(root, ds, setup.settings, len(steps))
         for patch in liger.patches(language_model(model).get_decoder(), CUDA):
             patch.apply()
         scorer = replace(scorer_for(setup.config), planned_tokens=self.plan.max_tokens)

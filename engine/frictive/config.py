@@ -4,7 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge
 
 from frictive.errors import UserError
 from frictive.options import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Renaming, Sources
@@ -68,8 +70,14 @@ class Settings(Inputs):
     """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
     """After the warm-up."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from 0."""
+    warmup_steps: Annotated[int | float, Ge(0)] = 0
+    """Steps over which the rate rises from 0. A number below 1 is that share of the run."""
+    adam_beta1: Fraction = 0.9
+    """AdamW's decay of the gradient's mean."""
+    adam_beta2: Fraction = 0.999
+    """AdamW's decay of the squared gradient's mean."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """On matrices only."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -115,10 +123,16 @@ class Settings(Inputs):
             raise UserError("--held-out and --eval-data both give the rows to evaluate on. Keep one.")
         if self.patience and not self.keep_best:
             raise UserError("--patience needs a metric to watch, such as --keep-best loss.")
+        if self.warmup_steps > 1 and self.warmup_steps % 1:
+            raise UserError(f"--warmup-steps takes a whole number, or a share below 1, not {self.warmup_steps}.")
         if not self.lora_r and (self.lora_alpha or self.lora_targets):
             raise UserError("--lora-alpha and --lora-targets need a --lora-r above 0.")
         if self.quantize and not self.lora_r:
             raise UserError("--quantize needs a --lora-r above 0, such as 16, because 4-bit weights cannot train.")
+
+    def num_warmup_steps(self, steps: int) -> int:
+        """In a run of this many steps."""
+        return math.ceil(self.warmup_steps * steps if self.warmup_steps < 1 else self.warmup_steps)
 
     @property
     def seconds_allowed(self) -> float:

@@ -22,6 +22,8 @@ def test_the_top_level_file_is_the_packaged_one():
         ({"train_micro_batch_size_per_gpu": 3, "gradient_accumulation_steps": 4}, "batch_size", 24),
         ({"gradient_clipping": 0.5}, "max_grad_norm", 0.5),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.25}}}, "learning_rate", 0.25),
+        ({"optimizer": {"params": {"betas": [0.9, 0.95]}}}, "adam_beta2", 0.95),
+        ({"optimizer": {"params": {"eps": 1e-6}}}, "adam_epsilon", 1e-6),
         ({"bf16": {"enabled": True}}, "precision", "bf16"),
     ],
 )

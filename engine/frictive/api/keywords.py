@@ -66,8 +66,14 @@ class TrainKeywords(TypedDict, total=False):
     """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
     lr_schedule: Literal["cosine", "linear", "constant"]
     """After the warm-up."""
-    warmup_steps: int
-    """Steps over which the rate rises from 0."""
+    warmup_steps: int | float
+    """Steps over which the rate rises from 0. A number below 1 is that share of the run."""
+    adam_beta1: float
+    """AdamW's decay of the gradient's mean."""
+    adam_beta2: float
+    """AdamW's decay of the squared gradient's mean."""
+    adam_epsilon: float
+    """Added to AdamW's denominator."""
     weight_decay: float
     """On matrices only."""
     max_grad_norm: float

@@ -4,7 +4,7 @@ YAML's own guesses would make 8 of `010`, 90 of `1:30`, and 1.1 of a folder name
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +14,9 @@ import yaml
 
 from frictive.cli.setting import Given, Setting
 from frictive.errors import Mistakes, UserError
-from frictive.options import flag, setting_name, takes_several, with_home
+from frictive.options import flag, nearest, setting_name, takes_several, with_home
+
+TYPO = 0.75  # how alike two names must be, for one to be offered in place of the other
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,10 +63,8 @@ def spelling(key: str) -> str:
     return re.sub(r"[\s-]+", "_", key.lower().lstrip("-"))
 
 
-def as_flags(
-    content: Mapping[str, Any], settings: Mapping[str, Setting], advice: Callable[[str], str], mistakes: Mistakes
-) -> dict[str, Given]:
-    """For each setting in the file, the command-line words that say the same. `advice` is for an unknown key."""
+def as_flags(content: Mapping[str, Any], settings: Mapping[str, Setting], mistakes: Mistakes) -> dict[str, Given]:
+    """For each setting in the file, the command-line words that say the same."""
     flags: dict[str, Given] = {}
     keys: dict[str, str] = {}
     for key, value in content.items():
@@ -72,7 +72,7 @@ def as_flags(
             spelled = spelling(key)
             name = setting_name(spelled)
             if name not in settings or (name != spelled and not settings[name].is_switch):
-                raise UserError(f"unknown key {key!r}.{advice(name)}")
+                raise UserError(f"unknown key {key!r}.{nearest(name, settings, TYPO)}")
             if name in keys:
                 raise UserError(f"{name} is given twice, as {keys[name]} and as {key}. Keep one.")
             keys[name] = key

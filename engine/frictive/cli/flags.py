@@ -3,17 +3,19 @@
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from frictive.cli.config_file import as_flags, read_config
+from frictive.cli.config_file import TYPO, as_flags, read_config
 from frictive.cli.help import help_text, listing
 from frictive.cli.setting import Given, Setting, settings_of
+from frictive.cli.trl import reading as trl
+from frictive.config import Settings
+from frictive.console import console
 from frictive.errors import Mistakes, UserError
+from frictive.methods import Method
 from frictive.options import flag, nearest, setting_name
-
-TYPO = 0.75  # how alike two names must be, for one to be offered in place of the other
 
 
 def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[type] = ()) -> tuple[list[Any], set[str]]:
@@ -27,24 +29,29 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
         sys.exit(0)
     mistakes = Mistakes()
     flags = _by_setting(arguments, settings, mistakes)
+    report = ""
     if config := flags.pop("config", None):
         with mistakes.collecting():
             if len(config.words) != 1:
                 raise UserError("--config takes one file.")
-            flags = _from_file(Path(config.words[0]), flags, settings, settings_of(others), mistakes) | flags
+            flags, report = _with_file(Path(config.words[0]), flags, kinds, list(others), mistakes)
 
     values: dict[str, Any] = {}
     for name, given in flags.items():
         with mistakes.collecting():
             if name not in settings or (given.is_negated and not settings[name].is_switch):
-                advice = nearest(flag(name), map(flag, settings), TYPO) or f" See {program} --help."
-                raise UserError(f"Unknown flag {given.flag}.{advice}")
+                advice = trl.advice(name, settings) or nearest(flag(name), map(flag, settings), TYPO)
+                raise UserError(f"Unknown flag {given.flag}.{advice or f' See {program} --help.'}")
             values[name] = settings[name].value(given)
     for setting in settings.values():
         if setting.is_required and setting.name not in flags:
             mistakes.add(f"{setting.label} is required.")
     instances = [_instance(kind, values, flags.keys() - values.keys(), mistakes) for kind in kinds]
     mistakes.raise_any()
+    if report and values.get("json"):
+        print(report, file=sys.stderr)
+    elif report:
+        console.print(report)
     return instances, set(values)
 
 
@@ -96,21 +103,42 @@ def _by_setting(arguments: list[str], settings: Mapping[str, Setting], mistakes:
     return flags
 
 
-def _from_file(
-    path: Path,
-    flags: Mapping[str, Given],
-    settings: Mapping[str, Setting],
-    others: Mapping[str, Setting],
-    mistakes: Mistakes,
-) -> dict[str, Given]:
+def _with_file(
+    path: Path, flags: Mapping[str, Given], kinds: Sequence[type], others: Sequence[type], mistakes: Mistakes
+) -> tuple[dict[str, Given], str]:
+    """The flags over the file's settings, and what to tell the user of how it was read."""
+    settings = settings_of(kinds)
+    known = settings_of([*others, *kinds])
     in_file = Mistakes()
-    known = {**others, **settings}
-    from_file = as_flags(read_config(path, in_file), known, lambda name: nearest(name, known, TYPO), in_file)
+    content = read_config(path, in_file)
+    report = ""
+    if Settings in (*kinds, *others) and (markers := trl.only_in_trl(content, known)):
+        theirs = trl.only_in_trl(flags, known)
+        content = _overridden(content, [flags[name] for name in theirs])
+        flags = {name: given for name, given in flags.items() if name not in theirs}
+        method = kinds[0] if issubclass(kinds[0], Method) else None
+        translation = trl.translate(content, method, flags, settings, in_file)
+        from_file = translation.flags
+        report = f"{path} has TRL's key {markers[0]}, so it is read as TRL reads it, with TRL's defaults.\n"
+        report += translation.summary()
+    else:
+        from_file = as_flags(content, known, in_file)
     for message in in_file.messages:
         mistakes.add(f"{path}: {message}")
     if "epochs" in flags:  # the file's max_steps would win over it
         from_file.pop("max_steps", None)
-    return {name: given for name, given in from_file.items() if name in settings}
+    return {name: given for name, given in from_file.items() if name in settings} | dict(flags), report
+
+
+def _overridden(content: Mapping[str, Any], flags: Sequence[Given]) -> dict[str, Any]:
+    """A file of TRL's, with the flags that have TRL's names."""
+    overrides: dict[str, Any] = {}
+    for given in flags:
+        switch = str(not given.is_negated)
+        overrides[trl.current_name(setting_name(given.flag))] = (
+            given.words if len(given.words) > 1 else "".join(given.words) or switch
+        )
+    return {key: value for key, value in content.items() if trl.current_name(key) not in overrides} | overrides
 
 
 def _instance(kind: type, values: Mapping[str, Any], unreadable: Collection[str], mistakes: Mistakes) -> Any:

@@ -4,9 +4,10 @@ import ast
 import inspect
 import shutil
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import MISSING
+from dataclasses import MISSING, is_dataclass
+from functools import cache
 from itertools import pairwise
 
 from frictive.cli.setting import Setting
@@ -17,7 +18,7 @@ from frictive.options import flag
 HEADINGS = {
     "Model and data": "model reference data columns max_length",
     "The run": "epochs max_steps batch_size shuffle group_by_prompt seed",
-    "Optimiser": "learning_rate lr_schedule warmup_steps weight_decay max_grad_norm",
+    "Optimiser": "learning_rate lr_schedule warmup_steps weight_decay max_grad_norm adam_beta1 adam_beta2 adam_epsilon",
     "Added losses": "decision_weight router_aux_loss_coef",
     "LoRA": "lora_r lora_alpha lora_targets quantize",
     "Evaluation": "eval_data held_out eval_every eval_on_start eval_samples eval_sample_tokens keep_best patience",
@@ -32,7 +33,7 @@ HEADINGS = {
 METHOD = "The method"
 COMMAND = "This command"
 GENERAL = {
-    "--config FILE": "A YAML file of these settings. Flags win over it.",
+    "--config FILE": "A YAML file of these settings. Flags win over it. That of a run may be one written for TRL.",
     "-h, --help": "Show this text.",
 }
 INDENT = " " * 6
@@ -78,7 +79,7 @@ def _usage(setting: Setting) -> str:
 
 def _explanation(setting: Setting) -> str:
     """A default of None or of an empty list is left to the docstring to explain."""
-    text = _docstring(setting.owner.__mro__, setting.name)
+    text = _docstrings(setting.owner).get(setting.name, "")
     default = setting.field.default
     if setting.is_required:
         return f"{text} Required."
@@ -89,16 +90,18 @@ def _explanation(setting: Setting) -> str:
     return f"{text} Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
 
 
-def _docstring(classes: Sequence[type], name: str) -> str:
-    """The string below the field, in the first of the classes that has one."""
-    for owner in (owner for owner in classes if name in inspect.get_annotations(owner)):
+@cache
+def _docstrings(owner: type) -> dict[str, str]:
+    """The string below each field, in the class or in the nearest parent that has one."""
+    found: dict[str, str] = {}
+    for parent in filter(is_dataclass, reversed(owner.__mro__)):
         with suppress(OSError, TypeError):  # its source cannot be found
-            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(parent))).body
             for statements in pairwise(ast.iter_child_nodes(definition)):
                 match statements:
-                    case ast.AnnAssign(ast.Name(found)), ast.Expr(ast.Constant(str(text))) if found == name:
-                        return text
-    return ""
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[name] = text
+    return found
 
 
 def _wrapped(text: str, indent: str = "") -> str:

@@ -31,7 +31,7 @@ class Options(Inputs):
 
 def main(arguments: list[str]) -> None:
     kind, flags = method_named("frictive inspect", arguments)
-    (method, options), _ = parse(f"frictive inspect {arguments[0]}", flags, kind, Options)
+    (method, options), _ = parse(f"frictive inspect {arguments[0]}", flags, kind, Options, others=[Settings])
 
     from frictive.models.source import Source
     from frictive.trainer.rows import Reader

@@ -18,6 +18,7 @@ SAME_AS_FLAG = {
     "gradient_clipping": "max_grad_norm",
     "optimizer.params.lr": "learning_rate",
     "optimizer.params.weight_decay": "weight_decay",
+    "optimizer.params.eps": "adam_epsilon",
     "scheduler.params.warmup_max_lr": "learning_rate",
     "scheduler.params.warmup_num_steps": "warmup_steps",
 }
@@ -77,6 +78,8 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
     """The settings in force. `given` names those that the user set."""
     claims = [(path, name, explicit(config, path)) for path, name in SAME_AS_FLAG.items()]
     claims.append(("scheduler.type", "lr_schedule", SCHEDULES.get(explicit(config, "scheduler.type"))))
+    betas = explicit(config, "optimizer.params.betas") or (None, None)
+    claims += [("optimizer.params.betas", f"adam_beta{number}", beta) for number, beta in enumerate(betas, 1)]
     micro = explicit(config, "train_micro_batch_size_per_gpu")
     accumulation = explicit(config, "gradient_accumulation_steps")
     if micro and (accumulation or not ("batch_size" in given or explicit(config, "train_batch_size"))):
@@ -103,9 +106,8 @@ def reconcile(settings: Settings, given: Collection[str], config: Config, ranks:
     return settings
 
 
-def adam_options(config: Config) -> dict[str, Any]:
-    betas, eps = (explicit(config, f"optimizer.params.{key}") for key in ("betas", "eps"))
-    return {"betas": tuple(betas or (0.9, 0.999)), "eps": eps or 1e-8}
+def adam_options(settings: Settings) -> dict[str, Any]:
+    return {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
 
 
 def complete(

@@ -15,7 +15,7 @@ from frictive.errors import UserError
 from frictive.models import carried, lazy_weights, multimodal
 from frictive.models.saving import weights_of
 from frictive.parallel import private_names, zero3_gradients
-from frictive.parallel.deepspeed_config import Config
+from frictive.parallel.deepspeed_config import Config, adam_options
 from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.flat_parameters import FlatParameter
 from frictive.parallel.sharding import Root, gathered, own_slice, shape
@@ -67,7 +67,7 @@ class ScoringEngine:
 
 
 class Engine(ScoringEngine):
-    def __init__(self, root: Root, config: Config, settings: Settings, steps: int, adam: dict[str, Any]) -> None:
+    def __init__(self, root: Root, config: Config, settings: Settings, steps: int) -> None:
         self.model = root.model
         self._root = root
         self._unhooked = root.unhooked
@@ -81,10 +81,14 @@ class Engine(ScoringEngine):
             for matrices, decay in ((True, settings.weight_decay), (False, 0.0))
         ]
         self._adam = torch.optim.AdamW(
-            [group for group in groups if group["params"]], settings.learning_rate or 0, fused=True, **adam
+            [group for group in groups if group["params"]],
+            settings.learning_rate or 0,
+            fused=True,
+            **adam_options(settings),
         )
         kind = "constant_with_warmup" if settings.lr_schedule == "constant" else settings.lr_schedule
-        schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, settings.warmup_steps, steps)
+        warmup_steps = settings.num_warmup_steps(steps)
+        schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, warmup_steps, steps)
         self._engine = _initialize(root, config, optimizer=self._adam, lr_scheduler=schedule)
         if not self._engine.zero_optimization():
             self._undo_dummy_step()

@@ -45,6 +45,7 @@ from frictive.user_code.plugins import module_at
 
 # Settings that leave the result alone, or that the identity holds by content.
 INCIDENTAL = {
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
     *("model", "reference", "data", "eval_data", "columns", "ds", "report_to", "output_dir", "cache_dir"),
     *("max_tokens", "checkpointed_layers", "eval_every", "save_every", "keep_checkpoints", "time_limit"),
     *("eval_on_start", "eval_samples", "eval_sample_tokens", "save_last"),
@@ -103,7 +104,7 @@ class Job:
         """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
         options = {name: value for name, value in asdict(self.method).items() if name not in self.method.incidental}
-        identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.ds)}
+        identity |= {"method": self.method.name, **options, **deepspeed_config.adam_options(self.settings)}
         defaults = {field.name: field.default for field in (*fields(self.settings), *fields(self.method))}
         for name in OPTIONAL:
             if name in identity and identity[name] == defaults[name]:

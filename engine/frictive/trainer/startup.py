@@ -13,7 +13,6 @@ from frictive.errors import Stopped
 from frictive.models import agent_profile, carried, loading, lora
 from frictive.models.size import Size
 from frictive.models.source import BASE_RECORD
-from frictive.parallel import deepspeed_config
 from frictive.parallel.engine import Engine
 from frictive.parallel.plan import GIB, Plan
 from frictive.parallel.sharding import Root
@@ -86,7 +85,7 @@ def _load_engine(job: Job, plan: Plan, feed_setup: FeedSetup, resuming: bool) ->
         "load_seconds": time.perf_counter() - began,
         "load_peak_bytes": distributed.all_gather(distributed.peak_bytes()),
     }
-    engine = Engine(root, ds, settings, len(job.steps), deepspeed_config.adam_options(job.ds))
+    engine = Engine(root, ds, settings, len(job.steps))
     engine.start_from(loading.unrounded_weights(job.source, settings, reward_pad))
     return engine, facts
 
@@ -102,11 +101,12 @@ def _record_prefetch_order(loop: Loop) -> None:
 
 def _announce(job: Job, plan: Plan) -> None:
     settings = job.settings
+    warmup_steps = settings.num_warmup_steps(len(job.steps))
     console.print(
         f"{job.method.name}: {len(job.steps)} steps of {settings.batch_size} rows on {distributed.world_size()} "
         f"{distributed.device().type} rank(s), ZeRO-{plan.stage}, {settings.precision}, "
         f"{plan.size.trained:,} of {plan.size.weights:,} weights\n"
-        f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {settings.warmup_steps} warm-up "
+        f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {warmup_steps} warm-up "
         f"steps), weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
         f"Memory: up to {plan.peak / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
         f"{plan.checkpointed_layers} layers checkpointed and the weights "
