@@ -44,6 +44,7 @@ EVALUATIONS = {
     "judge": ("frictive.papers.faaf.eval_judge:EvalJudge", "two models' interventions, before a judge"),
     "reward": ("frictive.papers.faaf.eval_reward:EvalReward", "two models' interventions, by a reward model"),
     "roleplay": ("frictive.papers.faaf.eval_roleplay:EvalRoleplay", "simulated groups, with and without the agent"),
+    "timing": ("frictive.papers.faaf.eval_timing:EvalTiming", "whether a friction agent speaks at the right moments"),
     "friction": ("frictive.papers.fpo.eval_friction:EvalFriction", "needless and missed interventions"),
     "scorer": (
         "frictive.papers.fpo.eval_friction:EvalScorer",

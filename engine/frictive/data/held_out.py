@@ -37,6 +37,14 @@ def held_out(stored_rows: Iterable[Row], share: float, seed: int) -> np.ndarray:
     return np.array([name in chosen for name in names])
 
 
+def dialogue_names(rows: Iterable[Row]) -> list[int]:
+    """For each row, a number that it shares with the other rows of its dialogue."""
+    dialogues = _Dialogues()
+    for row in rows:
+        dialogues.add(row)
+    return dialogues.names()
+
+
 class _Dialogues:
     """Groups the rows that must stay on one side.
 

@@ -130,5 +130,8 @@ class OnRows(Evaluation, Renaming):
     def read(self, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
         """By the row's number, from 0."""
         rows = read_rows(self.data, columns, self.renames, "test")
-        kept = list(interpreted(sources_label(self.data), rows, interpret).items())
-        return dict(kept[index] for index in sorted(np.random.default_rng(0).permutation(len(kept))[: self.limit]))
+        return dict(self.drawn(list(interpreted(sources_label(self.data), rows, interpret).items())))
+
+    def drawn(self, items: list[T]) -> list[T]:
+        """Those that `--limit` keeps, in their order."""
+        return [items[index] for index in sorted(np.random.default_rng(0).permutation(len(items))[: self.limit])]

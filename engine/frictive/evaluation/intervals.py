@@ -1,6 +1,6 @@
 """95% intervals, by resampling whole groups: the rows of one dialogue are not independent."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,22 +40,45 @@ def kappa(first: Sequence[Hashable], second: Sequence[Hashable], groups: Sequenc
     return _resampled(np.eye(len(labels) ** 2)[cells], groups, statistic)
 
 
+def of_weighted_rows(
+    statistics: Callable[[np.ndarray], Mapping[str, float]], groups: Sequence[Hashable]
+) -> dict[str, Estimate]:
+    """For statistics that sums do not give. They take how often each row was drawn, [rows], and may be NaN."""
+    members = _numbered(groups)
+    count = int(members.max()) + 1
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = statistics(np.ones(len(members)))
+        others = [statistics(drawn[members].astype(float)) for drawn in _draws(count)]
+    return {name: _estimate(values[name], [other[name] for other in others], len(members), count) for name in values}
+
+
 def _resampled(rows: np.ndarray, groups: Sequence[Hashable], statistic: Callable[[np.ndarray], np.ndarray]) -> Estimate:
     """`statistic` takes sums of `rows` [n, k] and gives one value for each. [draws, k] -> [draws]"""
     usable = ~np.isnan(rows).any(1)
-    numbers: dict[Hashable, int] = {}
-    members = [numbers.setdefault(group, len(numbers)) for group, ok in zip(groups, usable, strict=True) if ok]
-    if not members:
+    members = _numbered([group for group, ok in zip(groups, usable, strict=True) if ok])
+    if not len(members):
         return Estimate(None)
-    sums = np.zeros((len(numbers), rows.shape[1]))
-    random = np.random.default_rng(0)
+    sums = np.zeros((members.max() + 1, rows.shape[1]))
     np.add.at(sums, members, rows[usable])
-    draws = [
-        np.bincount(random.integers(len(sums), size=len(sums)), minlength=len(sums)) @ sums for _ in range(RESAMPLES)
-    ]
+    draws = [drawn @ sums for drawn in _draws(len(sums))]
     with np.errstate(invalid="ignore", divide="ignore"):
         value, *others = statistic(np.array([sums.sum(0), *draws]))
+    return _estimate(value, others, len(members), len(sums))
+
+
+def _numbered(groups: Sequence[Hashable]) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(group, len(numbers)) for group in groups], int)
+
+
+def _draws(count: int) -> Iterator[np.ndarray]:
+    """For each resample, how often it has each of the groups. [count]"""
+    random = np.random.default_rng(0)
+    return (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+
+
+def _estimate(value: float, resampled: Sequence[float], rows: int, groups: int) -> Estimate:
     if not np.isfinite(value):
-        return Estimate(None, rows=len(members), groups=len(sums))
-    low, high = np.nanpercentile(others, [2.5, 97.5]).tolist() if len(sums) > 1 else (None, None)
-    return Estimate(float(value), low, high, len(members), len(sums))
+        return Estimate(None, rows=rows, groups=groups)
+    low, high = np.nanpercentile(resampled, [2.5, 97.5]).tolist() if groups > 1 else (None, None)
+    return Estimate(float(value), low, high, rows, groups)

@@ -4,7 +4,9 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,7 @@ class Report:
     sheet: list[dict[str, Any]] = field(default_factory=list)  # for the user to label
     failures: Counter[str] = field(default_factory=Counter)  # replies that count against their model, by cause
     overlap: Overlap | None = None
+    draw: Callable[[Path], None] | None = None  # a plot of its own, in place of that of the intervals
 
     def save(self, folder: Path, settings: dict[str, Any]) -> None:
         notes = [*(self.overlap.notes if self.overlap else ()), *self.notes]
@@ -54,7 +57,8 @@ class Report:
         (folder / "report.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         (folder / "table.md").write_text(text, encoding="utf-8")
-        plot(self.results, self.title, folder / "plot.png")
+        draw = self.draw or partial(plot, self.results, self.title)
+        draw(folder / "plot.png")
         console.print(f"\n{text}\n{', '.join(FILES)} are in {folder}")
 
 

@@ -1,13 +1,16 @@
 """A trained agent's moves: it decides whether to speak, writes the frictive state, and then intervenes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from frictive.data.chat.messages import Chat
 from frictive.data.decision import SPEAK, WAIT, heard, speaking
 from frictive.data.friction import RATIONALE, STATE, spoken
+from frictive.errors import UserError
 from frictive.inference.choices import decision_in
 from frictive.inference.requests import NO_OPTION, Answer, Backend, Continue, Decide, Request, Write, answers_of
 from frictive.inference.teacher import Teacher
@@ -48,6 +51,15 @@ class Responder:
     @classmethod
     def of(cls, agent: Teacher, title: str = "") -> "Responder":
         return cls(agent.backend, partial(agent.ask, title=title), agent.profile, agent.is_local)
+
+    def with_named_profile(self, name: str) -> "Responder":
+        """A server often calls its model by a folder or a Hub id, and then the model's profile is there."""
+        from frictive.models.source import HUB_ID, Source
+
+        if not self.is_local and (Path(name).is_dir() or HUB_ID.fullmatch(name)):
+            with suppress(UserError):
+                return replace(self, profile=Source.find(name).profile())
+        return self
 
     def as_trained(self, chat: Chat) -> Chat:
         """A dialogue with no system prompt gets the model's usual one, if all of its training rows had one."""

@@ -1,9 +1,7 @@
 """`frictive.FrictionAgent`"""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from frictive import process
 from frictive.data.reading.transcripts import Transcript
@@ -118,17 +116,13 @@ def open_responder(model: str, endpoint: str | None, max_length: int | None, *, 
     """A local model that `is_live` keeps its cache. Any other takes many dialogues at once."""
     from frictive.inference.live import Live
     from frictive.inference.local import Local
-    from frictive.models.source import HUB_ID, Source
 
     if not endpoint:
         return Responder.local(
             (Live if is_live else Local)(model, max_length=max_length, shortens=True, may_think=True)
         )
     agent = Access().agent(model, endpoint)
-    if Path(agent.name).is_dir() or HUB_ID.fullmatch(agent.name):
-        with suppress(UserError):  # a server may call its model anything
-            agent.profile = Source.find(agent.name).profile()
-    return Responder.of(agent)
+    return Responder.of(agent).with_named_profile(agent.name)
 
 
 def _checked_text(name: str, value: object) -> str:
