@@ -67,14 +67,26 @@ def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, te
     return loss
 
 
-def train(folder, rows, steps, batch_size, learning_rate, loss=faaf_loss, lora_r=0, start=None, decay=True, clip=1.0):
+def train(
+    folder,
+    rows,
+    steps,
+    batch_size,
+    learning_rate,
+    loss=faaf_loss,
+    lora_r=0,
+    start=None,
+    decay=True,
+    clip=1.0,
+    targets="all-linear",
+):
     """Returns each step's loss and gradient norm, and the model. Rows go in order."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)  # as in a run, before loading, which draws random numbers for some architectures
     policy = start or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     reference = copy.deepcopy(policy).eval().requires_grad_(False)
     if lora_r:
-        config = LoraConfig(task_type="CAUSAL_LM", r=lora_r, lora_alpha=2 * lora_r, target_modules="all-linear")
+        config = LoraConfig(task_type="CAUSAL_LM", r=lora_r, lora_alpha=2 * lora_r, target_modules=targets)
         policy = get_peft_model(policy, config)
     trained = [parameter for parameter in policy.eval().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, weight_decay=0)

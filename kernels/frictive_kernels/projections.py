@@ -6,7 +6,7 @@ The scale and every sum are folded into a product, forward and backward, so no p
 them. The layers' A matrices are stacked, so the adapters read the input once between them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from frictive_kernels.backend import accumulate_matmul, matmul
 
 
 class Projection(NamedTuple):
-    weight: Tensor  # [out, in]
+    weight: Tensor | Callable[[], Tensor]  # [out, in]. A function gives a frozen one anew for each product
     bias: Tensor | None = None  # [out]
     lora_a: Tensor | None = None  # [rank, in]
     lora_b: Tensor | None = None  # [out, rank]
@@ -39,21 +39,22 @@ class _Project(torch.autograd.Function):
         outputs = []
         for projection, own_low_rank in zip(projections, _by_adapter(low_rank, projections, dim=1), strict=True):
             if projection.lora_b is None:
-                outputs.append(matmul(inputs, projection.weight.T, bias=projection.bias))
+                outputs.append(matmul(inputs, _weight(projection).T, bias=projection.bias))
             else:  # the large product comes second, as it can read what it adds to while it computes
                 update = matmul(own_low_rank, projection.lora_b.T, projection.scale, projection.bias)
-                outputs.append(accumulate_matmul(update, inputs, projection.weight.T))
+                outputs.append(accumulate_matmul(update, inputs, _weight(projection).T))
 
         # Parameters are saved themselves, never views or copies of them, so that ZeRO-3 can free and gather them.
-        tensors = [None if isinstance(field, float) else field for field in fields]
+        tensors = [field if isinstance(field, Tensor) else None for field in fields]
         ctx.save_for_backward(inputs if any(ctx.needs_input_grad[1:]) else None, low_rank, *tensors)
-        ctx.scales = [projection.scale for projection in projections]
+        ctx.constants = [None if isinstance(field, Tensor) else field for field in fields]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, low_rank, *tensors = ctx.saved_tensors
-        projections = [saved._replace(scale=scale) for saved, scale in zip(_regroup(tensors), ctx.scales, strict=True)]
+        fields = zip(tensors, ctx.constants, strict=True)
+        projections = _regroup([constant if tensor is None else tensor for tensor, constant in fields])
         needs = _regroup(ctx.needs_input_grad[1:])
         pairs = list(zip(projections, grad_outputs, strict=True))
 
@@ -68,7 +69,7 @@ class _Project(torch.autograd.Function):
                 grad_inputs = matmul(grad_low_rank, _stack_a(projections))
         if ctx.needs_input_grad[0]:
             for projection, grad in pairs:
-                grad_inputs = accumulate_matmul(grad_inputs, grad, projection.weight)
+                grad_inputs = accumulate_matmul(grad_inputs, grad, _weight(projection))
 
         low_ranks = _by_adapter(low_rank, projections, dim=1)
         grads_a = _by_adapter(grad_stacked_a, projections, dim=0)
@@ -79,6 +80,10 @@ class _Project(torch.autograd.Function):
             grad_b = matmul(grad.T, own_low_rank, projection.scale) if need.lora_b else None
             gradients += [grad_weight, grad_bias, grad_a if need.lora_a else None, grad_b, None]
         return tuple(gradients)
+
+
+def _weight(projection: Projection) -> Tensor:
+    return projection.weight if isinstance(projection.weight, Tensor) else projection.weight()
 
 
 def _regroup(fields: Sequence) -> list[Projection]:

@@ -63,13 +63,14 @@ def main(arguments: list[str]) -> None:
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, options.gpus)
 
+    from frictive.models import quantization
     from frictive.models.size import Size
     from frictive.models.source import Source
     from frictive.parallel.plan import GIB, Machine, Plan, choose
     from frictive.parallel.rollout_memory import Rollouts
     from frictive.rollout.choice import samplers
 
-    source = Source.find(settings.model)
+    source = quantization.for_policy(Source.find(settings.model), settings)
     size = Size.of(source.config, settings, source=source)
     row_tokens = options.row_tokens or settings.max_length or DEFAULT_MAX_LENGTH
     step_tokens = row_tokens * math.ceil(settings.batch_size / options.gpus)
@@ -112,6 +113,8 @@ def main(arguments: list[str]) -> None:
     )
     for name, amount in (asdict(plan.parts) | {"total": plan.parts.total}).items():
         console.print(f"  {name:<12}{amount / GIB:7.1f} GiB")
+    if size.is_quantized:
+        console.print(f"\n{size.quantization_note}")
     if plan.rollout_parts:
         console.print(f"\nWhile it samples with {plan.sampler}, these replace the activations and the head:\n")
         for name, amount in asdict(plan.rollout_parts).items():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from frictive.models import adapters, lazy_weights, multimodal, pretrained
+from frictive.models import adapters, lazy_weights, multimodal, pretrained, quantization
 from frictive.models.source import Source
 from frictive.tree.scoring import is_reward_model, language_model
 
@@ -56,7 +56,7 @@ def for_model(model: Any, source: Source, changed: Collection[str], copied: Coll
 
     So are the checkpoint's tensors that the class does not load, such as layers for predicting several tokens.
     """
-    stored = lazy_weights.state_dict(source.weight_files())
+    stored = quantization.stored_weights(source)
     targets = targets_of(model, source, stored)
     loaded = set(targets.values())
     towers = tuple(f"{name}." for name in multimodal.towers(model))

@@ -25,8 +25,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from frictive import distributed
 from frictive.config import Settings
 from frictive.errors import UserError
-from frictive.models import adapters, carried, lazy_weights, lora, multimodal, pretrained
-from frictive.models.source import Source
+from frictive.models import adapters, carried, lazy_weights, lora, multimodal, pretrained, quantization
+from frictive.models.source import QUANTIZATION_RECORD, Source
 from frictive.tree.scoring import is_reward_model, language_model
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -57,26 +57,44 @@ def on_meta(config: Any, dtype: torch.dtype) -> Any:
     return pretrained.on_meta(AutoModelForCausalLM if is_causal_lm else AutoModelForImageTextToText, config, dtype)
 
 
-def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pad: int | None = None) -> Any:
+def load(
+    source: Source,
+    dtype: torch.dtype,
+    *,
+    on_disk: bool = False,
+    reward_pad: int | None = None,
+    with_adapter: bool = True,
+) -> Any:
     """The model in evaluation mode, where it stays: that turns off dropout and router noise in any architecture.
 
-    With `on_disk` its weights are lazy tensors. With `reward_pad`, the padding token, it is a reward model.
+    With `on_disk` its weights are lazy tensors, and 4-bit layers are plain ones with the same values. With
+    `reward_pad`, the padding token, it is a reward model.
     """
     config = copy.deepcopy(source.config)
     if reward_pad is not None:
         config.num_labels = 1
         config.get_text_config().pad_token_id = reward_pad
+        if skipped := pretrained.stored_quantization(config).get("llm_int8_skip_modules"):
+            skipped.append("score")  # a list of the checkpoint's own does not know the new head
     model_class, config = architecture(config, reward_pad is not None)
     options = {"dtype": dtype, "output_loading_info": True}
     with refusing_load_errors(source, model_class):
         if on_disk:
-            weights = lazy_weights.state_dict(source.weight_files())
+            if source.is_stored_in_4_bits:
+                vars(config).pop("quantization_config", None)
+            weights = quantization.stored_weights(source)
             model, report = pretrained.load(model_class, None, config, state_dict=weights, **options)
             model.name_or_path = model.config.name_or_path = source.base
+            if source.recorded_quantization() and not source.is_stored_in_4_bits:
+                quantization.round_lazily(model, source)
         else:
+            if source.quantize and not source.is_stored_in_4_bits:
+                options["quantization_config"] = quantization.bitsandbytes_config(source, dtype)
             model, report = pretrained.load(
                 model_class, source.base, config, device_map=distributed.device(), **options
             )
+            if source.quantize:
+                quantization.prepare(model, dtype)
         if model.can_generate():
             model.generation_config = source.generation_config() or model.generation_config
         unneeded = ("score.weight", *(f"{name}." for name in multimodal.towers(model)))
@@ -84,7 +102,7 @@ def load(source: Source, dtype: torch.dtype, *, on_disk: bool = False, reward_pa
             raise ValueError(f"it has no weights for {', '.join(missing[:3])}")
         if is_reward_model(model):  # PEFT copies the head
             lazy_weights.read_in(model, model.score.parameters())
-        if source.adapter:
+        if source.adapter and with_adapter:
             model = adapters.attach(model, source)
     return model.eval()
 
@@ -104,10 +122,13 @@ def load_policy(
 ) -> nn.Module:
     """The model as training starts. It then equals the reference, since a new adapter starts at zero."""
     torch.manual_seed(settings.seed)
-    model = load(source, DTYPES[str(settings.precision)], on_disk=on_disk, reward_pad=reward_pad)
+    dtype = DTYPES[str(settings.precision)]
+    model = load(source, dtype, on_disk=on_disk, reward_pad=reward_pad)
     if settings.lora_r:
         model = model if source.adapter else lora.add(model, settings, reward_pad is not None, resuming=resuming)
         language_model(model).carried = carried.for_adapter(model, source).pinned()
+        if source.quantize:
+            carried.of(model).files[QUANTIZATION_RECORD] = quantization.record(source, dtype)
     else:
         model, changed = merged(model, source)
         towers = tuple(f"{name}." for name in multimodal.towers(model))

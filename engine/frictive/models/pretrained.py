@@ -44,8 +44,13 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> int:
     )
 
 
+def stored_quantization(config: Any) -> dict[str, Any]:
+    """How a checkpoint is quantised. It is empty for a plain one."""
+    return getattr(config, "quantization_config", None) or {}
+
+
 def is_dequantized(config: Any) -> bool:
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method") in DEQUANTIZED
+    return stored_quantization(config).get("quant_method") in DEQUANTIZED
 
 
 def _implementations(config: Any) -> dict[str, str | None]:
@@ -55,7 +60,7 @@ def _implementations(config: Any) -> dict[str, str | None]:
 
 
 def _dequantizing(config: Any) -> Any:
-    quantization = getattr(config, "quantization_config", None) or {}
+    quantization = stored_quantization(config)
     method = quantization.get("quant_method")
     if method in REFUSED:
         raise UserError(

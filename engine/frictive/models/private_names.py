@@ -1,4 +1,4 @@
-"""The private names of torch, `transformers` and PEFT that `models/` uses, for want of a public way.
+"""The private names of torch, `transformers`, PEFT and bitsandbytes that `models/` uses, for want of a public way.
 
 Each fails loudly if its library moves it. Reading a missing name does so by itself, but setting one does not, so
 those are checked first. pyproject.toml bounds the libraries' versions.
@@ -98,6 +98,35 @@ def grouped_experts_forward(linear: Callable, experts: nn.Module, *args: Any, **
     require("transformers", moe, "_grouped_linear")
     with replaced(moe, "_grouped_linear", linear):
         return moe.grouped_mm_experts_forward(experts, *args, **kwargs)
+
+
+def quantized_among(layer_names: list[str], model: nn.Module, skipped: list[str] | None) -> list[str]:
+    """The linear layers that bitsandbytes is given. By default the head and what must stay in fp32 are `skipped`."""
+    from transformers.quantizers import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    skipped = HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
+    return [name for name in layer_names if should_convert_module(name, skipped)]
+
+
+def forget_4_bit_layout(model: Any) -> None:
+    """`transformers` keeps the conversions that it loaded with, to undo them, and cannot undo reading 4-bit weights."""
+    from transformers.integrations.bitsandbytes import Bnb4bitDeserialize
+
+    model._weight_conversions = [
+        conversion
+        for conversion in model._weight_conversions
+        if not any(isinstance(operation, Bnb4bitDeserialize) for operation in getattr(conversion, "operations", ()))
+    ]
+
+
+# bitsandbytes
+
+
+def forbid_repacking(layer: Any) -> None:
+    """On some CPUs, a layer's first input without a gradient repacks its weight for a kernel with no backward pass."""
+    require("bitsandbytes", layer, "support_avx512bf16_for_cpu")
+    layer.support_avx512bf16_for_cpu = False
 
 
 # PEFT. Its public switches, `disable_adapter` and `set_adapter`, also change which weights train.

@@ -1,7 +1,7 @@
 """What of a model's shape decides its memory, measured on the model as the meta device builds it, without weights."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from frictive.config import Settings
-from frictive.models import adapters, loading, lora, multimodal, pretrained
+from frictive.models import adapters, loading, lora, multimodal, pretrained, quantization
 from frictive.models.layers.experts import is_grouped
 from frictive.models.source import Source
 from frictive.tree.mixers.memory import PathMemory, path_memory
@@ -26,6 +26,9 @@ class Size:
     active: int  # that one token meets in the layers
     largest: int  # tensor
     kept_in_fp32: int  # weights that stay in fp32 in a 16-bit run, and are never sharded
+    quantizable: int  # weights of the layers that bitsandbytes takes
+    quantized_bytes: int  # that those take in 4 bits
+    is_quantized: bool
     layers: int
     hidden: int
     vocab_size: int
@@ -61,12 +64,16 @@ class Size:
         )
         widest = max(widths, key=lambda width: width.projected)
         mixing = path_memory(widest.mixer, hidden, widest.projected, dtype) if widest.mixer else PathMemory()
+        quantizable = _count(model.get_submodule(name).weight for name in quantization.layer_names(model, config))
         shape = {
             "active": sum(width.active for width in widths),
             "sparsity": sum(_count(layer.parameters()) for layer in layers) / sum(width.active for width in widths),
             "router_logits": sum(width.experts for width in widths),
             "largest": max(parameter.numel() for parameter in model.parameters()),
             "kept_in_fp32": pretrained.kept_in_fp32(model, dtype),
+            "quantizable": quantizable,
+            "quantized_bytes": int(quantizable * quantization.bytes_per_weight(config)),
+            "is_quantized": bool(source.quantize if source else settings.quantize),
             "layers": len(layers),
             "hidden": hidden,
             "vocab_size": len(model.get_input_embeddings().weight),
@@ -96,6 +103,19 @@ class Size:
             trains_mlp=not settings.lora_r or any(not name.endswith(ATTENTION_INPUTS) for name in adapted),
             **shape,
         )
+
+    @classmethod
+    def of_frozen(cls, source: Source, settings: Settings) -> "Size":
+        """A model that only scores, in a run with these settings."""
+        size = cls.of(source.config, Settings(precision=settings.precision), source=source)
+        return replace(size, trained=0, lora=True, trains_mlp=False)
+
+    @property
+    def quantization_note(self) -> str:
+        note = f"{self.quantizable:,} weights are in 4 bits, which is {self.quantizable / self.weights:.0%} of them."
+        if self.sparsity > 1 and 2 * self.quantizable < self.weights:
+            note += " bitsandbytes cannot quantise fused experts, so this model saves little memory."
+        return note
 
 
 @dataclass

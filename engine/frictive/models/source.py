@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 from huggingface_hub import hf_hub_download
@@ -19,10 +19,11 @@ from frictive.config import DEFAULT_MAX_LENGTH
 from frictive.data.chat.stops import configured_stops
 from frictive.data.encoder import Encoder
 from frictive.errors import UserError
-from frictive.models import agent_profile, lazy_weights
+from frictive.models import agent_profile, lazy_weights, pretrained
 
 CONTENT = ("config.json", "adapter_config.json", "*.safetensors", "*model*.bin")
 BASE_RECORD = "base_fingerprint.txt"  # in an adapter's folder: the `base_hash` of the model that it was trained on
+QUANTIZATION_RECORD = "base_quantization.json"  # there too, if that model was in 4 bits: its `BitsAndBytesConfig`
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 PROCESSOR_FILES = (
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
@@ -39,6 +40,7 @@ class Source:
     base: str  # a Hub id, or an absolute path
     adapter: str | None
     config: Any
+    quantize: Literal["nf4"] | None = None  # the base is loaded in 4 bits, of this type
 
     @classmethod
     def find(cls, name: str) -> "Source":
@@ -50,8 +52,11 @@ class Source:
                 base = cls.find(json.loads(adapter.read_text())["base_model_name_or_path"])
                 if base.adapter:
                     raise UserError(f"{name} is an adapter on the adapter {base.adapter}. Export that one first.")
-                return cls(base.base, name, base.config)
-            return cls(name, None, AutoConfig.from_pretrained(name, trust_remote_code=False))
+                source = cls(base.base, name, base.config)
+            else:
+                source = cls(name, None, AutoConfig.from_pretrained(name, trust_remote_code=False))
+            is_quantized = source.is_stored_in_4_bits or source.recorded_quantization()
+            return replace(source, quantize="nf4" if is_quantized else None)
         except (OSError, ValueError, KeyError, StrictDataclassError) as error:
             raise UserError(f"{name} is not a model folder or a Hub id that can be read: {_gist(error)}") from None
 
@@ -88,6 +93,16 @@ class Source:
     @property
     def base_is_reward_model(self) -> bool:
         return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def is_stored_in_4_bits(self) -> bool:
+        stored = pretrained.stored_quantization(self.config)
+        return bool(stored.get("load_in_4bit")) and stored.get("bnb_4bit_quant_type") == "nf4"
+
+    def recorded_quantization(self) -> dict[str, Any]:
+        """How the base was quantised while the adapter trained, if it was."""
+        path = self.adapter and _file(self.adapter, QUANTIZATION_RECORD)
+        return json.loads(path.read_text()) if path else {}
 
     def require_reward_model(self) -> None:
         if not self.is_reward_model:
@@ -156,8 +171,12 @@ class Source:
 
     @property
     def cache_suffix(self) -> str:
-        """Release 0.3.0 left out an adapter made on a multimodal class, and cached the bare base's results for it."""
-        return "-adapted" if self.adapter and "text_config" in self.config.sub_configs else ""
+        """What else tells its cached results from those of another model with this fingerprint.
+
+        Release 0.3.0 left out an adapter made on a multimodal class, and cached the bare base's results for it.
+        """
+        adapted = "-adapted" if self.adapter and "text_config" in self.config.sub_configs else ""
+        return f"{adapted}-{self.quantize}" if self.quantize else adapted
 
     def _check_base(self, adapter: Path, base: xxhash.xxh3_128) -> None:
         run = adapter.parents[2] if adapter.parent.parent.name == "checkpoints" else adapter.parent

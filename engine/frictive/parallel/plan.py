@@ -145,7 +145,11 @@ class Plan:
             shards = 0 if self._offloads("param") else size.weights // self.machine.ranks
             gathered = size.largest + 2 * size.weights // size.layers  # a layer in use, and another arriving
         kept_in_fp32 = size.kept_in_fp32 if self.itemsize < FP32_BYTES else 0
-        return self.itemsize * (shards + gathered) + FP32_BYTES * kept_in_fp32
+        plain = self.itemsize * (shards + gathered) + FP32_BYTES * kept_in_fp32
+        if not size.is_quantized:
+            return plain
+        dequantized = size.quantizable // size.layers  # at most, while a layer computes
+        return plain + size.quantized_bytes - self.itemsize * (size.quantizable - dequantized)
 
     def _head_bytes(self) -> int:
         size = self.size
@@ -243,6 +247,11 @@ def choose(
     blank: Plan, row_tokens: int, step_tokens: int, max_tokens: int | None, checkpointed_layers: int | None
 ) -> Plan:
     """The fastest plan that fits. The tokens are tree tokens: of the largest row, and of a step on one rank."""
+    if not _replication_choices(blank):
+        raise UserError(
+            "4-bit weights cannot be sharded or offloaded. In the --ds file, remove offload_param, and set "
+            'stage3_param_persistence_threshold to "auto".'
+        )
     workload = _Workload(row_tokens, step_tokens, max_tokens, checkpointed_layers)
     if plan := _best_plan(blank, workload):
         return plan
@@ -308,8 +317,8 @@ def _replication_choices(blank: Plan) -> list[bool]:
         return [True]
     threshold = explicit(blank.ds, "zero_optimization.stage3_param_persistence_threshold")
     if threshold is not None or offloads(blank.ds, "param"):
-        return [False]
-    if blank.machine.ranks == 1:
+        return [] if blank.size.is_quantized else [False]
+    if blank.machine.ranks == 1 or blank.size.is_quantized:
         return [True]
     is_small = blank.size.weights * blank.itemsize <= REPLICATED_FRACTION[blank.machine.device] * blank.machine.memory
     return [True, False] if is_small else [False]
@@ -357,8 +366,11 @@ def _remedies(blank: Plan, row_tokens: int) -> list[str]:
     size = blank.size
     remedies = []
     adapter_weights = 16 * size.layers * (9 * size.hidden + 3 * size.mlp)
-    if not size.lora and fits(size=replace(size, lora=True, trained=adapter_weights)):
+    adapted = size if size.lora else replace(size, lora=True, trained=adapter_weights)
+    if not size.lora and fits(size=adapted):
         remedies.append("--lora-r 16")
+    elif fits(size=replace(adapted, is_quantized=True)):
+        remedies.append("--quantize nf4" if size.lora else "--lora-r 16 --quantize nf4")
     if rollouts := blank.rollouts:
         for name in ("vllm", "builtin"):
             if fits(rollouts=replace(rollouts, samplers=(name,))):

@@ -40,8 +40,7 @@ def complete_deepspeed_config(job: Job, plan: Plan) -> deepspeed_config.Config:
 
 def load_frozen(job: Job, source: Source, reward_pad: int | None = None) -> Policy:
     """A model that only scores: a reference or a reward model."""
-    size = replace(Size.of(source.config, replace(job.settings, lora_r=0)), trained=0, lora=True, trains_mlp=False)
-    plan = plan_memory(job, size)
+    plan = plan_memory(job, Size.of_frozen(source, job.settings))
     dtype = loading.DTYPES[str(job.settings.precision)]
     ds = {key: value for key, value in complete_deepspeed_config(job, plan).items() if key != "scheduler"}
     model = loading.load(source, dtype, on_disk=not plan.replicated, reward_pad=reward_pad).requires_grad_(False)

@@ -21,6 +21,7 @@ from frictive.data.example import Example
 from frictive.errors import UserError
 from frictive.methods import Method, Online
 from frictive.methods.deciding import Deciding
+from frictive.models import quantization
 from frictive.models.agent_profile import AgentProfile
 from frictive.models.source import Source
 from frictive.options import InMemory, default_cache
@@ -162,7 +163,8 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
     trackers.check(settings.report_to)
     ds = deepspeed_config.read(settings.ds)
     settings = deepspeed_config.reconcile(settings, given, ds, distributed.world_size())
-    source = Source.find(settings.model)
+    source = quantization.for_policy(Source.find(settings.model), settings)
+    settings = replace(settings, quantize=source.quantize)
     encoder = source.encoder(settings.max_length)
     reference = _reference(method, settings, encoder)
     load = cache(module_at)  # the rewards, tools and environments of one file share its state
@@ -269,7 +271,7 @@ def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source |
         return None
     if not method.accepts_reference:
         raise UserError(f"{method.name} uses no reference here, so --reference would do nothing.")
-    source = Source.find(settings.reference)
+    source = quantization.for_run(Source.find(settings.reference), settings)
     if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
         raise UserError(f"--reference {settings.reference} has another vocabulary than --model {settings.model}.")
     return source

@@ -112,3 +112,5 @@ def _announce(job: Job, plan: Plan) -> None:
         f"{plan.checkpointed_layers} layers checkpointed and the weights "
         f"{'replicated' if plan.replicated else 'sharded'}"
     )
+    if plan.size.is_quantized:
+        console.print(plan.size.quantization_note)

@@ -11,11 +11,14 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from frictive.models.quantization import Linear4bit, dequantized
 from frictive_kernels.backend import ONEDNN
 from frictive_kernels.projections import Projection, project
 
 # Sibling layers that are given the same tensor, one after the other.
 SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# While a GPU samples this many tokens or fewer, bitsandbytes may multiply by a 4-bit weight without dequantising it.
+FEW_TOKENS = 64
 
 
 def fuse(model: nn.Module, *, share_inputs: bool) -> None:
@@ -35,15 +38,15 @@ def fuse(model: nn.Module, *, share_inputs: bool) -> None:
 
 def is_plain_lora(layer: Any) -> bool:
     return (
-        type(layer) is lora.Linear
-        and type(layer.base_layer) is nn.Linear
+        isinstance(layer, lora.LoraLayer)
+        and (type(layer), type(layer.base_layer)) in ((lora.Linear, nn.Linear), (lora.Linear4bit, Linear4bit))
         and not layer.lora_variant
         and not any(layer.lora_bias.values())
     )
 
 
 def _can_share_input(layers: list[Any]) -> bool:
-    are_linear = all(type(layer) is nn.Linear or is_plain_lora(layer) for layer in layers)
+    are_linear = all(type(layer) in (nn.Linear, Linear4bit) or is_plain_lora(layer) for layer in layers)
     return are_linear and len({layer.in_features for layer in layers}) == 1
 
 
@@ -71,17 +74,24 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
 def _outputs(layers: list[Any], inputs: Tensor) -> list[Tensor]:
     projections = [_projection(layer) for layer in layers]
     dtypes = {field.dtype for projection in projections for field in projection if isinstance(field, Tensor)}
-    if dtypes != {inputs.dtype} or torch.is_autocast_enabled(inputs.device.type):  # their own code knows what to cast
+    needs_casts = dtypes != {inputs.dtype} or torch.is_autocast_enabled(inputs.device.type)
+    if needs_casts or (callable(projections[0].weight) and _is_decoding(inputs)):
         return [type(layer).forward(layer, inputs) for layer in layers]
     return project(inputs, projections)
+
+
+def _is_decoding(inputs: Tensor) -> bool:
+    return inputs.is_cuda and not torch.is_grad_enabled() and inputs.shape[:-1].numel() <= FEW_TOKENS
 
 
 def _projection(layer: Any) -> Projection:
     if type(layer) is nn.Linear:
         return Projection(layer.weight, layer.bias)
-    base = layer.base_layer
+    if type(layer) is Linear4bit:
+        return Projection(partial(dequantized, layer.weight), layer.bias)
+    base = _projection(layer.base_layer)
     [adapter] = layer.active_adapters
     if layer.disable_adapters or layer.merged:
-        return Projection(base.weight, base.bias)
+        return base
     lora_a, lora_b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
     return Projection(base.weight, base.bias, lora_a, lora_b, float(layer.scaling[adapter]))

@@ -184,6 +184,7 @@ def _config_folder(model: nn.Module) -> Path:
     inner = language_model(model)
     config = copy.deepcopy(inner.config)
     config.architectures = [type(inner).__name__]
+    vars(config).pop("quantization_config", None)  # it is given plain weights
     folder = Path(envs.VLLM_CACHE_ROOT, "frictive", hashlib.sha256(config.to_json_string().encode()).hexdigest())
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=folder) as draft:  # another rank may be reading the file

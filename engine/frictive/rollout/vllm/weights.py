@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from frictive.errors import UnsupportedByVLLM
-from frictive.models import saving
+from frictive.models import lazy_weights, quantization, saving
 from frictive.tree.scoring import language_model
 
 # Gives the whole of each tensor, on this rank's device. Every rank must ask for the same ones, in the same order.
@@ -23,15 +23,22 @@ EXPERT_SUFFIXES = {"gate_up_proj": ".base_layer", "down_proj": ""}
 
 
 def base_weights(model: nn.Module, gather: Gather) -> Iterator[tuple[str, Tensor]]:
-    """All but any adapter and value head, gathered a layer at a time. Of tied weights, only the first."""
+    """All but any adapter and value head, gathered a layer at a time. Of tied weights, only the first.
+
+    A 4-bit weight is dequantised, so that vLLM samples from the model that trains.
+    """
     inner = language_model(model)
     first_names: dict[Tensor, str] = {}
-    for name, tensor in inner.state_dict(keep_vars=True).items():
+    for name, tensor in quantization.plain_state(inner).items():
         if ".lora_" not in name and not name.startswith("value_head."):
             first_names.setdefault(tensor, _unwrapped(name))
     layers = saving.by_layer((name, tensor) for tensor, name in first_names.items())
-    gathered = (dict(zip(layer, gather(list(layer.values())), strict=True)) for layer in layers)
+    gathered = (dict(zip(layer, gather(list(map(_dequantized, layer.values()))), strict=True)) for layer in layers)
     return saving.in_checkpoint_layout(inner, gathered)
+
+
+def _dequantized(tensor: Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, lazy_weights.LazyTensor) else tensor
 
 
 def beyond_plain_lora(names: Iterable[str]) -> str | None:
@@ -82,7 +89,8 @@ def _weight(factor: nn.Module) -> Tensor:
 def _name_in_checkpoint(inner: nn.Module, name: str, layer: Any) -> str:
     parameter = layer.parameter_name if isinstance(layer, ParamWrapper) else "weight"
     weight = getattr(layer.get_base_layer(), parameter)
-    blank = torch.empty(getattr(weight, "ds_shape", weight.shape), device="meta")
+    shape = weight.quant_state.shape if hasattr(weight, "quant_state") else getattr(weight, "ds_shape", weight.shape)
+    blank = torch.empty(shape, device="meta")
     stored, _ = next(saving.in_checkpoint_layout(inner, [{f"{_unwrapped(name)}.{parameter}": blank}]))
     if parameter == "weight":
         return stored.removesuffix(".weight")

@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,7 @@ def _cached_reference(job: Job, size: Size) -> ReferenceLogprobs:
     if job.source.adapter and not job.reference and not job.settings.lora_r and precision != "fp32":
         precision += "-merged"  # merging in 16 bits rounds the weights
     if job.reference:
-        size = Size.of(job.reference.config, replace(job.settings, lora_r=0))
+        size = Size.of_frozen(job.reference, job.settings)
     if size.kept_in_fp32:
         precision += "-mixed"  # what is cached without this may have been computed with those weights rounded
     precision += (job.reference or job.source).cache_suffix

@@ -1,7 +1,6 @@
 """A run's or a checkpoint's model as one plain `transformers` model, an adapter merged in. It streams from disk."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from frictive.console import console
 from frictive.errors import UserError
-from frictive.models import carried, lazy_weights, loading, multimodal, saving
+from frictive.models import carried, lazy_weights, loading, multimodal, quantization, saving
 from frictive.models.source import Source
 from frictive.trainer.storage import checkpoints
 
@@ -30,7 +29,7 @@ def export(run: Path, output: Path, precision: str | None) -> None:
 
     def base_in(dtype: torch.dtype) -> Any:
         """Each of its tensors has the type that `transformers` gives it, which for some is always fp32."""
-        return loading.load(replace(source, adapter=None), dtype, on_disk=True, reward_pad=pad)
+        return loading.load(source, dtype, on_disk=True, reward_pad=pad, with_adapter=False)
 
     stored = lazy_weights.stored_dtype(base_in(torch.float32).get_input_embeddings().weight)
     dtype = loading.DTYPES[precision] if precision else stored if stored in loading.DTYPES.values() else torch.float32
@@ -44,6 +43,9 @@ def export(run: Path, output: Path, precision: str | None) -> None:
         else:
             console.print(f"In {dtype}, rounding loses {lost:.1%} of the adapter's update.")
     masters = _masters(folder, model, dtype) if dtype != stored and not source.adapter else {}
+    if source.quantize:
+        console.print("The base's linear layers are written with the values that they have in 4 bits.")
+        changed |= {f"{name}.weight" for name in quantization.layer_names(model, source.config)}
     model.carried = carried.for_model(model, source, changed, copied=base if dtype == stored else ())
     saving.set_dtype(model.config, dtype)
     weights = (
