@@ -67,6 +67,10 @@ def faaf_loss(policy, reference, tokenizer, row, beta=1.0, reduce=torch.mean, te
     return loss
 
 
+def load_plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def train(
     folder,
     rows,
@@ -79,11 +83,12 @@ def train(
     decay=True,
     clip=1.0,
     targets="all-linear",
+    load=load_plain,
 ):
     """Returns each step's loss and gradient norm, and the model. Rows go in order."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)  # as in a run, before loading, which draws random numbers for some architectures
-    policy = start or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    policy = start or load(folder)
     reference = copy.deepcopy(policy).eval().requires_grad_(False)
     if lora_r:
         config = LoraConfig(task_type="CAUSAL_LM", r=lora_r, lora_alpha=2 * lora_r, target_modules=targets)

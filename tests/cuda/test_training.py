@@ -36,6 +36,7 @@ LAYOUTS = {
     "fp32": {"precision": "fp32", "max_tokens": 1, "zero": {"stage": 3} | SMALL_BUCKETS},
     "fp16": {"precision": "fp16"},
     "lora": {"lora_r": 2, "max_tokens": 1},
+    "qlora": {"lora_r": 2, "quantize": "nf4", "checkpointed_layers": 1, "method": "grpo", "beta": 0.1, **ONLINE},
     "sharded": {"zero": SHARDED | SMALL_BUCKETS, "checkpointed_layers": 1},
     "sharded lora": {"zero": SHARDED, "lora_r": 2, "method": "grpo", "beta": 0.1, **ONLINE},
     "offload": {"zero": OFFLOAD},

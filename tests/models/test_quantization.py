@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -52,12 +53,12 @@ def run(base, rows, tmp_path_factory):
     return launch.train("faaf", folder / "run", model=base, data=rows, cache_dir=folder, save_every=1, **FLAGS)
 
 
-def assert_as_peft(run, folder, tolerance=1e-4, **options):
+def assert_as_peft(run, folder, targets="all-linear", **options):
     """Returns PEFT's trained model."""
-    start = four_bits.load(folder, **options)
-    losses, norms, model = plain.train(folder, ROWS, 3, 2, RATE, lora_r=4, start=start)
-    assert launch.curve(run) == pytest.approx(losses, abs=tolerance)
-    assert launch.curve(run, "grad_norm") == pytest.approx(norms, rel=10 * tolerance)
+    load = partial(four_bits.load, **options)
+    losses, norms, model = plain.train(folder, ROWS, 3, 2, RATE, lora_r=4, targets=targets, load=load)
+    assert launch.curve(run) == pytest.approx(losses, abs=1e-4)
+    assert launch.curve(run, "grad_norm") == pytest.approx(norms, rel=1e-3)
     return model
 
 
@@ -100,11 +101,7 @@ def test_gradients_are_right_after_a_reference_pass_on_a_cpu_that_would_repack_w
     layer(torch.ones(1, 64))
     assert layer.weight.quant_state.packing_format_for_cpu
 
-    start = four_bits.load(base)
-    partly_adapted = launch.train(model=base, data=rows, lora_targets="v_proj", **FLAGS | {"max_steps": 2})
-    losses, norms, _ = plain.train(base, ROWS, 2, 2, RATE, lora_r=4, start=start, targets=["v_proj"])
-    assert launch.curve(partly_adapted) == pytest.approx(losses, abs=1e-4)
-    assert launch.curve(partly_adapted, "grad_norm") == pytest.approx(norms, rel=1e-3)
+    assert_as_peft(launch.train(model=base, data=rows, lora_targets="v_proj", **FLAGS), base, ["v_proj"])
 
 
 @pytest.mark.slow
@@ -187,12 +184,10 @@ def test_so_do_hybrid_models_mixtures_of_experts_and_transposed_layers(family, r
     folder = tiny.save("base", tiny.model(family, **shape) if family == "gpt2" else hybrids.model(family, **shape))
     run = launch.train(model=folder, data=rows, **FLAGS)
     assert launch.record(run)["layout"] == "tree"
-    start = four_bits.load(folder)
     targets = json.loads((run / "model/adapter_config.json").read_text())["target_modules"]
-    losses, _, _ = plain.train(folder, ROWS, 3, 2, RATE, lora_r=4, start=start, targets=targets)
-    assert launch.curve(run) == pytest.approx(losses, abs=1e-4)
+    expected = assert_as_peft(run, folder, targets)
     main(launch.words("export", run, output="merged"))
-    assert_same_answers(families.load("merged"), PeftModel.from_pretrained(four_bits.load(folder), run / "model"))
+    assert_same_answers(families.load("merged"), expected)
 
 
 def test_a_model_whose_code_cannot_run_in_4_bits_is_refused():

@@ -37,6 +37,11 @@ def test_after_each_update_vllm_has_the_policys_log_probabilities(model, lora_r)
     assert launch.record(run)["sampler"] == "vllm"
 
 
+def test_so_it_has_for_a_base_in_4_bits(model):
+    run = launch.train("grpo", **runs.flags(model, sampler="vllm", lora_r=2, quantize="nf4"))
+    runs.assert_vllm_follows_the_policy(run)
+
+
 def test_so_it_has_for_a_mixture_of_experts():
     """vLLM takes a tensor for each expert, where `transformers` holds one for them all."""
     model = families.save("qwen3_moe", **runs.SHAPE, moe_intermediate_size=32)

@@ -28,6 +28,8 @@ from frictive.trainer.policy import Policy
 def rollouts_of(job: Job, method: Online) -> Rollouts | None:
     """For the memory plan. A server's rollouts take none of the run's memory."""
     if method.vllm:
+        if job.source.quantize:
+            console.print("The policy's base is in 4 bits. If the server's is not, `sampler_gap` shows the difference.")
         return None
     if method.sampler == "vllm" and not choice.has_vllm():
         raise UserError("--sampler vllm needs vLLM. Install Frictive with its extra: pip install '.[vllm]'")
