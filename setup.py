@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages("engine") + find_packages("kernels"),
     package_dir={"frictive": "engine/frictive", "frictive_kernels": "kernels/frictive_kernels"},
-    package_data={"": ["py.typed", "*.pyi", "*.json", "samples/*", "samples/*/*"]},
+    package_data={"": ["py.typed", "*.pyi", "*.json", "*.yaml", "samples/*", "samples/*/*"]},
     ext_modules=[
         Pybind11Extension(
             "frictive.tree._native",

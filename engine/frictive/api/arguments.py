@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from frictive.api.registry import ENVIRONMENTS, lookup
 from frictive.data.reading.sources import as_sources
 from frictive.errors import Mistakes, UserError
 from frictive.methods import Online
-from frictive.options import Sources, field_types, nearest, takes_several, with_home
+from frictive.options import InMemory, Sources, field_types, nearest, takes_several, with_home
 from frictive.rollout.episodes import environments
 from frictive.rollout.rewards.parsing import as_specifications
 
@@ -54,7 +55,8 @@ def _convert(owner: type, name: str, value: Any) -> Any:
     if name == "reward" and issubclass(owner, Online):
         return tuple(map(with_home, as_specifications(value)))
     if name in ("tools", "environment") and issubclass(owner, Online):
-        return tuple(map(with_home, environments.as_specifications(name, value)))
+        specifications = map(with_home, environments.as_specifications(name, value))
+        return tuple(map(_with_built_in, specifications) if name == "environment" else specifications)
     if isinstance(value, str | os.PathLike):
         value = with_home(os.fspath(value))
     if takes_several(hint) and isinstance(value, str):
@@ -66,6 +68,13 @@ def _convert(owner: type, name: str, value: Any) -> Any:
     elif name == "time_limit" and isinstance(value, int | float):
         value = str(value)
     return _validate(name, value, hint)
+
+
+def _with_built_in(specification: str) -> str:
+    """A built-in environment's name stands for its class."""
+    if isinstance(specification, InMemory) or ".py" in specification:
+        return specification
+    return InMemory.named(specification, lookup(specification.rpartition("=")[2], ENVIRONMENTS, "environment"))
 
 
 def _validate(name: str, value: Any, hint: Any) -> Any:

@@ -35,10 +35,15 @@ METHODS = {
 }
 BUILDS = {
     "faaf": ("frictive.papers.faaf.build_faaf:BuildFAAF", "frictive states and pairs, from transcripts"),
+    "scripted": ("frictive.papers.faaf.build_scripted:BuildScripted", "pairs and silences, from scripted groups"),
     "fpp": ("frictive.papers.fpo.build_fpp:BuildFPP", "pairs of a reflective and a direct reply, from contexts"),
     "attribution": ("frictive.papers.retas.build_attribution:BuildAttribution", "labelled cases, from FinQA or Spider"),
     "tas": ("frictive.papers.retas.build_tas:BuildTAS", "both roles' trajectories, from labelled cases"),
     "afb": ("frictive.papers.retas.build_afb:BuildAFB", "traces of ambiguous failures"),
+}
+ENVIRONMENTS = {
+    "weights": ("frictive.papers.faaf.groups.environments:Weights", "a scripted group infers the weights of blocks"),
+    "wason": ("frictive.papers.faaf.groups.environments:Wason", "a scripted group chooses which cards to turn"),
 }
 EVALUATIONS = {
     "judge": ("frictive.papers.faaf.eval_judge:EvalJudge", "two models' interventions, before a judge"),

@@ -61,7 +61,7 @@ class Online(Method):
     tools: tuple[str, ...] = ()
     """Each is FILE.py:FUNCTION, which the model may call."""
     environment: tuple[str, ...] = ()
-    """FILE.py:CLASS, as TRL's environment_factory. Of several, as NAME=FILE.py:CLASS, a row's column picks one."""
+    """weights, wason, or FILE.py:CLASS as TRL's environment_factory. Of several NAME=..., a row's column picks one."""
     max_turns: PositiveInt | None = None
     """The assistant's turns in an episode. By default, as many as fit in --max-length."""
     max_result_tokens: PositiveInt = 1024

@@ -27,7 +27,8 @@ from frictive.inference.requests import (
 )
 from frictive.inference.teacher import Teacher
 from frictive.options import NonNegativeFloat, PositiveInt, Sources, each_source
-from frictive.papers.faaf.roleplay import Play, Room
+from frictive.papers.faaf.groups.played import PlayedMembers
+from frictive.papers.faaf.groups.room import Room, talk
 from frictive.papers.faaf.tasks import BRIEFS, agent_brief, puzzle
 
 WINDOWS_AT_ONCE = 64
@@ -129,8 +130,8 @@ class BuildFAAF(Build, Prompted):
 
     def _simulated(self, teacher: Teacher, tally: Counter[str]) -> list[Transcript]:
         numbers = range(self.simulate or 0)[: self.limit]
-        rooms = [Room.around(puzzle("weights", self.seed, n), f"weights-{self.seed}-{n}") for n in numbers]
-        Play(teacher, SIMULATED_ROUNDS, self.temperature, self.seed, tally).talk(rooms)
+        rooms = [Room.around(puzzle("weights", self.seed, number, "train")) for number in numbers]
+        talk(PlayedMembers(rooms, teacher, SIMULATED_ROUNDS, self.temperature, self.seed, tally))
         return [room.transcript for room in rooms]
 
     def _rows_of(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> Iterator[Built]:

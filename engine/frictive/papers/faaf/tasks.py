@@ -1,8 +1,15 @@
 """The two group tasks of the FAAF paper, as seeded puzzles whose answers a rule can check."""
 
 from dataclasses import dataclass
+from itertools import count
 from random import Random
+from typing import Literal
 
+from frictive.data.output import is_held_out
+
+Task = Literal["wason", "weights"]
+Split = Literal["train", "held-out"]
+HELD_OUT_SHARE = 0.25  # of the possible solutions
 BRIEFS = {
     "wason": "The group must agree on which of four cards to turn over. Each has a letter on one side and a number on "
     "the other, and the rule to test is: every card with a vowel on one side has an even number on the other.",
@@ -10,6 +17,7 @@ BRIEFS = {
     "them on a balance. Red weighs 10 g, and every weight is a multiple of 10 g.",
     "": "The group is working on a task together.",
 }
+# The paper's weights. A puzzle shuffles the colours other than red, so that its solution cannot be learnt by heart.
 WEIGHTS = {"red": 10, "blue": 10, "green": 20, "purple": 30, "yellow": 50}
 # For each block, ways to balance it with lighter or equal ones.
 BALANCES = {
@@ -24,6 +32,7 @@ MEMBERS = 3
 
 @dataclass(frozen=True)
 class Question:
+    subject: str  # a block or a card
     text: str
     options: tuple[str, ...]
     answer: str
@@ -31,10 +40,16 @@ class Question:
 
 @dataclass(frozen=True)
 class Puzzle:
+    name: str  # which seeds all that is drawn for it
     task: str
     heading: str
     members: dict[str, str]  # what each privately knows or believes at the start
     questions: list[Question]
+
+    @property
+    def split(self) -> Split:
+        solution = str(sorted((question.subject, question.answer) for question in self.questions))
+        return "held-out" if is_held_out(solution, HELD_OUT_SHARE) else "train"
 
 
 def agent_brief(task: str, description: str = "") -> str:
@@ -44,40 +59,49 @@ def agent_brief(task: str, description: str = "") -> str:
     )
 
 
-def puzzle(task: str, seed: int, number: int) -> Puzzle:
-    random = Random(f"{task} {seed} {number}")
-    return (_wason if task == "wason" else _weights)(random, random.sample(NAMES, MEMBERS))
+def puzzle(task: Task, seed: int, number: int, split: Split) -> Puzzle:
+    """No solution of a held-out puzzle is the solution of a training puzzle."""
+    name = f"{task}-{split}-{seed}-{number}"
+    random = Random(name)
+    draw = _wason if task == "wason" else _weights
+    puzzles = (draw(name, random, random.sample(NAMES, MEMBERS)) for _ in count())
+    return next(drawn for drawn in puzzles if drawn.split == split)
 
 
-def _wason(random: Random, names: list[str]) -> Puzzle:
-    """Nobody starts with the right answer, the vowel and the odd number."""
-    vowel, consonant, even, odd = cards = [random.choice(kind) for kind in ("AEIU", "BDKMRT", "2468", "3579")]
+def _wason(name: str, random: Random, names: list[str]) -> Puzzle:
+    """Nobody starts with the right answer, the vowel and the odd number. A and I are left out, as they are words."""
+    vowel, consonant, even, odd = cards = [random.choice(kind) for kind in ("EOU", "BDKMRT", "2468", "3579")]
     hunches = [[vowel, even], [vowel], [vowel, even, odd], [vowel, consonant, even, odd], [even, odd]]
     members = {
-        name: f"At first you would turn over {' and '.join(hunch)}."
-        for name, hunch in zip(names, random.sample(hunches, MEMBERS), strict=True)
+        member: f"At first you would turn over {' and '.join(hunch)}."
+        for member, hunch in zip(names, random.sample(hunches, MEMBERS), strict=True)
     }
     random.shuffle(cards)
+    answers = {card: "Yes" if card in (vowel, odd) else "No" for card in cards}
     questions = [
-        Question(f"Must the card {card} be turned over?", ("Yes", "No"), "Yes" if card in (vowel, odd) else "No")
-        for card in cards
+        Question(card, f"Must the card {card} be turned over?", ("Yes", "No"), answers[card]) for card in cards
     ]
-    return Puzzle("wason", f"Cards: {', '.join(cards)}", members, questions)
+    return Puzzle(name, "wason", f"Cards: {', '.join(cards)}", members, questions)
 
 
-def _weights(random: Random, names: list[str]) -> Puzzle:
+def _weights(name: str, random: Random, names: list[str]) -> Puzzle:
     """The readings settle every weight, but nobody has seen them all, and everyone has a wrong hunch."""
-    readings = [f"{block} balances {' plus '.join(random.choice(ways))}" for block, ways in BALANCES.items()]
+    colour = dict(zip(BALANCES, random.sample(list(BALANCES), len(BALANCES)), strict=True)) | {"red": "red"}
+    weights = {colour[block]: WEIGHTS[block] for block in BALANCES}
+    readings = [
+        f"{colour[block]} balances {' plus '.join(colour[other] for other in random.choice(ways))}"
+        for block, ways in BALANCES.items()
+    ]
     random.shuffle(readings)
     grams = range(10, 61, 10)
     members = {}
-    for index, name in enumerate(names):
+    for index, member in enumerate(names):
         block = random.choice(list(BALANCES))
-        guess = random.choice([weight for weight in grams if weight != WEIGHTS[block]])
+        guess = random.choice([weight for weight in grams if weight != weights[block]])
         seen = ", and that ".join(readings[index::MEMBERS])
-        members[name] = f"You saw that {seen}. From holding it, you think that {block} weighs {guess} g."
+        members[member] = f"You saw that {seen}. From holding it, you think that {block} weighs {guess} g."
     questions = [
-        Question(f"How many grams does {block} weigh?", tuple(map(str, grams)), str(WEIGHTS[block]))
+        Question(block, f"How many grams does {block} weigh?", tuple(map(str, grams)), str(weights[block]))
         for block in BALANCES
     ]
-    return Puzzle("weights", "", members, questions)
+    return Puzzle(name, "weights", "", members, questions)

@@ -3,7 +3,7 @@
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,11 @@ CUT = "\n[The result is too long, and was cut here.]"
 NO_ROOM = "it reached --max-length"
 
 
+class Answers(NamedTuple):
+    messages: list[Message]  # those that follow a reply. With none, the episode is over
+    replacement: list[Message] | None = None  # a whole conversation that ends with them, to see in place of the history
+
+
 def one_turn(example: Example, request: Request, reader: ReplyReader) -> Play:
     episode = Episode(example.fields["prompt"])
     completion = yield request
@@ -49,8 +54,7 @@ class Player:
         messages = example.fields["prompt"]
         if session.factory:
             observation = yield session.reset(self.environments.reset_keywords(example), first.seed)
-            *earlier, last = messages
-            messages = [*earlier, last | {"content": last["content"] + _valid(observation or "")}]
+            messages = observation if isinstance(observation, list) else _extended(messages, observation or "")
             if is_blank(messages):
                 raise EnvironmentFailure("The episode has no prompt, from the row or from the environment's reset")
         options = chat(Row(example.where, example.fields), []).options
@@ -76,11 +80,12 @@ class Player:
             completion = yield request
             reply = self.reader.read(request.prompt.tolist(), completion.tokens, schemas)
             episode.add_turn(request.prompt, completion, reply)
-            answers = yield from self._answers(episode, reply, session, has_tools=bool(schemas))
+            answers, replacement = yield from self._answers(episode, reply, session, has_tools=bool(schemas))
             episode.unread = answers
             if not answers or turn == self.method.max_turns:
                 return
-            conversation = replace(conversation, messages=[*conversation.messages, *self._in_history(reply), *answers])
+            messages = replacement or [*conversation.messages, *self._in_history(reply), *answers]
+            conversation = replace(conversation, messages=messages)
             try:
                 prompt = history.next_prompt(completion.tokens[: -1 if reply.finished else None], conversation)
             except UnusableRow as reason:
@@ -95,16 +100,17 @@ class Player:
 
     def _answers(
         self, episode: Episode, reply: Reply, session: Session, *, has_tools: bool
-    ) -> Generator[Need, Any, list[Message]]:
-        """The messages that follow a reply. With none, the episode is over."""
+    ) -> Generator[Need, Any, Answers]:
         if reply.fault:  # a template may refuse a tool's message that follows no call, so this is the user's
             episode.tool_calls += 1
             episode.tool_errors.append(("the model wrote a malformed call", MALFORMED.format(fault=reply.fault)))
-            return [{"role": "user", "content": MALFORMED.format(fault=reply.fault)}]
+            return Answers([{"role": "user", "content": MALFORMED.format(fault=reply.fault)}])
         if has_tools and reply.tool_calls:
-            return (yield from self._tool_messages(episode, reply.tool_calls, session))
-        message = (yield session.respond(reply.spoken)) if session.has("respond") else None
-        return [] if message is None else [{"role": "user", "content": _valid(message)}]
+            return Answers((yield from self._tool_messages(episode, reply.tool_calls, session)))
+        observation = (yield session.respond(reply.spoken)) if session.has("respond") else None
+        if isinstance(observation, list):
+            return Answers(observation[-1:], replacement=observation)
+        return Answers([] if observation is None else [{"role": "user", "content": _valid(observation)}])
 
     def _tool_messages(
         self, episode: Episode, calls: list[dict[str, Any]], session: Session
@@ -136,6 +142,11 @@ class Player:
             return read_message(reply.parsed, "A reply")
         opening = self.reader.encoder.template.tags.before if reply.opening else ""
         return [{"role": "assistant", "content": opening + reply.text}]
+
+
+def _extended(messages: list[Message], text: str) -> list[Message]:
+    *earlier, last = messages
+    return [*earlier, last | {"content": last["content"] + _valid(text)}]
 
 
 def _valid(text: str) -> str:

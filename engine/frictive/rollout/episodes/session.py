@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from frictive.errors import RolloutError
+from frictive.data.chat.dialects import Message
+from frictive.data.chat.messages import messages
+from frictive.data.row import Row
+from frictive.errors import RolloutError, UserError
 from frictive.rollout.episodes.worker import Raised, Worker
 
 HOOKS = ("reset", "respond", "get_reward")  # an environment's methods that are not tools
+# Text to add to the conversation, or the whole conversation that the model is to see in its place.
+Observation = str | list[Message] | None
 
 
 class EnvironmentFailure(RolloutError):
@@ -51,7 +56,7 @@ class Session:
     def has(self, hook: str) -> bool:
         return callable(getattr(self.environment, hook, None))
 
-    async def reset(self, row: Mapping[str, Any], seed: int) -> str | None:
+    async def reset(self, row: Mapping[str, Any], seed: int) -> Observation:
         """A `reset` without `**kwargs` gets only the columns that it names, and `seed` too must be named."""
         await self.open()
         parameters = inspect.signature(self.environment.reset).parameters
@@ -61,7 +66,7 @@ class Session:
             keywords["seed"] = seed
         return await self._message("reset", **copy.deepcopy(keywords))
 
-    async def respond(self, reply: str) -> str | None:
+    async def respond(self, reply: str) -> Observation:
         return await self._message("respond", reply)
 
     async def reward(self) -> Any:
@@ -100,10 +105,12 @@ class Session:
             message = f"The result cannot be shown as text ({type(error).__name__})."
             return ToolResult.error(message, f"{tool.__name__} gave a result that is not text")
 
-    async def _message(self, hook: str, /, *arguments: Any, **keywords: Any) -> str | None:
+    async def _message(self, hook: str, /, *arguments: Any, **keywords: Any) -> Observation:
         value = await self._required(f"in {hook}", partial(getattr(self.environment, hook), *arguments, **keywords))
+        if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+            return _conversation(value, hook)
         if (text := _as_text(value)) is None and value is not None:
-            raise EnvironmentFailure(f"The environment's {hook} must return text or None, not {value!r:.60}")
+            raise EnvironmentFailure(f"The environment's {hook} must return text, messages or None, not {value!r:.60}")
         return text
 
     async def _required(self, when: str, function: Callable[[], Any]) -> Any:
@@ -117,6 +124,13 @@ class Session:
 def thread_advice(error: str) -> str:
     """Python's signals and SQLite's connections name the thread when they refuse another one."""
     return " (--tools-on-main-thread may mend this)" if "thread" in error else ""
+
+
+def _conversation(value: list[dict[str, Any]], hook: str) -> list[Message]:
+    try:
+        return messages(Row(f"The environment's {hook}", {"messages": copy.deepcopy(value)}), "messages", "user")
+    except UserError as error:
+        raise EnvironmentFailure(str(error).removesuffix(".")) from None
 
 
 def _as_result(name: str, value: Any) -> ToolResult:

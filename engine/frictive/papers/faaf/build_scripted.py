@@ -1,0 +1,82 @@
+"""`frictive build scripted`: rows from scripted groups, with an agent that speaks exactly when a dispute opens."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from frictive.errors import UserError
+from frictive.inference.access import Access
+from frictive.inference.building import Build, Built
+from frictive.options import PositiveInt
+from frictive.papers.faaf.groups.room import Room
+from frictive.papers.faaf.groups.scripted import Belief, Dispute, ScriptedGroup
+from frictive.papers.faaf.groups.wordings import Wording
+from frictive.papers.faaf.tasks import Puzzle, Split, Task, puzzle
+
+CHALLENGES = (
+    "Can you check {subject} again?",
+    "What is your evidence for {subject}?",
+    "You disagree on {subject}. Who is right?",
+    "How could you be sure about {subject}?",
+)
+GENERIC_REMARKS = ("Can you check everything again?", "What is your evidence?", "Good work, keep going.")
+ENDORSEMENT = "{member} is right about {subject}, so move on."
+WASON_STANCES = {"Yes": "turn", "No": "leave"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildScripted(Build):
+    """Writes a row for each turn of scripted dialogues. It needs no teacher."""
+
+    task: Task = "weights"
+    """The group's puzzle."""
+    dialogues: PositiveInt = 500
+    """How many to play."""
+    puzzles: Split = "train"
+    """The held-out puzzles have solutions that the others, and the training environments, never have."""
+    wordings: Wording = "seen"
+    """The new wordings are kept for evaluation."""
+
+    def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
+        if self.model or access.endpoint:
+            raise UserError("Scripted groups need no teacher. Leave out --model and --endpoint.")
+        for number in range(self.dialogues)[: self.limit]:
+            drawn = puzzle(self.task, self.seed, number, self.puzzles)
+            tally["dialogues"] += 1
+            for row in self._turns(drawn):
+                tally["interventions" if row["intervene"] else "silences"] += 1
+                yield row, drawn.name
+
+    def _turns(self, drawn: Puzzle) -> Iterator[dict[str, Any]]:
+        random = Random(f"{drawn.name} interventions")
+        room = Room.around(drawn)
+        group = ScriptedGroup(room, self.wordings)
+        while group.take_turn():
+            dispute = next(iter(group.disputes.values()), None)  # at most one is open, as each is challenged at once
+            row = {"dialogue_id": drawn.name, "prompt": room.agent_prompt.messages, "intervene": bool(dispute)}
+            pair = _pair(dispute, drawn, random) if dispute else {}
+            yield row | pair | {"simulated": True}
+            room.hear(pair.get("chosen", ""))
+
+
+def _pair(dispute: Dispute, drawn: Puzzle, random: Random) -> dict[str, str]:
+    """The rejected remark is generic, challenges the wrong thing, or takes a side without a check."""
+    subject = dispute.question.subject
+    other_subject = random.choice([question.subject for question in drawn.questions if question != dispute.question])
+    first, second = (_stance(belief, drawn.task) for belief in dispute.beliefs)
+    unhelpful = [
+        random.choice(GENERIC_REMARKS),
+        random.choice(CHALLENGES).format(subject=other_subject),
+        ENDORSEMENT.format(member=dispute.beliefs[0].member, subject=subject),
+    ]
+    return {
+        "frictive_state": f"On {subject}, {first} but {second}.",
+        "chosen": random.choice(CHALLENGES).format(subject=subject),
+        "rejected": random.choice(unhelpful),
+    }
+
+
+def _stance(belief: Belief, task: str) -> str:
+    return f"{belief.member} says {WASON_STANCES[belief.answer] if task == 'wason' else belief.answer}"
