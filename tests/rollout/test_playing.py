@@ -242,7 +242,7 @@ def test_a_mistake_is_named(given, message):
     ("hook", "message"),
     [
         ({"reset": lambda self: 1 / 0}, "raised ZeroDivisionError: division by zero, in reset, at a.jsonl, line 1"),
-        ({"respond": lambda self, reply: 5}, "respond must return text or None"),
+        ({"respond": lambda self, reply: 5}, "respond must return text, messages or None"),
         ({"get_reward": lambda self: "high"}, "get_reward must return a number"),
     ],
 )

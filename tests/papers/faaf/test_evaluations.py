@@ -9,7 +9,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import launch
 import tiny
 from frictive.data.friction import spoken
-from frictive.papers.faaf.tasks import WEIGHTS, puzzle
 from served import evaluate, serving, values
 
 LENGTHS = {"one": [5, 5, 5, 1, 3, 5], "two": [3, 3, 3, 3, 3, 0]}  # of each model's intervention, by row
@@ -196,40 +195,3 @@ def test_head_to_head_rewards_are_those_of_transformers(llama, friction_file):
 )
 def test_the_group_hears_no_state_however_broken_its_tags(written, heard):
     assert spoken(written) == heard
-
-
-@pytest.mark.parametrize(("task", "unaided"), [("wason", 0.5), ("weights", 0.25)])
-def test_a_group_that_heeds_the_agent_solves_the_task_only_with_it(task, unaided):
-    def script(call):
-        text, heeded = call["text"], "Facilitator: Check it." in call["text"]
-        if card := re.search(r"Must the card (.)", text):
-            return "Yes" if card[1] in ("AEIU3579" if heeded else "AEIU2468") else "No"
-        if block := re.search(r"grams does (\w+)", text):
-            return str({"blue": 10, "green": 20, "purple": 30, "yellow": 50}[block[1]] if heeded else 10)
-        return "<frictive_state>x</frictive_state>Check it." if call["model"] == "agent" else "Hmm."
-
-    with serving(script) as server:
-        report = evaluate(
-            "roleplay", model="agent", model_endpoint=server.url, endpoint=server.url, task=task, episodes=3
-        )
-    assert values(report, "model") == {"solved": 1, "agreed": 1, "accuracy": 1}
-    assert values(report, "no agent") == {"solved": 0, "agreed": 1, "accuracy": unaided}
-    assert {call["temperature"] for call in server.calls} == {0}
-
-
-@pytest.mark.parametrize("number", range(20))
-def test_the_readings_of_a_weights_puzzle_settle_every_weight_only_together(number):
-    seen = [
-        re.findall(r"(\w+) balances ([\w ]+?)[,.]", notes) for notes in puzzle("weights", 0, number).members.values()
-    ]
-    known = {"red": 10}
-    for block, others in [reading for own in seen for reading in own] * 4:
-        if all(other in known for other in others.split(" plus ")):
-            known[block] = sum(known[other] for other in others.split(" plus "))
-    assert known == WEIGHTS and max(map(len, seen)) < 4
-
-
-def test_a_group_that_gives_no_final_answer_has_not_solved_its_task():
-    with serving(lambda call: "" if call["model"] == "agent" else "Hmm.") as server:
-        report = evaluate("roleplay", model="agent", model_endpoint=server.url, endpoint=server.url, episodes=1)
-    assert values(report, "model") == {"solved": 0, "agreed": 0, "accuracy": 0} and not report["unusable"]

@@ -1,23 +1,30 @@
 """`frictive eval roleplay`"""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
-from typing import Literal
+from random import Random
+from typing import Any
 
 import numpy as np
 
-from frictive.errors import UserError
 from frictive.evaluation.intervals import mean
-from frictive.evaluation.report import Report
+from frictive.evaluation.report import Report, Results
 from frictive.inference.access import Access
+from frictive.inference.requests import EMPTY
+from frictive.inference.teacher import Teacher
 from frictive.options import PositiveInt
 from frictive.papers.faaf.agent import OfFrictionAgents
-from frictive.papers.faaf.roleplay import Play, Room
-from frictive.papers.faaf.tasks import Puzzle, puzzle
+from frictive.papers.faaf.groups.played import PlayedMembers
+from frictive.papers.faaf.groups.room import Agent, Members, Outcome, Room, talk
+from frictive.papers.faaf.groups.scripted import ScriptedMembers
+from frictive.papers.faaf.groups.wordings import Wording
+from frictive.papers.faaf.tasks import Puzzle, Split, Task, puzzle
 
-MEASURES = ("solved", "agreed", "accuracy")
+NO_AGENT = "no agent"
+AT_RANDOM = "as often, at random"
+ALWAYS = "after every turn"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,44 +32,85 @@ class EvalRoleplay(OfFrictionAgents):
     """Simulated groups finish the same puzzles with and without the agent. A rule checks their answers."""
 
     collaborator: str | None = None
-    """Plays the group's members: a Hub id or a folder, or its name on the --endpoint."""
-    task: Literal["wason", "weights"] = "wason"
+    """Plays the group's members: a Hub id or a folder, or its name on the --endpoint. By default they are scripted."""
+    task: Task = "wason"
     episodes: PositiveInt = 50
     """Puzzles."""
+    puzzles: Split = "held-out"
+    """The held-out puzzles have solutions that the training environments and built rows never have."""
+    wordings: Wording = "new"
+    """For scripted members: the wordings that training has seen, or new ones."""
     rounds: PositiveInt = 3
-    """Each member speaks once a round, and the agent between rounds."""
+    """For members that a model plays: how often each speaks."""
+    controls: bool = False
+    """Also make the model speak as often but at random turns, and after every turn."""
 
     def report(self, access: Access) -> Report:
-        if self.rounds < 2:
-            raise UserError("The agent speaks between rounds, so --rounds must be 2 or more.")
         unusable: Counter[str] = Counter()
         failures: Counter[str] = Counter()
-        play = Play(
-            access.teacher(self.collaborator, "--collaborator"), self.rounds, self.temperature, self.seed, unusable
-        )
-        puzzles = [puzzle(self.task, self.seed, number) for number in range(self.episodes)]
-        outcomes = {}
-        rows = []
-        for arm, agent in chain(self.agents(access), [("no agent", None)]):
-            rooms = [Room.around(drawn, arm) for drawn in puzzles]
-            play.talk(rooms, partial(self.interventions, agent) if agent else None)
-            finals = play.final_answers(rooms, failures)
-            outcomes[arm] = np.array(list(map(_outcome, puzzles, finals)))
-            for number, (room, answers) in enumerate(zip(rooms, finals, strict=True)):
-                right = [question.answer for question in room.puzzle.questions]
-                rows.append(
-                    {"arm": arm, "episode": number, "dialogue": room.so_far, "answers": answers, "right": right}
-                )
-        outcomes["model less no agent"] = outcomes["model"] - outcomes["no agent"]
-        results = {
-            arm: {name: mean(column, range(self.episodes)) for name, column in zip(MEASURES, values.T, strict=True)}
-            for arm, values in outcomes.items()
+        seat: Callable[[list[Room]], Members]
+        if self.collaborator or access.endpoint:
+            teacher = access.teacher(self.collaborator, "--collaborator")
+            settings = {name: getattr(self, name) for name in ("rounds", "temperature", "seed")}
+            seat = partial(PlayedMembers, collaborator=teacher, unusable=unusable, failures=failures, **settings)
+            groups = f"groups of {teacher.name}"
+        else:
+            seat = partial(ScriptedMembers, wording=self.wordings)
+            groups = "scripted groups"
+
+        trial = Trial([puzzle(self.task, self.seed, number, self.puzzles) for number in range(self.episodes)], seat)
+        for arm, model in self.agents(access):
+            rooms = trial.play(arm, partial(self._remarks, model, unusable, may_wait=True))
+            if self.controls and arm == "model":
+                forced = partial(self._remarks, model, unusable, may_wait=False)
+                rate = sum(room.interventions for room in rooms) / sum(room.decisions for room in rooms)
+                trial.play(AT_RANDOM, partial(_at_random, forced, rate, self.seed))
+                trial.play(ALWAYS, forced)
+        trial.play(NO_AGENT, None)
+        title = f"{self.model} with {groups}, {self.task}"
+        return Report(title, trial.results(), unusable, trial.rows, failures=failures)
+
+    def _remarks(self, model: Teacher, unusable: Counter[str], rooms: list[Room], *, may_wait: bool) -> list[str]:
+        """The group hears as much as there is of a remark that is cut off."""
+        answers = self.interventions(model, [room.agent_prompt for room in rooms], may_wait=may_wait)
+        unusable.update(f"agent: {answer.fault}" for answer in answers if not answer.text and answer.fault != EMPTY)
+        return [answer.text for answer in answers]
+
+
+@dataclass
+class Trial:
+    """The same puzzles, played once in each arm."""
+
+    puzzles: list[Puzzle]
+    seat: Callable[[list[Room]], Members]
+    outcomes: dict[str, np.ndarray] = field(default_factory=dict)  # by arm: [puzzles, measures]
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def play(self, arm: str, agent: Agent | None) -> list[Room]:
+        rooms = [Room.around(drawn) for drawn in self.puzzles]
+        members = self.seat(rooms)
+        talk(members, agent)
+        finals = members.final_answers()
+        self.outcomes[arm] = np.array(list(map(Outcome.of, rooms, finals)), float)
+        for number, (room, answers) in enumerate(zip(rooms, finals, strict=True)):
+            right = [question.answer for question in room.puzzle.questions]
+            self.rows.append(
+                {"arm": arm, "episode": number, "dialogue": room.dialogue, "answers": answers, "right": right}
+            )
+        return rooms
+
+    def results(self) -> Results:
+        """The differences are taken puzzle by puzzle."""
+        baselines = [arm for arm in (NO_AGENT, AT_RANDOM) if arm in self.outcomes]
+        differences = {f"model less {arm}": self.outcomes["model"] - self.outcomes[arm] for arm in baselines}
+        episodes = range(len(self.puzzles))
+        return {
+            arm: {name: mean(column, episodes) for name, column in zip(Outcome._fields, values.T, strict=True)}
+            for arm, values in (self.outcomes | differences).items()
         }
-        title = f"{self.model} with groups of {play.collaborator.name}, {self.task}"
-        return Report(title, results, unusable, rows, failures=failures)
 
 
-def _outcome(puzzle: Puzzle, answers: list[list[str]]) -> tuple[float, float, float]:
-    """Whether all are right, whether all agree, and the share of right answers. No answer is a wrong one."""
-    right = np.array(answers) == [question.answer for question in puzzle.questions]
-    return right.all(), all(answers[0]) and all(member == answers[0] for member in answers), right.mean()
+def _at_random(agent: Agent, rate: float, seed: int, rooms: list[Room]) -> list[str]:
+    speaks = [Random(f"{seed} {room.puzzle.name} {room.decisions}").random() < rate for room in rooms]
+    remarks = iter(agent([room for room, is_chosen in zip(rooms, speaks, strict=True) if is_chosen]))
+    return [next(remarks) if is_chosen else "" for is_chosen in speaks]

@@ -12,8 +12,6 @@ from frictive.papers.faaf.groups.room import Members, Outcome, Room
 from frictive.papers.faaf.groups.scripted import ScriptedMembers
 from frictive.papers.faaf.tasks import Task, puzzle
 
-PLAYED_ROUNDS = 3
-
 
 class Group:
     """After each member's turn, the agent sees the dialogue so far, as it would in a live conversation.
@@ -29,7 +27,7 @@ class Group:
         self.seat: Callable[[list[Room]], Members] = partial(ScriptedMembers, wording="seen")
         if endpoint or collaborator:
             teacher = Access(endpoint=endpoint).teacher(collaborator)
-            self.seat = lambda rooms: PlayedMembers(rooms, teacher, PLAYED_ROUNDS, 0.0, 0, show_progress=False)
+            self.seat = partial(PlayedMembers, collaborator=teacher, show_progress=False)
 
     def reset(self, seed: int) -> list[Message] | None:
         self.room = Room.around(puzzle(self.task, seed, 0, "train"))

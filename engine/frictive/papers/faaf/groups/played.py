@@ -18,9 +18,9 @@ class PlayedMembers:
 
     rooms: list[Room]
     collaborator: Teacher
-    rounds: int
-    temperature: float
-    seed: int
+    rounds: int = 3
+    temperature: float = 0.0
+    seed: int = 0
     unusable: Counter[str] = field(default_factory=Counter)  # turns, by cause
     failures: Counter[str] = field(default_factory=Counter)  # final answers, by cause
     show_progress: bool = True
