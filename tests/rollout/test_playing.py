@@ -306,3 +306,29 @@ def test_a_call_as_each_template_writes_it_is_made(name):
     )
     assert contents(episode, "tool") == ["2.0"] * 2
     assert "2.0" in encoder.tokenizer.decode(sampler.answered[1].prompt)
+
+
+class Board:
+    """It shows only its latest state."""
+
+    def reset(self):
+        self.moves = 0
+        return self._view()
+
+    def respond(self, reply):
+        self.moves += 1
+        return self._view() if self.moves < 3 else None
+
+    def _view(self):
+        return [{"role": "system", "content": "Play."}, {"role": "user", "content": f"Move {self.moves}<|im_end|>"}]
+
+
+def test_messages_from_an_environment_are_the_whole_conversation_that_the_model_sees():
+    [episode], sampler = play([["a", "b", "c"]], environment=Board)
+    encoder = templates.encoder("qwen2_5", 4000)
+    views = [[{"role": "system", "content": "Play."}, {"role": "user", "content": f"Move {n}<|im_end|>"}] for n in range(3)]
+    assert [request.prompt.tolist() for request in sampler.answered] == [
+        encoder.prompt(Chat(view), 1).tokens.tolist() for view in views
+    ]
+    drawn = [encoder.tokenizer.decode(sequence.tokens[sequence.scored]) for sequence in episode.sequences]
+    assert drawn == [f"{reply}{STOP}" for reply in "abc"]

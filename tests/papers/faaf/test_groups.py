@@ -1,16 +1,16 @@
 import json
 import re
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pytest
-import yaml
 
 import frictive
-from frictive.papers.faaf import groups
 from frictive.papers.faaf.groups.environments import Wason, Weights
 from frictive.papers.faaf.groups.room import Outcome, Room, talk
-from frictive.papers.faaf.groups.scripted import ScriptedMembers
+from frictive.papers.faaf.groups.scripted import ScriptedMembers, challenged_subject
+from frictive.papers.faaf.groups.wordings import wordings_for
 from frictive.papers.faaf.tasks import puzzle
 from served import evaluate, serving, values
 
@@ -86,7 +86,7 @@ def test_the_environment_shows_the_built_prompts_and_pays_for_chosen_remarks_onl
             prompt = group.respond(f"Speak\n<frictive_state>x</frictive_state>\n{remark}" if remark else "Wait")
             if remark:
                 subject = re.search(r"On (\w+),", row["frictive_state"])[1]
-                assert groups.scripted.challenged_subject(row["rejected"], group.room.puzzle) != subject
+                assert challenged_subject(row["rejected"], group.room.puzzle) != subject
         assert prompt is None and group.get_reward() == 1 - 0.125 * sum(row["intervene"] for row in own)
 
 
@@ -97,12 +97,11 @@ def test_evaluation_has_no_solution_or_sentence_of_training(task):
         for split in ("train", "held-out")
     )
     assert len(held_out) > 3 and not train & held_out
-    sentences = yaml.safe_load(Path(groups.__file__).with_name("wordings.yaml").read_text())
     seen, new = (
-        set(re.findall(r'"([^"]*[ .][^"]*)"', json.dumps([sentences[part][wording] for part in (task, "shared")])))
-        for wording in ("seen", "new")
+        {*chain(*wordings.claims.values()), *wordings.small_talk_lines, *wordings.openings, *wordings.after_checking}
+        for wordings in (wordings_for(task, "seen"), wordings_for(task, "new"))
     )
-    assert len(new) > 15 and not any(re.search("[a-z]", sentence) for sentence in seen & new)
+    assert len(new) > 15 and seen & new == {""}
 
 
 @pytest.mark.parametrize("number", range(20))
@@ -165,7 +164,11 @@ def test_the_controls_speak_as_often_at_random_and_after_every_turn(llama, monke
 
 
 def test_grpo_takes_a_built_in_environment_by_name_and_trains_on_the_prompts_that_it_shows(llama):
+    def first_token(completion_ids):  # a random model never helps, so the environment's rewards are all alike
+        return [float(tokens[0]) for tokens in completion_ids]
+
     settings = {"batch_size": 1, "group_size": 2, "max_steps": 1, "max_new_tokens": 3, "max_turns": 3}
+    settings |= {"reward": [first_token]}
     run = frictive.train("grpo", model=llama, environment="weights", output_dir="run", **settings)
     episode = json.loads(Path("run/completions.jsonl").read_text().splitlines()[0])
     shown = [message["content"] for message in episode["messages"] if message["role"] == "user"]
