@@ -326,7 +326,9 @@ class Board:
 def test_messages_from_an_environment_are_the_whole_conversation_that_the_model_sees():
     [episode], sampler = play([["a", "b", "c"]], environment=Board)
     encoder = templates.encoder("qwen2_5", 4000)
-    views = [[{"role": "system", "content": "Play."}, {"role": "user", "content": f"Move {n}<|im_end|>"}] for n in range(3)]
+    views = [
+        [{"role": "system", "content": "Play."}, {"role": "user", "content": f"Move {n}<|im_end|>"}] for n in range(3)
+    ]
     assert [request.prompt.tolist() for request in sampler.answered] == [
         encoder.prompt(Chat(view), 1).tokens.tolist() for view in views
     ]

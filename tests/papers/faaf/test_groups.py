@@ -17,13 +17,15 @@ from served import evaluate, serving, values
 BLOCKS = ("blue", "green", "purple", "yellow")
 
 
+def claim_in(line):
+    block = re.search("|".join(BLOCKS), line)
+    grams = re.search(r"\d0", line)
+    return (block[0], grams[0]) if block and grams else None
+
+
 def disputed(dialogue):
-    """The block whose weight the last line gives differently from the one earlier line on it. It reads only the text."""
-    claims = [
-        (block[0], grams[0]) if (block := re.search("|".join(BLOCKS), line)) and (grams := re.search(r"\d0", line)) else None
-        for line in dialogue.lower().splitlines()
-    ]  # fmt: skip
-    *earlier, last = claims
+    """The block whose weight the last line gives differently from the one earlier line on it, by the text alone."""
+    *earlier, last = map(claim_in, dialogue.lower().splitlines())
     about_it = [claim for claim in earlier if claim and last and claim[0] == last[0]]
     return last[0] if len(about_it) == 1 and about_it[0] != last else None
 
@@ -163,7 +165,7 @@ def test_the_controls_speak_as_often_at_random_and_after_every_turn(llama, monke
     assert always["interventions"] == pytest.approx(10 + model["interventions"])  # a correction follows each
 
 
-def test_grpo_takes_a_built_in_environment_by_name_and_trains_on_the_prompts_that_it_shows(llama):
+def test_grpo_takes_a_built_in_environment_by_name(llama):
     def first_token(completion_ids):  # a random model never helps, so the environment's rewards are all alike
         return [float(tokens[0]) for tokens in completion_ids]
 
@@ -173,6 +175,6 @@ def test_grpo_takes_a_built_in_environment_by_name_and_trains_on_the_prompts_tha
     episode = json.loads(Path("run/completions.jsonl").read_text().splitlines()[0])
     shown = [message["content"] for message in episode["messages"] if message["role"] == "user"]
     assert run.metrics[-1]["turns"] == 3 and shown[1].startswith(shown[0] + "\n")
-    assert run.metrics[-1]["sampler_gap"] < 1e-4
+    assert run.metrics[-1]["grad_norm"] > 0
     with pytest.raises(frictive.UserError, match="The choices are weights, wason"):
         frictive.train("grpo", model=llama, environment="weight", **settings)
