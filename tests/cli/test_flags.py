@@ -99,7 +99,7 @@ def test_nothing_that_was_given_is_dropped(flags, yaml, message):
 
 def test_a_count_is_not_rounded(capsys):
     Path("a.yaml").write_text("batch_size: 4.5")
-    assert "4.5" in launch.refusal(capsys, "plan", config="a.yaml")
+    assert launch.refusal(capsys, "plan", config="a.yaml") == "error: batch_size takes a whole number, not '4.5'.\n"
 
 
 def test_fpo_takes_one_method(capsys):

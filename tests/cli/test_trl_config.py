@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 import trl
 import yaml
+from datasets import Dataset
 from trl.experimental.cpo import CPOConfig
 from trl.experimental.orpo import ORPOConfig
 from trl.scripts.grpo import GRPOScriptArguments
@@ -137,7 +138,7 @@ def test_every_difference_is_logged(read, capsys):
         ("dpo", "", "", {"epochs": 3, "max_length": 1024, "seed": 42, "lora_r": 0, "learning_rate": 1e-6}),
         ("faaf", "beta: 3", "", {"beta": 3, "epochs": 3, "learning_rate": None}),
         ("ipo", "", "", {"loss": "ipo"}),
-        ("kto", "desirable_weight: 2", "", {"desirable_weight": 2, "shuffle": False}),
+        ("kto", "desirable_weight: 2", "", {"desirable_weight": 2, "shuffle": True}),
         ("simpo", "loss_type: simpo\nsimpo_gamma: 1", "", {"simpo_gamma": 1, "cpo_alpha": 1}),
         ("sft", "lora_r: 4\nlora_alpha: 8\nuse_dora: true", "", {"lora_r": 0, "lora_alpha": None}),
         ("sft", "use_peft: true", "", {"lora_r": 16, "lora_targets": ("q_proj", "v_proj"), "learning_rate": 2e-5}),
@@ -154,6 +155,7 @@ def test_every_difference_is_logged(read, capsys):
         ("sft", "max_steps: 9", "--epochs 2", {"max_steps": None, "epochs": 2}),
         ("sft", "bf16: false\ntorch_dtype: bfloat16", "", {"precision": "bf16"}),
         ("sft", "report_to: [wandb, mlflow]", "", {"report_to": ("wandb",)}),
+        ("sft", "report_to: wandb", "--report_to none", {"report_to": ()}),
         ("sft", "max_steps: 50\nsave_steps: 0.25\nsave_total_limit: 1", "", {"save_every": 13, "keep_checkpoints": 1}),
         (
             "dpo",
@@ -231,7 +233,7 @@ def test_what_cannot_be_translated_is_named(read, method, keys, message):
 def test_a_flag_of_trls_is_answered_with_ours(capsys):
     message = launch.refusal(capsys, "train", "grpo", "--max_tool_calling_iterations", 2, "--gradient_checkpointing")
     assert "Here, see --max-turns." in message
-    assert "--gradient_checkpointing. That is TRL's, and has no use here." in message
+    assert "--gradient_checkpointing. That is TRL's. Leave it out" in message
 
 
 def test_a_file_of_keys_that_both_have_keeps_our_meaning(capsys):
@@ -278,8 +280,8 @@ def trl_script(method, file):
     return json.loads(state.read_text())["log_history"]
 
 
-def assert_same_curves(run, log, names=("loss", "grad_norm")):
-    for name in names:
+def assert_same_curves(run, log):
+    for name in ("loss", "grad_norm"):
         expected = [line[name] for line in log if name in line]
         assert launch.curve(run, name) == pytest.approx(expected, rel=1e-4, abs=1e-5), name
 
@@ -291,7 +293,6 @@ def assert_same_curves(run, log, names=("loss", "grad_norm")):
         pytest.param("sft", {}, marks=pytest.mark.slow),
         pytest.param("sft", ACCUMULATED | {"lr_scheduler_type": "constant", "warmup_steps": 3}, marks=pytest.mark.slow),
         pytest.param("sft", ACCUMULATED | {"use_peft": True, "lora_dropout": 0.0}, marks=pytest.mark.slow),
-        pytest.param("kto", {"per_device_train_batch_size": 4, "learning_rate": 1e-3}, marks=pytest.mark.slow),
         pytest.param("reward", ACCUMULATED | {"num_train_epochs": 1.5}, marks=pytest.mark.slow),
     ],
 )
@@ -301,6 +302,15 @@ def test_one_file_trains_as_in_trl(llama, method, keys):
     )
     run = launch.train(method, config=file)
     assert_same_curves(run, trl_script(method, file))
+
+
+@pytest.mark.slow
+def test_one_file_trains_kto_as_in_trl_on_rows_in_its_order(llama):
+    keys = {"model_name_or_path": llama, "dataset_name": folder("rows", train=DATA["kto"])}
+    file = write(keys | COMMON | {"per_device_train_batch_size": 4, "learning_rate": 1e-3})
+    shuffled = tiny.write("shuffled.jsonl", Dataset.from_list(DATA["kto"]).shuffle(seed=42).to_list())
+    run = launch.train("kto", config=file, data=shuffled, no_shuffle=True)
+    assert_same_curves(run, trl_script("kto", file))
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """A field of a command's dataclass, as a flag: how it is written, and what its words mean."""
 
+import io
 from collections.abc import Iterable, Iterator
+from contextlib import redirect_stderr
 from dataclasses import MISSING, Field, dataclass, fields, make_dataclass
 from enum import Enum
 from pathlib import Path
@@ -89,9 +91,12 @@ class Setting:
             return BOOLEANS[word] != given.is_negated
         if self._is_sources and not (given.words and all(given.words)):
             raise UserError(f"{self.label} needs a file, a folder or a Hub id, and was given an empty value.")
+        if self.is_list and self.choices and given.words == ["none"] and "none" not in self.choices:
+            return ()
         holder = make_dataclass("Holder", [("value", self.type)])
         try:
-            parsed: Any = tyro.cli(holder, args=["--value", *given.words], console_outputs=False, add_help=False)
+            with redirect_stderr(io.StringIO()):  # its own message is about --value, and may quote a secret
+                parsed: Any = tyro.cli(holder, args=["--value", *given.words], add_help=False)
         except SystemExit:
             raise UserError(f"{label} takes {self._expected(given.words)}.") from None
         return parsed.value

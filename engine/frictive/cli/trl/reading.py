@@ -12,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from frictive.api.registry import METHODS, method_class
 from frictive.cli.config_file import TYPO, spelling
 from frictive.cli.setting import Given, Setting
+from frictive.cli.trl.differences import differences
 from frictive.cli.trl.trainers import FORMER_NAMES, TRAINERS, Trainer
 from frictive.cli.trl.translation import Command, rules
 from frictive.cli.trl.untranslated import HARMLESS, NOTED, REFUSED
@@ -48,9 +49,9 @@ def advice(name: str, settings: Collection[str]) -> str:
         return f" That is TRL's name. Here, see {flag(ours)}."
     if not only_in_trl([key], settings):
         return ""
-    if fixed := NOTED.get(key) or REFUSED.get(key):
+    if fixed := REFUSED.get(key):
         return f" That is TRL's. Here {fixed.behaviour}."
-    return " That is TRL's, and has no use here."
+    return " That is TRL's. Leave it out, or pass it beside a --config of TRL's."
 
 
 def translate(
@@ -88,7 +89,7 @@ def translate(
                 translated |= {} if value is None or key in flags else {key: _as_given(key, value, key)}
             else:
                 _check_untranslated(key, value, keys, command, settings)
-    return Translation(translated, command.notes)
+    return Translation(translated, [*command.notes, *differences(keys, written)])
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from frictive.cli.trl import sources
 from frictive.cli.trl.sources import as_list
-from frictive.cli.trl.trainers import DPO, GRPO, SFT, Offline, Trainer
+from frictive.cli.trl.trainers import DPO, GRPO, KTO, SFT, Offline, Trainer
 from frictive.config import DEFAULT_MAX_LENGTH
 from frictive.errors import UserError
 
@@ -89,9 +89,7 @@ def _max_length(keys: Offline, command: Command) -> int:
     return min(keys.max_length or positions, positions)
 
 
-def _shuffle(keys: Trainer, command: Command) -> bool:
-    if keys.train_sampling_strategy == "group_by_length":
-        command.notes.append("train_sampling_strategy: rows are never padded, so they are not grouped by length.")
+def _shuffle(keys: Trainer, _: Command) -> bool:
     return keys.train_sampling_strategy != "sequential"
 
 
@@ -137,14 +135,6 @@ def _with_peft(rule: Rule) -> Rule:
         return rule(keys, command) if keys.use_peft and command.flags.get("lora_r") != ["0"] else None
 
     return guarded
-
-
-def _lora_alpha(keys: Trainer, command: Command) -> float:
-    if keys.lora_dropout:
-        command.notes.append(
-            f"lora_dropout: it is 0, not {keys.lora_dropout}, since rows that share a token would share its noise."
-        )
-    return keys.lora_alpha
 
 
 def _lora_targets(keys: Trainer, command: Command) -> list[str]:
@@ -201,12 +191,7 @@ def _report_to(keys: Trainer, command: Command) -> list[str] | None:
 # SFT and DPO
 
 
-def _sft_columns(keys: SFT, command: Command) -> str | None:
-    if not keys.assistant_only_loss:
-        command.notes.append(
-            "assistant_only_loss: it is always on. In a row of `messages` only the assistant's turns are scored, "
-            "where TRL would score every turn."
-        )
+def _sft_columns(keys: SFT, _: Command) -> str | None:
     return None if keys.dataset_text_field in ("text", "messages") else f"text={keys.dataset_text_field}"
 
 
@@ -264,13 +249,6 @@ def _max_turns(keys: GRPO, command: Command) -> int | None:
     return keys.max_tool_calling_iterations + 1
 
 
-def _sampler(keys: GRPO, command: Command) -> None:
-    if keys.use_vllm and keys.vllm_mode == "colocate":
-        command.notes.append("use_vllm: vLLM samples if it is installed and fits. --sampler vllm insists on it.")
-    if keys.use_vllm and keys.vllm_importance_sampling_mode != "token_truncate":
-        command.notes.append("vllm_importance_sampling_mode: it is always token_truncate.")
-
-
 def _server(keys: GRPO, command: Command) -> str | None:
     if not keys.use_vllm or keys.vllm_mode != "server" or "sampler" in command.flags:
         return None
@@ -297,7 +275,7 @@ DERIVED: dict[type, dict[str, Rule]] = {
         "max_grad_norm": lambda keys, _: max(keys.max_grad_norm or 0, 0),
         "precision": _precision,
         "lora_r": _with_peft(_copy("lora_r")),
-        "lora_alpha": _with_peft(_lora_alpha),
+        "lora_alpha": _with_peft(_copy("lora_alpha")),
         "lora_targets": _with_peft(_lora_targets),
         "quantize": lambda keys, _: "nf4" if keys.load_in_4bit else None,
         "eval_every": _eval_every,
@@ -309,6 +287,7 @@ DERIVED: dict[type, dict[str, Rule]] = {
     Offline: {"max_length": _max_length},
     SFT: {"columns": _sft_columns, "shuffle": lambda keys, command: _shuffle(keys, command) or keys.shuffle_dataset},
     DPO: {"loss": lambda keys, _: _dpo_terms(keys)[0], "sft_weight": lambda keys, _: _dpo_terms(keys)[1]},
+    KTO: {"shuffle": lambda *_: True},  # TRL shuffles the rows once, and its sampler then takes them in turn
     GRPO: {
         "shuffle": _copy("shuffle_dataset"),
         "batch_size": _prompts_in_a_step,
@@ -319,7 +298,7 @@ DERIVED: dict[type, dict[str, Rule]] = {
         "epsilon_high": lambda keys, _: keys.epsilon_high or (CISPO_CAP if keys.loss_type == "cispo" else None),
         "scale_rewards": lambda keys, _: {True: "group", False: "none"}.get(keys.scale_rewards, keys.scale_rewards),
         "max_idle_rollouts": lambda *_: NEVER,  # TRL goes on, however rare a reward is
-        "sampler": _sampler,
+        "sampler": lambda *_: None,  # auto already takes vLLM where it can
         "vllm": _server,
         "vllm_tensor_parallel_size": _tensor_parallel_size,
     },
