@@ -74,9 +74,16 @@ def test_built_rows_intervene_exactly_where_the_text_shows_a_new_dispute(wording
     assert all(block in row["chosen"] for row, block in zip(rows, blocks, strict=True) if block)
 
 
+def test_each_intervention_has_a_silent_twin_that_differs_only_in_the_last_number():
+    rows = built(dialogues=10)
+    masked = [(re.sub(r"\d0(?=\D*\Z)", "N", row["prompt"][-1]["content"]), row["intervene"]) for row in rows]
+    speaking = [dialogue for dialogue, intervenes in masked if intervenes]
+    assert len(speaking) == 4 * 10 and all((dialogue, False) in masked for dialogue in speaking)
+
+
 @pytest.mark.parametrize("environment", [Weights, Wason])
 def test_the_environment_shows_the_built_prompts_and_pays_for_chosen_remarks_only(environment, monkeypatch):
-    rows = built(dialogues=12, task=environment.task)
+    rows = built(dialogues=12, task=environment.task, counterfactuals=False)
     monkeypatch.setattr(f"{Weights.__module__}.puzzle", lambda task, seed, _, split: puzzle(task, 0, seed, split))
     for number in range(12):
         own = [row for row in rows if row["dialogue_id"].endswith(f"-{number}")]

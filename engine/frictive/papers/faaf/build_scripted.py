@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -11,7 +11,7 @@ from frictive.inference.access import Access
 from frictive.inference.building import Build, Built
 from frictive.options import PositiveInt
 from frictive.papers.faaf.groups.room import Room
-from frictive.papers.faaf.groups.scripted import Belief, Dispute, ScriptedGroup
+from frictive.papers.faaf.groups.scripted import Belief, Dispute, Line, ScriptedGroup
 from frictive.papers.faaf.groups.wordings import Wording
 from frictive.papers.faaf.tasks import Puzzle, Split, Task, puzzle
 
@@ -38,6 +38,8 @@ class BuildScripted(Build):
     """The held-out puzzles have solutions that the others, and the training environments, never have."""
     wordings: Wording = "seen"
     """The new wordings are kept for evaluation."""
+    counterfactuals: bool = True
+    """For each turn that agrees with an earlier one, add a row in which it disagrees, and the reverse."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         if self.model or access.endpoint:
@@ -53,12 +55,19 @@ class BuildScripted(Build):
         random = Random(f"{drawn.name} interventions")
         room = Room.around(drawn)
         group = ScriptedGroup(room, self.wordings)
-        while group.take_turn():
-            dispute = next(iter(group.disputes.values()), None)  # at most one is open, as each is challenged at once
-            row = {"dialogue_id": drawn.name, "prompt": room.agent_prompt.messages, "intervene": bool(dispute)}
-            pair = _pair(dispute, drawn, random) if dispute else {}
-            yield row | pair | {"simulated": True}
-            room.hear(pair.get("chosen", ""))
+        while line := group.take_turn():
+            row = _row(room, line, random)
+            yield row
+            if self.counterfactuals and line.counterfactual:
+                other_room = Room(drawn, replace(room.transcript, lines=room.transcript.lines[:-1]))
+                other_room.transcript.add(line.member, line.counterfactual.text)
+                yield _row(other_room, line.counterfactual, random)
+            room.hear(row.get("chosen", ""))
+
+
+def _row(room: Room, last_line: Line, random: Random) -> dict[str, Any]:
+    row = {"dialogue_id": room.puzzle.name, "prompt": room.agent_prompt.messages, "intervene": bool(last_line.opens)}
+    return row | (_pair(last_line.opens, room.puzzle, random) if last_line.opens else {}) | {"simulated": True}
 
 
 def _pair(dispute: Dispute, drawn: Puzzle, random: Random) -> dict[str, str]:

@@ -1,20 +1,22 @@
 """Members that follow a script. They are a simulation, whose use is that it makes the reward exact.
 
-Two members state a belief about each block or card, in a shuffled order with some small talk. Sometimes one of the two
-is wrong. The group settles such a dispute rightly if an intervention challenges it, and otherwise by chance.
+A member states a belief about each block or card, and another replies, at once or after other turns. Sometimes one of
+the two is wrong. The group settles such a dispute rightly if an intervention challenges it, and otherwise by chance.
 """
 
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from random import Random
 
 from frictive.papers.faaf.groups.room import Answers, Room
-from frictive.papers.faaf.groups.wordings import Wording, wordings_for
+from frictive.papers.faaf.groups.wordings import Wording, Wordings, wordings_for
 from frictive.papers.faaf.tasks import Puzzle, Question
 
 DISPUTE_PROBABILITY = 0.45  # for each block or card
 SMALL_TALK_TURNS = 2
+MEAN_REPLY_DELAY = 0.8  # where 1 is the time from one block or card coming up to the next
 CHALLENGE = re.compile(r"\?|\b(?:(?:re-?)?(?:check|test|weigh|consider)|verify|explain|compare|disagree)\b", re.I)
 
 
@@ -45,6 +47,7 @@ class Line:
     member: str
     text: str
     opens: Dispute | None = None
+    counterfactual: "Line | None" = None  # for a reply: the same words, but agreeing if it disagrees, and the reverse
 
 
 class ScriptedGroup:
@@ -55,18 +58,18 @@ class ScriptedGroup:
         self.script = deque(_script(room.puzzle, wording))
         self.disputes: dict[str, Dispute] = {}  # those that have been voiced and are still open, by subject
 
-    def take_turn(self) -> bool:
-        """Returns whether a member spoke."""
+    def take_turn(self) -> Line | None:
+        """Returns what a member said, or None if the dialogue is over."""
         if dispute := self.disputes.pop(challenged_subject(self.room.last_remark, self.room.puzzle), None):
             self.script.appendleft(Line(dispute.mistaken_member, dispute.correction))
         self.room.last_remark = ""
         if not self.script:
-            return False
+            return None
         line = self.script.popleft()
         self.room.transcript.add(line.member, line.text)
         if line.opens:
             self.disputes[line.opens.question.subject] = line.opens
-        return True
+        return line
 
     def final_answers(self) -> Answers:
         """If the dialogue is cut short, the disputes that it has not reached are settled by chance too."""
@@ -99,35 +102,35 @@ def challenged_subject(remark: str, puzzle: Puzzle) -> str:
 
 def _script(puzzle: Puzzle, wording: Wording) -> list[Line]:
     """The beliefs and their order do not depend on the wording."""
-    random = Random(f"{puzzle.name} beliefs")
-    words = Random(f"{puzzle.name} words")
+    random = Random(f"{puzzle.name} script")
     wordings = wordings_for(puzzle.task, wording)
-    turns: list[Belief | None] = [
-        belief for question in puzzle.questions for belief in _beliefs(puzzle, question, random)
-    ]
-    turns += [None] * SMALL_TALK_TURNS
-    random.shuffle(turns)
-
-    lines = []
-    first_beliefs: dict[Question, Belief] = {}
-    for belief in turns:
-        if belief is None:
-            subject = random.choice(puzzle.questions).subject
-            lines.append(Line(random.choice(list(puzzle.members)), wordings.small_talk(subject, words)))
-            continue
-        question = belief.question
-        first = first_beliefs.setdefault(question, belief)
-        dispute = None
-        if first.answer != belief.answer:
-            correction = wordings.correction(question.subject, question.answer, words)
-            dispute = Dispute((first, belief), random.choice([first, belief]).answer, correction)
-        lines.append(Line(belief.member, wordings.claim(question.subject, belief.answer, words), dispute))
-    return lines
+    timed: list[tuple[float, Line]] = []
+    for start, question in enumerate(random.sample(puzzle.questions, len(puzzle.questions))):
+        first, second = _exchange(puzzle, question, wordings, random)
+        timed += [(start, first), (start + random.expovariate(1 / MEAN_REPLY_DELAY), second)]
+    for _ in range(SMALL_TALK_TURNS):
+        text = wordings.small_talk(random.choice(puzzle.questions).subject, Random(random.random()))
+        timed.append((random.uniform(-1, len(puzzle.questions)), Line(random.choice(list(puzzle.members)), text)))
+    return [line for _, line in sorted(timed, key=itemgetter(0))]
 
 
-def _beliefs(puzzle: Puzzle, question: Question, random: Random) -> list[Belief]:
-    """A wrong answer is the right one for another block or card, so that no answer gives itself away."""
-    right_member, other_member = random.sample(list(puzzle.members), 2)
-    wrong_answers = [other.answer for other in puzzle.questions if other.answer != question.answer]
-    other_answer = random.choice(wrong_answers) if random.random() < DISPUTE_PROBABILITY else question.answer
-    return [Belief(right_member, question, question.answer), Belief(other_member, question, other_answer)]
+def _exchange(puzzle: Puzzle, question: Question, wordings: Wordings, random: Random) -> tuple[Line, Line]:
+    """Two members' beliefs. A wrong answer is the right one for another block or card, so none gives itself away."""
+    wrong_answer = random.choice([other.answer for other in puzzle.questions if other.answer != question.answer])
+    is_disputed = random.random() < DISPUTE_PROBABILITY
+    answers = [question.answer, wrong_answer]
+    if is_disputed:
+        random.shuffle(answers)
+    members = random.sample(list(puzzle.members), 2)
+    first, differing = (Belief(member, question, answer) for member, answer in zip(members, answers, strict=True))
+    first_seed, second_seed, correction_seed = (random.random() for _ in range(3))
+
+    def line(member: str, answer: str, seed: float, opens: Dispute | None = None) -> Line:
+        return Line(member, wordings.claim(question.subject, answer, Random(seed)), opens)
+
+    correction = wordings.correction(question.subject, question.answer, Random(correction_seed))
+    dispute = Dispute((first, differing), random.choice(answers), correction)
+    agreement = line(differing.member, first.answer, second_seed)
+    disagreement = line(differing.member, differing.answer, second_seed, dispute)
+    said, unsaid = (disagreement, agreement) if is_disputed else (agreement, disagreement)
+    return line(first.member, first.answer, first_seed), replace(said, counterfactual=unsaid)
