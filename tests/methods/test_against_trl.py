@@ -123,7 +123,7 @@ def test_a_reward_adapter_loads_with_its_head(llama):
         return model(**tokenizer(text + tokenizer.eos_token, return_tensors="pt")).logits.item()
 
     margins = [reward(row["prompt"] + row["chosen"]) - reward(row["prompt"] + row["rejected"]) for row in rows]
-    assert launch.curve(run, "eval_margin") == [pytest.approx(sum(margins) / len(rows), abs=1e-4)]
+    assert launch.curve(run, "eval_margin")[-1] == pytest.approx(sum(margins) / len(rows), abs=1e-4)
 
 
 @pytest.mark.parametrize("lora_r", [0, 2])

@@ -150,7 +150,7 @@ def test_a_methods_metrics_and_its_reference_pass_leave_out_silent_rows(llama, m
     policy, reference = map(AutoModelForCausalLM.from_pretrained, (mixed / "model", llama))
     speaking = [row for row in rows if "chosen" in row]
     margins = [0.1 * margin(policy, reference, tokenizer, row, "", torch.sum).item() for row in speaking]
-    assert launch.curve(mixed, "eval_margin") == pytest.approx([np.mean(margins)], rel=1e-3)
+    assert launch.curve(mixed, "eval_margin")[-1] == pytest.approx(np.mean(margins), rel=1e-3)
     replies = [f"Speak\n{row[side]}" for row in speaking for side in ("chosen", "rejected")]
     read = [plain.with_reply(tokenizer, speaking[index // 2]["prompt"], reply) for index, reply in enumerate(replies)]
     prefixes = {tuple(tokens[:end]) for tokens in read for end in range(1, len(tokens))}

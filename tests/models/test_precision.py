@@ -121,7 +121,9 @@ def test_an_export_in_fp32_has_the_master_weights(rows, family, path):
 
 
 def test_an_export_in_fp32_is_refused_when_the_master_weights_are_gone(rows, capsys):
-    launch.train("sft", model=families.save("llama", dtype=torch.bfloat16), data=rows, max_steps=1, **BF16)
+    launch.train(
+        "sft", model=families.save("llama", dtype=torch.bfloat16), data=rows, max_steps=1, no_save_last=True, **BF16
+    )
     message = launch.refusal(capsys, "export", "run", output="exact", precision="fp32")
     assert "--save-every 1" in " ".join(message.split())
     assert not Path("exact").exists()

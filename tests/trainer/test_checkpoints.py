@@ -53,7 +53,7 @@ def assert_same(run, unbroken, tolerance=0.0):
     ],
 )
 def test_resuming_changes_no_bit(flags, zero, more):
-    flags = with_zero(flags, zero) | more | {"eval_data": flags["data"], "eval_every": 2}
+    flags = with_zero(flags, zero) | more | {"eval_data": flags["data"], "eval_every": 2, "eval_sample_tokens": 2}
     unbroken = launch.train(**flags, output_dir="unbroken")
     for _ in range(2):
         one_step(**flags)

@@ -124,11 +124,11 @@ def test_faafs_options_match_the_plain_loop(flags, llama, ours, theirs):
 
 def test_evaluation_compares_with_the_starting_model(flags, llama):
     held_out = tiny.friction_rows(20)[13:]
-    run = launch.train(**flags["defaults"], eval_data=tiny.write("held.jsonl", held_out), eval_every=2)
+    run = launch.train(**flags["defaults"], eval_data=tiny.write("held.jsonl", held_out), eval_every=2, eval_samples=0)
     policy, start = expected(llama, 6, 0)[2], AutoModelForCausalLM.from_pretrained(llama)
     losses = [plain.faaf_loss(policy, start, tiny.tokenizer(), row).item() for row in held_out]
     lines = [line for line in tiny.read(run / "metrics.jsonl") if "eval_loss" in line]
-    assert [line["step"] for line in lines] == [2, 4]
+    assert [line["step"] for line in lines] == [0, 2, 4]
     assert not any("loss" in line for line in lines)
     assert lines[-1]["eval_loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-3)
     assert launch.curve(run) == pytest.approx(expected(llama, 6, 0)[0], rel=1e-4)

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,14 @@ from frictive import distributed
 def test_metrics_go_to_tensorboard_and_wandb_on_request_only(llama, friction_file, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    launch.main(
-        launch.words(
-            "train", "faaf", "--report-to", "tensorboard", "wandb", model=llama, data=friction_file, output_dir="run"
-        )
-    )
+    flags = {"model": llama, "data": friction_file, "held_out": 0.1, "eval_sample_tokens": 3, "output_dir": "run"}
+    launch.main(launch.words("train", "faaf", "--report-to", "tensorboard", "wandb", **flags))
+    sample = tiny.read("run/samples.jsonl")[0]
+    texts = EventAccumulator("run/tensorboard").Reload().Tensors("samples/1/text_summary")
+    assert [text.step for text in texts] == [0, 2]
+    assert "\n    <|im_start|>user\n" in texts[0].tensor_proto.string_val[0].decode()
+    tables = [json.loads(path.read_text()) for path in Path("run/wandb").glob("offline-run-*/files/media/table/*")]
+    assert [0, sample["prompt"], sample["completion"]] in [table["data"][0] for table in tables]
     events = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(launch.curve("run"))
     assert b"margin_conditioned" in next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()

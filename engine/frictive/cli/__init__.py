@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "memory on each GPU, and the settings that fit",
     "build": "training data, from transcripts, contexts or questions",
     "eval": "judge a model, with intervals, a table and a plot",
+    "compare": "a table and curves of several runs, with the settings that differ",
     "export": "one plain model from a run or a checkpoint",
     "intervene": "let a friction agent speak up in rows, transcripts or a live conversation",
 }

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -15,6 +14,7 @@ from frictive.errors import UserError
 from frictive.evaluation.intervals import Estimate
 from frictive.evaluation.overlap import Overlap
 from frictive.inference.requests import CUT_OFF
+from frictive.markdown import escaped
 
 FORMAT = 1
 FILES = ("report.json", "rows.jsonl", "table.md", "plot.png")
@@ -53,7 +53,7 @@ class Report:
             below.append("For fewer cut-off replies, raise --max-new-tokens, or --thinking-tokens for the --endpoint.")
         if self.sheet and not _may_hold_labels(folder / SHEET):
             (folder / SHEET).write_text("".join(json.dumps(row) + "\n" for row in self.sheet))
-        text = "\n\n".join([_escaped(self.title), table(self.results), *map(_escaped, below)]) + "\n"
+        text = "\n\n".join([escaped(self.title), table(self.results), *map(escaped, below)]) + "\n"
         (folder / "report.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in self.rows))
         (folder / "table.md").write_text(text, encoding="utf-8")
@@ -81,7 +81,7 @@ def table(results: Results) -> str:
     """In Markdown, with whichever of the systems and the measures are more as its rows."""
     systems = list(results)
     measures = _measures(results)
-    grid = [["", *measures], *([_escaped(s), *(_cell(results[s].get(m)) for m in measures)] for s in systems)]
+    grid = [["", *measures], *([escaped(s), *(_cell(results[s].get(m)) for m in measures)] for s in systems)]
     grid = grid if len(systems) > len(measures) else [list(column) for column in zip(*grid, strict=True)]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in grid]
@@ -131,7 +131,3 @@ def _cell(estimate: Estimate | None) -> str:
     digits = 3 if abs(estimate.value) < 10 else 1
     interval = "" if estimate.low is None else f" [{estimate.low:.{digits}f}, {estimate.high:.{digits}f}]"
     return f"{estimate.value:.{digits}f}{interval} ({estimate.rows})"
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*<\[|])", r"\\\1", " ".join(text.split()))

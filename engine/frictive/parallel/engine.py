@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_scheduler
 
 from frictive import distributed
@@ -37,6 +38,10 @@ class ScoringEngine:
     def copies(self) -> list[nn.Module]:
         """The model, and the twin with the same weights that `alone` uses if they are sharded."""
         return [self.model] if self._unhooked is None else [self.model, self._unhooked]
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._unhooked is not None
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
         """work(model)"""
@@ -185,6 +190,17 @@ class Engine(ScoringEngine):
         self._engine.lr_scheduler.load_state_dict(counters["schedule"])
         if scaler := self._loss_scaler():
             vars(scaler).update(counters["loss_scaler"])
+
+    def follow_schedule(self) -> None:
+        """Takes the learning rate from this run's schedule, where `restore` gave it that of a shorter run."""
+        schedule = self._engine.lr_scheduler
+        if isinstance(schedule, LambdaLR):
+            factors = (factor(schedule.last_epoch) for factor in schedule.lr_lambdas)
+            rates = [base * factor for base, factor in zip(schedule.base_lrs, factors, strict=True)]
+        else:
+            rates = schedule.get_lr()
+        for group, rate in zip(self._adam.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def _set(self, flat: FlatParameter, kind: str, parts: list[Tensor]) -> Tensor:
         """Gives the optimiser a value for each member, and returns them joined."""

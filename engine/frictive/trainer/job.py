@@ -30,6 +30,7 @@ from frictive.rollout.episodes.environments import Environments, load_environmen
 from frictive.rollout.rewards.parsing import WeightedReward, check_columns
 from frictive.rollout.rewards.parsing import parse as parse_rewards
 from frictive.trainer import order
+from frictive.trainer.criterion import Criterion
 from frictive.trainer.rows import Reader
 from frictive.trainer.split import Split, read_split
 from frictive.trainer.storage import trackers
@@ -101,6 +102,11 @@ class Job:
         return self.split.deciding
 
     @property
+    def criterion(self) -> Criterion | None:
+        given = self.settings.keep_best
+        return Criterion.parse(given, {reward.name: reward.weight for reward in self.rewards}) if given else None
+
+    @property
     def identity(self) -> dict[str, Any]:
         """The settings and inputs that decide the result. They name the default folder, and may hold a secret."""
         identity = {name: value for name, value in asdict(self.settings).items() if name not in INCIDENTAL}
@@ -112,6 +118,8 @@ class Job:
                 del identity[name]
         identity |= {"scheduler": self.ds.get("scheduler"), **self.fingerprints, "data": self.data.digest}
         identity["eval_data"] = self.eval_data and self.eval_data.digest
+        if self.settings.keep_best:  # it chooses among the evaluated steps
+            identity |= {"eval_every": self.settings.eval_every, "eval_on_start": self.settings.eval_on_start}
         if self.settings.held_out or any(source.weight != 1 for source in self.split.sources):
             identity["sources"] = [{"rows": source.read, "weight": source.weight} for source in self.split.sources]
         return json.loads(json.dumps(identity, default=stable_text))
@@ -224,6 +232,7 @@ def prepare(method: Method, settings: Settings, given: Collection[str]) -> Job:
         files,
         balance,
     )
+    _check_evaluation(job)
     check_ranks_agree(job.identity)
     return job
 
@@ -245,6 +254,13 @@ def check_ranks_agree(local: dict[str, Any]) -> None:
         raise UserError(
             f"The ranks differ in {', '.join(sorted(differing))}. Give every machine the same files and flags."
         )
+
+
+def _check_evaluation(job: Job) -> None:
+    if job.criterion and not job.eval_data:
+        raise UserError("--keep-best needs rows to evaluate on. Pass --held-out 0.05, or --eval-data.")
+    if job.settings.eval_samples and job.method.scalar_head:
+        raise UserError("A reward model writes no text, so --eval-samples would do nothing.")
 
 
 def _steps(method: Method, settings: Settings, split: Split) -> list[np.ndarray]:

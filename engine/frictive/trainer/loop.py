@@ -38,6 +38,19 @@ class Step:
         return [example for batch in self.batches for example in batch.examples]
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics
+    by_source: dict[str, Metrics]  # if the rows come from several
+    samples: list[dict[str, Any]]
+
+    @property
+    def line(self) -> Metrics:
+        """As metrics.jsonl has it: `eval_loss`, and `eval_loss/SOURCE`."""
+        parts = {"": self.metrics} | {f"/{source}": metrics for source, metrics in self.by_source.items()}
+        return {f"eval_{name}{suffix}": value for suffix, metrics in parts.items() for name, value in metrics.items()}
+
+
 class Feed(Protocol):
     """Where steps come from: fixed rows (`feeds/offline.py`), or the policy's own completions (`feeds/online.py`)."""
 
@@ -48,7 +61,7 @@ class Feed(Protocol):
     def steps(self, done: int) -> Iterator[Step]:
         """Those after the first `done`."""
 
-    def evaluate(self, data: Dataset, loop: "Loop") -> Metrics: ...
+    def evaluate(self, data: Dataset, loop: "Loop") -> Evaluation: ...
 
     def resume(self) -> None:
         """Called before the first step, once the run's folder holds the logs of only the steps that are done."""
@@ -85,9 +98,9 @@ class Loop:
             yield step, metrics
             began = time.perf_counter()
 
-    def evaluate(self, data: Dataset) -> Metrics:
+    def evaluate(self, data: Dataset) -> Evaluation:
         with torch.no_grad():
-            return {f"eval_{name}": value for name, value in self.feed.evaluate(data, self).items()}
+            return self.feed.evaluate(data, self)
 
     def dummy_pass(self) -> None:
         """A forward and a backward pass that add nothing to the gradient."""

@@ -1,7 +1,6 @@
 """A run, from a prepared job to a saved model."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import date
@@ -13,23 +12,24 @@ from typing import Any
 from frictive import distributed
 from frictive.console import console, progress
 from frictive.errors import RolloutError, Stopped, UserError
-from frictive.models import saving
 from frictive.servers.addresses import concealed
 from frictive.trainer.callbacks import Callback, Callbacks
+from frictive.trainer.checkpointer import Checkpointer
+from frictive.trainer.evaluator import Evaluator
+from frictive.trainer.finishing import finish
 from frictive.trainer.job import Job, check_ranks_agree, on_date
+from frictive.trainer.logbook import Logbook, brief
 from frictive.trainer.loop import Loop, Metrics, Step
 from frictive.trainer.startup import start
 from frictive.trainer.stopping import Watch, watching
-from frictive.trainer.storage import checkpoints, curves, digests, resuming, trackers
+from frictive.trainer.storage import checkpoints, digests, further, resuming, trackers
 from frictive.trainer.storage.folder import COMPLETIONS, METRICS, Folder, Run, default_folder
 
 PACKAGES = ("frictive", "torch", "triton", "transformers", "deepspeed", "peft")
-SHOWN = ("loss", "accuracy", "margin", "reward")
-SAVE_INTERVAL = 1800.0  # seconds
 
 
 def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
-    """Starts or resumes the run. One that has finished is left as it is."""
+    """Starts or resumes the run. One that has finished is left as it is, unless the job is longer."""
     folder = Folder(job.settings.output_dir or default_folder(job.method.name, job.settings.model, job.identity))
     try:
         record = distributed.on_rank_zero(partial(folder.claim, job.identity))
@@ -41,11 +41,13 @@ def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
             job = resuming.as_it_began(job, folder, record)
         if record.get("finished"):
             distributed.on_rank_zero(partial(resuming.check_model, folder))
+            record = further.reopened(job, folder, record)
+        if record.get("finished"):
             console.print(f"This run has finished already. Its results are in {folder.path}")
             stopped_at = None
         else:
             with watching(job.settings.seconds_allowed) as watch, ExitStack() as cleanup:
-                stopped_at = _run(job, folder, watch, Callbacks(callbacks), cleanup)
+                stopped_at = _run(job, folder, record.get("earlier_ends", []), watch, Callbacks(callbacks), cleanup)
         metrics = distributed.on_rank_zero(partial(folder.lines, METRICS))
     finally:
         folder.release()
@@ -57,8 +59,13 @@ def _first_day(job: Job, record: dict[str, Any]) -> date | None:
     return date.fromisoformat(record["template_date"]) if record.get("template_date") else job.encoder.template.today
 
 
-def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks, cleanup: ExitStack) -> Path | None:
-    """Returns the checkpoint at which a callback stopped the run, if one did."""
+def _run(
+    job: Job, folder: Folder, earlier_ends: list[int], watch: Watch, callbacks: Callbacks, cleanup: ExitStack
+) -> Path | None:
+    """Returns the checkpoint at which a callback stopped the run, if one did.
+
+    `earlier_ends` are the steps at which it had finished, before it was made longer.
+    """
     checkpoint = distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
     done = checkpoint.step if checkpoint else 0
     # This scores the reference before a checkpoint replaces the weights.
@@ -67,6 +74,9 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks, cleanup: 
         console.print(f"Resuming after step {done}, from {checkpoint.path}")
         loop.dummy_step()
         checkpoint.restore(loop.engine)
+    if done in earlier_ends:
+        loop.engine.follow_schedule()
+        console.print(f"The learning rate follows the longer run's schedule, from {loop.engine.learning_rate:.3g}.")
     record = {
         "finished": False,
         "method": job.method.name,
@@ -78,74 +88,49 @@ def _run(job: Job, folder: Folder, watch: Watch, callbacks: Callbacks, cleanup: 
         "ranks": distributed.world_size(),
         "working_directory": str(Path.cwd()),  # from which an evaluation finds the training rows
         "resumed_after_step": done,
+        "earlier_ends": earlier_ends,
         "rows": vars(job.data.account),
         "eval_rows": job.eval_data and vars(job.eval_data.account),
         "sources": [vars(source) for source in job.split.sources],
         **facts,
     }
     distributed.on_rank_zero(lambda: folder.describe(record))
-    distributed.on_rank_zero(lambda: folder.keep_logs(done, evaluated=done < len(job.steps)))
-    with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as report:
+    distributed.on_rank_zero(lambda: folder.keep_logs(done))
+    checkpointer = Checkpointer(job, loop.engine, folder, done)
+    with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as reporting:
+        logbook = Logbook(folder, reporting, callbacks)
         try:
-            finished = _train_steps(job, loop, folder, watch, done, report, callbacks)
+            evaluator = Evaluator(job, loop, folder, logbook)
+            last_step = _train_steps(loop, checkpointer, evaluator, logbook, watch)
         except (Stopped, UserError):  # every rank has it
             loop.engine.close()
             raise
-    if finished:
-        _finish(job, loop, folder, record)
+    if last_step:
+        finish(loop, checkpointer, evaluator.best, record, last_step)
     loop.engine.close()
     if callbacks.error:
         raise callbacks.error
-    last_saved = None if finished else distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
+    last_saved = None if last_step else distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
     return last_saved.path if last_saved else None
 
 
-def _finish(job: Job, loop: Loop, folder: Folder, record: dict[str, Any]) -> None:
-    model = loop.engine.model
-    weights = loop.engine.weights()
-    saving.publish(folder.model, partial(saving.write_model, model, weights, job.encoder.tokenizer), weights)
-    loop.feed.finish()
-    title = f"{job.method.name} on {Path(job.settings.model).name}"
-    distributed.on_rank_zero(lambda: curves.plot(folder.lines(METRICS), title, folder.path / "curves.png"))
-    record |= {"finished": True, "peak_bytes": distributed.all_gather(distributed.peak_bytes())}
-    distributed.on_rank_zero(lambda: folder.describe(record))
-    console.print(f"The model, metrics.jsonl, run.json and curves.png are in {folder.path}")
-
-
 def _train_steps(
-    job: Job, loop: Loop, folder: Folder, watch: Watch, done: int, report: Callable, callbacks: Callbacks
-) -> bool:
-    """Returns False if a callback stopped the run before its last step."""
-    settings = job.settings
+    loop: Loop, checkpointer: Checkpointer, evaluator: Evaluator, logbook: Logbook, watch: Watch
+) -> int | None:
+    """Returns the step with which the run ends, or None if a callback stopped it before."""
+    job = checkpointer.job
+    folder = checkpointer.folder
+    done = checkpointer.saved_step
     last = len(job.steps)
-    saved_step = done
-    saved_at = time.monotonic()
-    save_is_due = False
     loop.feed.resume()
-
-    def save() -> None:
-        nonlocal saved_step, saved_at, save_is_due
-        checkpoints.save(folder.checkpoints, done, loop.engine, job.encoder.tokenizer, settings.keep_checkpoints)
-        saved_step = done
-        saved_at = time.monotonic()
-        save_is_due = False
-
-    def log(metrics: Metrics) -> None:
-        report(done, metrics)
-        distributed.on_rank_zero(partial(folder.log, METRICS, done, [metrics]))
-        callbacks.call({"step": done} | metrics)
 
     def trained() -> Iterator[tuple[Step, Metrics]]:
         with resuming.blaming(folder, digests.METHOD):
             yield from loop.train(done)
 
-    def evaluate() -> None:
-        if job.eval_data:
-            with resuming.blaming(folder, digests.METHOD):
-                held_out = loop.evaluate(job.eval_data)
-            log(held_out)
-            console.print(f"held out, after step {done}: {_brief(held_out, 'eval_')}")
-
+    evaluator.evaluate_if_due(done)
+    if evaluator.is_out_of_patience:
+        return done
     try:
         with progress("step", last, done) as advance:
             for step, metrics in trained():
@@ -154,30 +139,30 @@ def _train_steps(
                 if done == 1:
                     metrics |= _rounding_noise(job, margin_squared**0.5)
                 loop.feed.check_metrics(metrics)
-                log(metrics)
+                logbook.metrics(done, metrics)
                 distributed.on_rank_zero(partial(folder.log, COMPLETIONS, done, step.samples))
-                advance(1, _brief(metrics))
+                advance(1, brief(metrics))
                 loop.feed.after_step(step, {"step": done} | metrics)
-                if done < last and _falls_on(done, settings.eval_every):
-                    evaluate()
+                if done < last:
+                    evaluator.evaluate_if_due(done)
+                checkpointer.save_if_due(done, resumable=step.resumable)
+                if evaluator.is_out_of_patience:
+                    console.print(f"No gain in {job.settings.patience} evaluations, so the run ends at step {done}.")
+                    return done
                 can_stop = done < last and step.resumable
                 interruption = watch.reason() if can_stop else None
-                stop = interruption or (can_stop and callbacks.should_stop)
-                overdue = any(distributed.all_gather(done < last and time.monotonic() - saved_at > SAVE_INTERVAL))
-                save_is_due = save_is_due or overdue or _falls_on(done, settings.save_every)
-                if stop or (save_is_due and step.resumable):
-                    save()
-                if stop:
+                if interruption or (can_stop and logbook.callbacks.should_stop):
+                    checkpointer.save(done)
                     console.print(f"Saved step {done} of {last} in {folder.checkpoints}")
                     if interruption:
                         raise interruption
-                    return False
-        evaluate()
+                    return None
+        evaluator.evaluate_if_due(done)
     except RolloutError:
-        if done > saved_step and step.resumable:
-            save()
+        if done > checkpointer.saved_step and step.resumable:
+            checkpointer.save(done)
         raise
-    return True
+    return done
 
 
 def _rounding_noise(job: Job, noise: float) -> Metrics:
@@ -188,11 +173,3 @@ def _rounding_noise(job: Job, noise: float) -> Metrics:
     advice = " Lower --beta, or use --precision fp32." if noise > aimed / 5 else ""
     console.print(f"{job.settings.precision} rounding moves a margin by {noise:.2g}; the aim is {aimed:.2g}.{advice}")
     return {"margin_noise": noise, "margin_aimed_at": aimed}
-
-
-def _falls_on(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def _brief(metrics: Metrics, prefix: str = "") -> str:
-    return "  ".join(f"{name} {metrics[prefix + name]:.3f}" for name in SHOWN if prefix + name in metrics)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from frictive.config import Settings
 from frictive.errors import UserError
@@ -10,6 +11,9 @@ from frictive.methods import Method
 from frictive.trainer.callbacks import Callback
 from frictive.trainer.job import prepare
 from frictive.trainer.storage.folder import Run, default_folder
+
+# For a stage that another follows. That one starts from its model, so it must not train further.
+BEFORE_ANOTHER_STAGE: dict[str, Any] = {"keep_best": None, "patience": None, "save_last": False}
 
 
 def train_in_stages(
@@ -26,6 +30,8 @@ def train_in_stages(
         gc.collect()
         first_settings = replace(settings, **changes, output_dir=folder / first.name, reference=None, eval_data=None)
         chosen = {*given} - {*changes} | {name for name, value in changes.items() if value is not None}
+        if method.second_stage(settings.model):
+            first_settings = replace(first_settings, **BEFORE_ANOTHER_STAGE)
         try:
             run = train_in_stages(first, first_settings, chosen, callbacks)
         except UserError as mistake:

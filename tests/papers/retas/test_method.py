@@ -70,7 +70,7 @@ def test_lora_stages_take_the_deepspeed_files_batch_and_evaluate_on_bare_cases(l
     ds = tiny.write("ds.json", [{"train_batch_size": 2, "zero_optimization": {"stage": 3}}])
     flags = {"model": llama, "lora_r": 2, "ds": ds, "batch_size": 2, "max_new_tokens": 3, "group_size": 2}
     run = launch.train("retas", data=tiny.write("tas.jsonl", rows), eval_data=cases, **flags)
-    assert launch.curve(run, "eval_reward") == [0] and (run / "model/adapter_config.json").exists()
+    assert launch.curve(run, "eval_reward") == [0, 0] and (run / "model/adapter_config.json").exists()
     run = launch.train("retas", "bare", data=cases, stages="grpo", **flags)
     assert tiny.read(run / "completions.jsonl")[0]["prompt"] in [row["prompt"] for row in rows]
 

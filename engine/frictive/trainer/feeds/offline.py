@@ -18,8 +18,9 @@ from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen
 from frictive.trainer.feeds import baseline
 from frictive.trainer.feeds.reference import ReferenceCache, ReferenceLogprobs
+from frictive.trainer.feeds.samples import greedy_samples
 from frictive.trainer.job import Job
-from frictive.trainer.loop import Loop, Metrics, Step
+from frictive.trainer.loop import Evaluation, Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy, ReferenceLookup
 from frictive.trainer.stopping import Watch
 
@@ -44,8 +45,11 @@ class OfflineFeed:
             if ready:
                 yield self._with_baseline(*ready.result())
 
-    def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
-        return loop.means_over(self._step(data, rows) for rows in _evaluation_steps(data))
+    def evaluate(self, data: Dataset, loop: Loop) -> Evaluation:
+        """Each source has a pass of its own, as a loss may depend on the rows that share a step."""
+        metrics = self._means(data, np.arange(len(data)), loop)
+        by_source = {source: self._means(data, rows, loop) for source, rows in data.by_source().items()}
+        return Evaluation(metrics, by_source, greedy_samples(self.job, self.policy, data))
 
     def resume(self) -> None:
         """Fixed rows keep no state between steps, so this and the next three have nothing to do."""
@@ -58,6 +62,9 @@ class OfflineFeed:
 
     def finish(self) -> None:
         pass
+
+    def _means(self, data: Dataset, rows: np.ndarray, loop: Loop) -> Metrics:
+        return loop.means_over(self._step(data, part) for part in _evaluation_steps(rows))
 
     def _step(self, data: Dataset, rows: np.ndarray) -> Step:
         return self._with_baseline(*self._packed(data, rows))
@@ -111,8 +118,8 @@ class OfflineSetup:
         }
 
 
-def _evaluation_steps(data: Dataset) -> list[np.ndarray]:
-    return np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE))
+def _evaluation_steps(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, math.ceil(len(rows) / EVALUATED_AT_ONCE))
 
 
 def _scored_by_reference(job: Job) -> Iterator[Example]:
@@ -121,7 +128,9 @@ def _scored_by_reference(job: Job) -> Iterator[Example]:
         yield from job.used_examples()
         return
     steps = [(job.data, rows) for rows in job.steps]
-    steps += [(job.eval_data, rows) for rows in _evaluation_steps(job.eval_data)] if job.eval_data else []
+    if held_out := job.eval_data:
+        evaluated = (np.arange(len(held_out)), *held_out.by_source().values())
+        steps += [(held_out, part) for rows in evaluated for part in _evaluation_steps(rows)]
     for data, rows in steps:
         examples = [data[row] for row in rows]
         yield from examples + baseline.examples_for(job, examples)

@@ -25,8 +25,9 @@ from frictive.trainer.feeds import generation, idle
 from frictive.trainer.feeds.episodes import played
 from frictive.trainer.feeds.rewards import RewardModel, compute_rewards
 from frictive.trainer.feeds.rollout import Notices, Rollout
+from frictive.trainer.feeds.samples import shown_rows
 from frictive.trainer.job import Job
-from frictive.trainer.loop import Loop, Metrics, Step
+from frictive.trainer.loop import Evaluation, Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy
 from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.folder import METRICS, Folder
@@ -79,12 +80,15 @@ class OnlineFeed:
     def finish(self) -> None:
         generation.remove_served_weights(self.folder.path)
 
-    def evaluate(self, data: Dataset, loop: Loop) -> Metrics:
+    def evaluate(self, data: Dataset, loop: Loop) -> Evaluation:
         examples = list(data)
         seeds = self._seeds(len(examples), EVALUATION)
         size = self.job.settings.batch_size if self.method.has_turns else len(examples)  # each episode has a session
         parts = zip(chunks(examples, size), chunks(seeds, size), strict=True)
-        return Rollout.joined([self._roll_out(*part, len(self.history)) for part in parts]).metrics(self.method)
+        rollout = Rollout.joined([self._roll_out(*part, len(self.history)) for part in parts])
+        by_source = {source: rollout.only(rows).metrics(self.method) for source, rows in data.by_source().items()}
+        samples = [rollout.only(np.array([row])).samples(self.method)[0] for row in shown_rows(self.job, data)]
+        return Evaluation(rollout.metrics(self.method), by_source, samples)
 
     def _sample_step(self, step: int) -> tuple[Rollout, Rollout]:
         """All that was sampled, and the groups of it that the step trains on. They differ under dynamic sampling."""

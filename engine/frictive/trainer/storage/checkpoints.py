@@ -92,9 +92,12 @@ def verified(path: Path) -> Checkpoint | None:
     return Checkpoint(path, manifest["step"], manifest["counters"]) if is_intact else None
 
 
+def steps(folder: Path) -> dict[int, Path]:
+    return {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdecimal()}
+
+
 def _newest_first(folder: Path) -> list[Path]:
-    steps = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdecimal()}
-    return [steps[step] for step in sorted(steps, reverse=True)]
+    return [path for _, path in sorted(steps(folder).items(), reverse=True)]
 
 
 def _hashes(folder: Path) -> dict[str, str]:

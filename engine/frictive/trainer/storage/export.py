@@ -69,16 +69,17 @@ def _model_folder(run: Path) -> Path:
 
 
 def _masters(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The trained weights in fp32, by name. A finished run has them if it has a checkpoint of its last step."""
+    """The trained weights in fp32, by name. A finished run has them if it has a checkpoint of its model's step."""
     checkpoint = folder.parent
     if folder.name == "model" and (checkpoint / "run.json").exists() and (checkpoint / "metrics.jsonl").exists():
         last = json.loads((checkpoint / "metrics.jsonl").read_text().splitlines()[-1])["step"]
-        checkpoint = checkpoint / "checkpoints" / f"step-{last}"
+        step = json.loads((checkpoint / "run.json").read_text()).get("model_step", last)
+        checkpoint = checkpoint / "checkpoints" / f"step-{step}"
         if not checkpoints.verified(checkpoint):
             if dtype == torch.float32:
                 raise UserError(
-                    f"{folder} is in 16 bits, and the run has no checkpoint of its last step with fp32 weights. "
-                    f"Leave out --precision, or train again into a new --output-dir with --save-every {last}."
+                    f"{folder} is in 16 bits, and the run has no checkpoint of step {step} with fp32 weights. "
+                    f"Leave out --precision, or train again into a new --output-dir with --save-every {step or last}."
                 )
             return {}
     elif folder.name != "model" or not checkpoint.name.startswith("step-"):

@@ -16,12 +16,33 @@ FORMAT = 2
 ADVICE = "Pass another --output-dir, or delete that one."
 METRICS = "metrics.jsonl"
 COMPLETIONS = "completions.jsonl"
+SAMPLES = "samples.jsonl"
+LOGS = (METRICS, COMPLETIONS, SAMPLES)
+LENGTH = {"max_steps", "epochs", "patience"}  # may change for a finished run, which `further` then extends
+SELECTION = {"keep_best", "patience", "eval_every", "eval_on_start"}  # may change until an evaluation is logged
 _held: dict[Path, FileLock] = {}  # the system frees a lock when its process ends, however it ends
 
 
 def default_folder(method: str, model: str, identity: dict[str, Any]) -> Path:
     digest = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
     return Path("runs") / f"{method}-{Path(model).name}-{digest[:8]}"
+
+
+def changes(recorded: dict[str, Any], identity: dict[str, Any]) -> dict[str, str]:
+    """For each key in which an identity differs from a recorded one, a phrase that says how."""
+    identity = concealed(identity)
+    if "router_aux_loss_coef" not in recorded:  # `resuming.as_it_began` compares it with the value that was in force
+        identity.pop("router_aux_loss_coef", None)
+    return {
+        key: f"{key} was {recorded.get(key, 'not set')}, now {identity.get(key, 'not set')}"
+        for key in recorded | identity
+        if recorded.get(key) != identity.get(key)
+    }
+
+
+def is_evaluation(line: dict[str, Any]) -> bool:
+    """Any other line of metrics is a step's."""
+    return "loss" not in line
 
 
 @dataclass(frozen=True)
@@ -60,27 +81,21 @@ class Folder:
         except OSError as error:
             raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
         if not (self.path / "run.json").exists():
-            if taken := [
-                name
-                for name in ("model", "checkpoints", METRICS, COMPLETIONS, "curves.png")
-                if (self.path / name).exists()
-            ]:
+            if taken := [name for name in ("model", "checkpoints", *LOGS, "curves.png") if (self.path / name).exists()]:
                 raise UserError(f"{self.path} already holds {taken[0]}, from something else. {ADVICE}")
             return {}
         try:
             record = self.record()
             before = dict(record["identity"])
-            identity = concealed(identity)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{self.path} holds a run.json that is not a Frictive run's. {ADVICE}") from None
-        if "router_aux_loss_coef" not in before:  # `resuming.as_it_began` compares it with the value that was in force
-            identity = {key: value for key, value in identity.items() if key != "router_aux_loss_coef"}
-        if changed := [
-            f"{key} was {before.get(key, 'not set')}, now {identity.get(key, 'not set')}"
-            for key in before | identity
-            if before.get(key) != identity.get(key)
-        ]:
-            raise UserError(f"{self.path} holds another run ({'; '.join(changed)}). {ADVICE}")
+        changed = changes(before, identity)
+        if record.get("finished"):
+            is_same_run = changed.keys() <= LENGTH
+        else:  # a mistyped metric shows only at the first evaluation
+            is_same_run = not changed or (changed.keys() <= SELECTION and not self.evaluations())
+        if not is_same_run:
+            raise UserError(f"{self.path} holds another run ({'; '.join(changed.values())}). {ADVICE}")
         return record
 
     def record(self) -> dict[str, Any]:
@@ -110,13 +125,14 @@ class Folder:
         path = self.path / name
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
-    def keep_logs(self, steps: int, *, evaluated: bool) -> None:
-        """Drops the lines of what is about to be done again: later steps, and perhaps the last one's evaluation."""
-        for name in (METRICS, COMPLETIONS):
-            lines = [line for line in self.lines(name) if line["step"] <= steps]
-            if lines and not evaluated and any(key.startswith("eval_") for key in lines[-1]):
-                lines.pop()
+    def evaluations(self) -> list[dict[str, Any]]:
+        return list(filter(is_evaluation, self.lines(METRICS)))
+
+    def keep_logs(self, steps: int) -> None:
+        """Drops the lines of what is about to be done again: later steps, or everything if no step is done."""
+        for name in LOGS:
             if (self.path / name).exists():
+                lines = [line for line in self.lines(name) if steps and line["step"] <= steps]
                 self._replace(name, "".join(json.dumps(line) + "\n" for line in lines))
 
     def _replace(self, name: str, content: str) -> None:

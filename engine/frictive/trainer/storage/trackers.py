@@ -2,14 +2,24 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Collection, Iterator
+import textwrap
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from unittest.mock import patch
 
 from frictive import distributed
 from frictive.errors import UserError
+
+SAMPLE_COLUMNS = ("prompt", "completion")
+
+
+class Tracker(Protocol):
+    def metrics(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def samples(self, step: int, samples: list[dict[str, Any]]) -> None: ...
 
 
 def check(names: Collection[str]) -> None:
@@ -19,20 +29,15 @@ def check(names: Collection[str]) -> None:
 
 
 @contextmanager
-def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], done: int) -> Iterator[Callable]:
-    """Gives `report(step, metrics)`. What an earlier start logged after step `done` is about to be logged again."""
-    reporters: list[Callable[[int, dict[str, float]], None]] = []
+def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], done: int) -> Iterator[list[Tracker]]:
+    """What an earlier start logged after step `done`, or at all if that is 0, is about to be logged again."""
+    trackers: list[Tracker] = []
     with ExitStack() as stack:
         if "tensorboard" in names and distributed.rank() == 0:
             from torch.utils.tensorboard import SummaryWriter
 
-            writer = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1))
-
-            def write(step: int, metrics: dict[str, float]) -> None:
-                for name, value in metrics.items():
-                    writer.add_scalar(name, value, step)
-
-            reporters.append(write)
+            writer = SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1 if done else 0)
+            trackers.append(_TensorBoard(stack.enter_context(writer)))
         if "wandb" in names and distributed.rank() == 0:
             import wandb
 
@@ -43,5 +48,34 @@ def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], do
                 stack.enter_context(run)
             except wandb.Error as error:
                 raise UserError(f"--report-to wandb: {error}") from None
-            reporters.append(lambda step, metrics: run.log(metrics, step=step))
-        yield lambda step, metrics: [report(step, metrics) for report in reporters]
+            trackers.append(_WeightsAndBiases(run))
+        yield trackers
+
+
+@dataclass(frozen=True)
+class _TensorBoard:
+    writer: Any
+
+    def metrics(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self.writer.add_scalar(name, value, step)
+
+    def samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """TensorBoard renders Markdown, so the text is indented as code."""
+        for number, sample in enumerate(samples, 1):
+            parts = [f"{name}\n\n{textwrap.indent(str(sample[name]), '    ')}" for name in SAMPLE_COLUMNS]
+            self.writer.add_text(f"samples/{number}", "\n\n".join(parts), step)
+
+
+@dataclass(frozen=True)
+class _WeightsAndBiases:
+    run: Any
+
+    def metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self.run.log(metrics, step=step)
+
+    def samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        from wandb import Table
+
+        rows = [[step, *(str(sample[name]) for name in SAMPLE_COLUMNS)] for sample in samples]
+        self.run.log({"samples": Table(["step", *SAMPLE_COLUMNS], rows)}, step=step)

@@ -1,0 +1,39 @@
+"""When a run saves a checkpoint."""
+
+import time
+from dataclasses import dataclass, field
+
+from frictive import distributed
+from frictive.parallel.engine import Engine
+from frictive.trainer.job import Job
+from frictive.trainer.storage import checkpoints
+from frictive.trainer.storage.folder import Folder
+
+SAVE_INTERVAL = 1800.0  # seconds
+
+
+@dataclass
+class Checkpointer:
+    job: Job
+    engine: Engine
+    folder: Folder
+    saved_step: int
+    _saved_at: float = field(default_factory=time.monotonic)
+    _is_due: bool = False
+
+    def save_if_due(self, step: int, *, resumable: bool) -> None:
+        """One that falls due within a rollout's updates waits for the last of them."""
+        every = self.job.settings.save_every
+        is_overdue = step < len(self.job.steps) and time.monotonic() - self._saved_at > SAVE_INTERVAL
+        self._is_due |= any(distributed.all_gather(is_overdue)) or bool(every and step % every == 0)
+        if self._is_due and resumable:
+            self.save(step)
+
+    def save(self, step: int) -> None:
+        if step == self.saved_step:
+            return
+        keep = self.job.settings.keep_checkpoints
+        checkpoints.save(self.folder.checkpoints, step, self.engine, self.job.encoder.tokenizer, keep)
+        self.saved_step = step
+        self._saved_at = time.monotonic()
+        self._is_due = False

@@ -1,0 +1,32 @@
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import ModelCard
+
+import frictive
+import tiny
+from frictive.methods import DPO
+
+
+@dataclass(frozen=True)
+class Keyed(DPO):
+    login: str = ""
+
+
+def test_the_card_has_the_data_settings_and_results_but_no_path_secret_or_markup(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "private-folder" / "base")
+    data = tiny.write(tmp_path / "private-folder" / "a|<b>[c](d).jsonl", tiny.friction_rows(4))
+    flags = {"lora_r": 2, "held_out": 0.25, "eval_samples": 0, "max_steps": 1}
+    run = frictive.train(Keyed(beta=0.3, login="a-secret"), model=model, data=(data, 2), **flags)
+    text = (run.model_dir / "README.md").read_text()
+    assert "private-folder" not in text and str(Path.cwd()) not in text and "a-secret" not in text
+    assert ModelCard(text).data.to_dict() == {
+        "library_name": "peft",
+        "pipeline_tag": "text-generation",
+        "tags": ["frictive", "keyed"],
+    }
+    assert "a LoRA adapter for base, trained with keyed" in text
+    assert r"| a\|\<b>\[c](d) | 2 | 3 | 6 | 1 |" in text
+    assert "| beta | 0.3 |" in text and "| loss | sigmoid |" in text
+    assert f"| loss | 0.6931 | {run.metrics[-1]['eval_loss']:.4g} |" in text
