@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from frictive.api.functions import train
@@ -11,10 +12,12 @@ from frictive.config import Settings
 from frictive.console import console
 from frictive.data import samples
 from frictive.data.mixture import unweighted
+from frictive.data.reading.transcripts import read_transcripts
 from frictive.methods import FAAF, Method
 from frictive.options import field_types
 
 DEMO_STEPS = 10
+DEMO_NEW_TOKENS = 24
 DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
 # A demonstration must not set these over the user's.
 OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps", "held_out": "eval_data"}
@@ -35,15 +38,33 @@ def main(arguments: list[str]) -> None:
     from frictive import distributed
 
     if demonstration and "model" not in given and distributed.rank() == 0:
-        from frictive.cli import intervene
-
-        console.print("\nThe trained model on a dialogue that it has not seen:\n")
-        intervene.show(intervene.Options(str(model), samples.HELD_OUT, limit=1, max_new_tokens=48))
+        _show_agent(model)
     console.print(f"\nTry next:\n  frictive intervene --model {shlex.quote(str(model))}", end="")
     if demonstration:
         console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
     else:
         console.print(f" --data {shlex.join(unweighted(settings.eval_data or keywords['data']))} --limit 4")
+
+
+def _show_agent(model: Path) -> None:
+    from frictive.papers.faaf.live_agent import FACILITATOR, FrictionAgent
+
+    console.print(
+        "\nThe trained agent follows a conversation that it has not seen. Beliefs clash from the fourth turn on.\n"
+    )
+    agent = FrictionAgent(model, max_new_tokens=DEMO_NEW_TOKENS)
+    [conversation] = read_transcripts(samples.CONVERSATION)
+    for line in conversation.lines:
+        decision = agent.observe(*line.split(": ", 1))
+        verdict = "stays silent" if decision.intervention is None else "speaks"
+        console.print(f"{line}\n  ({verdict}: its probability of speaking is {decision.probability:.2f})", style="dim")
+        if decision.intervention:
+            cut_off = " …" if decision.fault else ""
+            console.print(f"  {FACILITATOR}: {' '.join(decision.intervention.split())}{cut_off}", style="bold")
+    console.print(
+        "\nThis shows the steps, and is not yet a useful agent. After so little training, so small a model goes mostly "
+        "by a dialogue's length, and its remarks make little sense. docs/friction.md says how to train a real one."
+    )
 
 
 def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
 import frictive_kernels as kernels
-from frictive.data import friction
+from frictive.data import friction, samples
 from frictive.data.chat.dialects import Message
 from frictive.data.encoder import Encoder
 from frictive.data.example import TokenSequence
@@ -35,6 +36,9 @@ class FAAF(Method):
     """Score φ with the intervention. Otherwise it is context."""
 
     columns = friction.COLUMNS
+    demonstration = MappingProxyType(
+        {"data": (samples.TRAIN, samples.SILENT), "eval_data": (samples.HELD_OUT, samples.SILENT_HELD_OUT)}
+    )
 
     def __post_init__(self) -> None:
         check_bounds(self)
