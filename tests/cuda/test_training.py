@@ -25,6 +25,7 @@ METHODS = {
     "sft": {"method": "sft"},
     "reward": {"method": "reward"},
     "fpp": {"method": "fpp"},
+    "silent rows": {"method": "fpp", "max_tokens": 1},
     "grpo": {"method": "grpo", "beta": 0.1, **ONLINE},
     "episodes": {"method": "grpo", "environment": runs.DIALOGUE, "max_turns": 2, "batch_size": 1, **ONLINE},
     "ppo": {"method": "ppo", **ONLINE},
@@ -70,7 +71,9 @@ def command(folder, name, where, **changes):
     flags = {"precision": "bf16", "max_steps": 2, "batch_size": 3, "learning_rate": 3e-3} | CASES[name] | changes
     method, output = flags.pop("method"), folder / where / name
     rows = DATA.get("fpo" if method in ("fpp", "grfr", "far") else method, ROWS)
-    flags |= {"model": folder / "model", "data": tiny.write(folder / f"{method}.jsonl", rows)}
+    if name == "silent rows":
+        rows = [*rows[:2], {"prompt": "so", "intervene": False}]
+    flags |= {"model": folder / "model", "data": tiny.write(folder / f"{name}.jsonl", rows)}
     if zero := flags.pop("zero", None):
         flags["ds"] = tiny.write(folder / f"{name}.json", [{"zero_optimization": zero}])
     if flags["precision"] == "fp16":

@@ -135,8 +135,8 @@ def _train_steps(
         with progress("step", last, done) as advance:
             for step, metrics in trained():
                 done += 1
-                margin_squared = metrics.pop("margin_squared", 0.0)
-                if done == 1:
+                margin_squared = metrics.pop("margin_squared", None)  # a step of silent rows has none
+                if done == 1 and margin_squared is not None:
                     metrics |= _rounding_noise(job, margin_squared**0.5)
                 loop.feed.check_metrics(metrics)
                 logbook.metrics(done, metrics)
