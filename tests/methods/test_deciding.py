@@ -19,6 +19,7 @@ import plain
 import templates
 import tiny
 from frictive.cli import main
+from frictive.cli.train import show_agent
 from frictive.config import Inputs, Settings
 from frictive.data.chat.messages import Chat
 from frictive.data.deciding_encoder import DecidingEncoder
@@ -288,3 +289,12 @@ def test_an_agent_keeps_its_decision_and_its_profile_through_further_training(ll
     main(launch.words("export", adapter, output="merged"))
     for folder in (run / "model", adapter / "model", Path("merged")):
         assert AgentProfile.read(folder) == AgentProfile(decides=True, system_prompts=("", "Earlier."))
+
+
+def test_the_demonstration_trains_an_agent_and_shows_its_decision_after_each_turn(llama, capsys):
+    model = (
+        launch.train("faaf", model=llama, max_steps=1, eval_data=tiny.write("one.jsonl", mixed_rows()[:1])) / "model"
+    )
+    assert "everyday plan" in AgentProfile.read(model).system_prompts[0]  # which the conversation is about
+    show_agent(model)
+    assert capsys.readouterr().out.count("its probability of speaking is") == 5

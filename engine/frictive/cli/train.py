@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     from frictive import distributed
 
     if demonstration and "model" not in given and distributed.rank() == 0:
-        _show_agent(model)
+        show_agent(model)
     console.print(f"\nTry next:\n  frictive intervene --model {shlex.quote(str(model))}", end="")
     if demonstration:
         console.print("\n  frictive train faaf --model MODEL --data ROWS.jsonl --eval-data HELD_OUT.jsonl")
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
         console.print(f" --data {shlex.join(unweighted(settings.eval_data or keywords['data']))} --limit 4")
 
 
-def _show_agent(model: Path) -> None:
+def show_agent(model: Path) -> None:
     from frictive.papers.faaf.live_agent import FACILITATOR, FrictionAgent
 
     console.print(
