@@ -1,5 +1,6 @@
 import pytest
 
+import frictive.models.bitsandbytes_import  # noqa: F401  (PEFT would import it with a download)
 import simulated_gpu
 import tiny
 

@@ -3,7 +3,6 @@
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-import frictive.models.bitsandbytes_import  # noqa: F401  (so that nothing is downloaded)
 import tiny
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.1}  # whole blocks in a row

@@ -30,6 +30,7 @@ from frictive.models.size import Size
 from frictive.models.source import Source
 from frictive.parallel.plan import GIB
 from frictive.rollout.vllm import weights
+from frictive.tree.probe import probe
 
 ROWS = tiny.friction_rows(4)
 RATE = 3e-3
@@ -104,24 +105,38 @@ def test_gradients_are_right_after_a_reference_pass_on_a_cpu_that_would_repack_w
     assert_as_peft(launch.train(model=base, data=rows, lora_targets="v_proj", **FLAGS), base, ["v_proj"])
 
 
+def test_the_librarys_probe_does_not_repack_a_model_that_the_user_trains(base):
+    model = four_bits.load(base).train()
+    layers = [layer for layer in model.modules() if isinstance(layer, quantization.Linear4bit)]
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = True
+    probe(model, len(TOKENS), torch.device("cpu"))
+    assert layers and not any(getattr(layer.weight.quant_state, "packing_format_for_cpu", False) for layer in layers)
+
+
 @pytest.mark.slow
 def test_bitsandbytes_asks_the_hub_for_no_kernel():
     """Its library is told that this CPU has AVX-512 with bf16. The same import, left alone, does ask."""
     script = """
-import ctypes, sys, types
+import ctypes, os, sys, types, torch._dynamo
 load = ctypes.cdll.LoadLibrary
 def with_bf16(path):
     library = load(path)
     library.has_avx512bf16_cpu = lambda: True
     return library
 ctypes.cdll.LoadLibrary = with_bf16
-kernels = sys.modules["kernels"] = types.SimpleNamespace(get_kernel=lambda *_, **__: print("asked"))
-import {}
-assert sys.modules["kernels"] is kernels
+for module in ("bitsandbytes", "frictive.models.bitsandbytes_import"):
+    if os.fork():
+        os.wait()
+        continue
+    kernels = sys.modules["kernels"] = types.SimpleNamespace(get_kernel=lambda *_, **__: print(module, "asks"))
+    __import__(module)
+    assert sys.modules["kernels"] is kernels
+    print(module, "is imported", flush=True)
+    os._exit(0)
 """
-    for module, printed in (("bitsandbytes", "asked\n"), ("frictive.models.bitsandbytes_import", "")):
-        done = subprocess.run([sys.executable, "-c", script.format(module)], capture_output=True, text=True, check=True)
-        assert done.stdout == printed
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed == "bitsandbytes asks\nbitsandbytes is imported\nfrictive.models.bitsandbytes_import is imported\n"
 
 
 @pytest.mark.slow

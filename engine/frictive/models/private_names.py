@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from frictive.errors import UserError
-from frictive.tree.patches import replaced
+from frictive.tree.patches import REPACKS, replaced
 
 
 def require(library: str, owner: object, name: str) -> None:
@@ -124,9 +124,8 @@ def forget_4_bit_layout(model: Any) -> None:
 
 
 def forbid_repacking(layer: Any) -> None:
-    """On some CPUs, a layer's first input without a gradient repacks its weight for a kernel with no backward pass."""
-    require("bitsandbytes", layer, "support_avx512bf16_for_cpu")
-    layer.support_avx512bf16_for_cpu = False
+    require("bitsandbytes", layer, REPACKS)
+    setattr(layer, REPACKS, False)
 
 
 # PEFT. Its public switches, `disable_adapter` and `set_adapter`, also change which weights train.

@@ -22,6 +22,9 @@ from frictive.tree.interface import IMPLEMENTATION_NAME
 
 # Models may share a config, so threads take turns to patch any of them.
 PATCH_LOCK = threading.RLock()
+# With this set, as on some CPUs, a 4-bit layer of bitsandbytes in evaluation mode repacks its weight for good at the
+# first input without a gradient. The kernel that it then uses has no backward pass.
+REPACKS = "support_avx512bf16_for_cpu"
 
 
 @contextmanager
@@ -77,6 +80,8 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(replaced(module, "training", False))
+            if REPACKS in vars(module):
+                stack.enter_context(replaced(module, REPACKS, False))
         yield
 
 
