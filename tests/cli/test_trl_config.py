@@ -265,6 +265,19 @@ def test_the_kinds_of_file_that_trl_documents_run(method, is_scaled_mixture):
     assert (run / "model" / "config.json").exists()
 
 
+@pytest.mark.slow
+def test_a_file_with_qlora_evaluations_and_a_best_model_runs(llama):
+    keys = {"model_name_or_path": llama, "dataset_name": folder("rows", train=PAIRS[:8], test=PAIRS[8:])}
+    keys |= {"use_peft": True, "load_in_4bit": True, "learning_rate": 1e-2, "eval_strategy": "steps", "eval_steps": 1}
+    keys |= {"load_best_model_at_end": True, "metric_for_best_model": "eval_rewards/margins"}
+    run = launch.train("dpo", config=write(keys))
+    assert len(launch.curve(run, "eval_margin")) == 3
+    assert set(json.loads((run / "model" / "adapter_config.json").read_text())["target_modules"]) == {
+        "q_proj",
+        "v_proj",
+    }
+
+
 COMMON = {"use_cpu": True, "bf16": False, "logging_steps": 1, "output_dir": "trl"}
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 ACCUMULATED = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 3e-3}

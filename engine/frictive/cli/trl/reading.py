@@ -94,7 +94,8 @@ def translate(
 
 @cache
 def _our_names() -> frozenset[str]:
-    return frozenset(name for owner in (Settings, *map(method_class, METHODS)) for name in field_types(owner))
+    owners: list[type] = [Settings, *map(method_class, METHODS)]
+    return frozenset(name for owner in owners for name in field_types(owner))
 
 
 def _respelled(content: Mapping[str, Any], mistakes: Mistakes) -> dict[str, Any]:
