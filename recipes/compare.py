@@ -16,8 +16,7 @@ import tyro
 
 from frictive import cli
 from frictive.cli.flags import parse
-from frictive.evaluation.intervals import Estimate
-from frictive.evaluation.report import Results, plot, table
+from frictive.evaluation.report import Results, plot, results_in, table
 from frictive.inference.access import Access
 from frictive.papers.faaf.eval_judge import EvalJudge
 
@@ -85,11 +84,7 @@ class Comparison:
         folder = self.output_dir / "reports" / name
         paths = ["--model", model, "--against", against, "--output-dir", str(folder)]
         cli.main(["eval", kind, *paths, *flags, *shlex.split(self.access)])
-        results = json.loads((folder / "report.json").read_text())["results"]
-        return {
-            system: {measure: Estimate(**estimate) for measure, estimate in row.items()}
-            for system, row in results.items()
-        }
+        return results_in(json.loads((folder / "report.json").read_text()))
 
 
 def compare(run: Comparison) -> None:

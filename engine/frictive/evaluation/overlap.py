@@ -47,7 +47,8 @@ class TrainingRows:
 
     def _recorded(self, model: str | None, notes: list[str]) -> Iterator[set[int]]:
         for run in runs_behind(model):
-            data = run.settings["data"]
+            if not (data := run.settings["data"]):  # its environment made the prompts
+                continue
             renames = dict(pair.split("=", 1) for pair in run.settings["columns"])
             try:
                 with chdir(run.working_directory):

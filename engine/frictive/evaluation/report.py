@@ -77,6 +77,14 @@ def claim(folder: Path, *inputs: str | None) -> None:
         raise UserError(f"{folder} already holds {taken[0]}, from something else. Pass another --output-dir.")
 
 
+def results_in(record: dict[str, Any]) -> Results:
+    """From what a `report.json` holds."""
+    return {
+        system: {measure: Estimate(**estimate) for measure, estimate in row.items()}
+        for system, row in record["results"].items()
+    }
+
+
 def table(results: Results) -> str:
     """In Markdown, with whichever of the systems and the measures are more as its rows."""
     systems = list(results)
