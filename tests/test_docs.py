@@ -22,6 +22,7 @@ PAGES = [
     *(f"docs/{name}.md" for name in ("training", "methods", "online", "checkpoints", "friction", "fpo", "retas")),
     "docs/episodes.md",
     "docs/qlora.md",
+    "docs/runs.md",
 ]
 ONLINE = ["--group-size=2", "--max-new-tokens=4", "--batch-size=2"]
 FILES = ("F", "rows.jsonl", "held_out.jsonl", "dialogues.jsonl", "prompts.jsonl")
