@@ -6,6 +6,9 @@ from huggingface_hub import ModelCard
 
 import frictive
 import tiny
+from frictive.data.reading.sources import read_rows
+from frictive.evaluation import dialogues
+from frictive.evaluation.overlap import TrainingRows
 from frictive.methods import DPO
 
 
@@ -30,3 +33,7 @@ def test_the_card_has_the_data_settings_and_results_but_no_path_secret_or_markup
     assert r"| a\|\<b>\[c](d) | 2 | 3 | 6 | 1 |" in text
     assert "| beta | 0.3 |" in text and "| loss | sigmoid |" in text
     assert f"| loss | 0.6931 | {run.metrics[-1]['eval_loss']:.4g} |" in text
+
+    rows = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)
+    chats = list(map(dialogues.dialogue, read_rows(data, ())))
+    assert rows.overlap(chats, {"ours": str(run.model_dir)}, None).counts == {"ours": 3}  # one was held out
