@@ -65,7 +65,7 @@ def test_a_run_leaves_its_files_and_is_not_repeated_or_overwritten(llama, capsys
     assert tiny.read(run / "metrics.jsonl") == [line]
 
 
-@pytest.mark.parametrize("method", ["faaf", "dpo", "ipo", "sft", "reward", "grpo", "ppo"])
+@pytest.mark.parametrize("method", ["faaf", "dpo", "ipo", "kto", "simpo", "orpo", "sft", "reward", "grpo", "ppo"])
 def test_without_data_a_recipe_demonstrates(llama, capsys, method):
     assert f'recipe("{method}")' in (launch.ROOT / "recipes" / f"{method}.py").read_text()
     run = launch.train(method, model=llama, max_steps=1)

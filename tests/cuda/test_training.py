@@ -22,6 +22,9 @@ METHODS = {
     "faaf": {"method": "faaf"},
     "dpo": {"method": "dpo"},
     "ipo": {"method": "ipo"},
+    "kto": {"method": "kto"},
+    "simpo": {"method": "simpo"},
+    "orpo": {"method": "orpo"},
     "sft": {"method": "sft"},
     "reward": {"method": "reward"},
     "fpp": {"method": "fpp"},
@@ -52,6 +55,7 @@ ROWS = [
     for prompt, chosen in (("the", "why"), ("the block", "is it"), ("we", "how"))
 ]
 DATA = {
+    "ipo": [*ROWS[:2], {"prompt": ROWS[2]["prompt"], "completions": ["how", "why", "no"]}],
     "faaf": [row | {"frictive_state": "so"} for row in ROWS],
     "fpo": [{"prompt": row["prompt"], "risk": 1, "reflective": row["chosen"], "direct": "go"} for row in ROWS],
     "retas": [

@@ -5,7 +5,16 @@ from functools import partial
 import pytest
 import torch
 
-from frictive_kernels import fused_dpo_loss, fused_faaf_loss, fused_grpo_loss, fused_ipo_loss, linear_logprobs
+from frictive_kernels import (
+    fused_dpo_loss,
+    fused_faaf_loss,
+    fused_grpo_loss,
+    fused_ipo_loss,
+    fused_kto_loss,
+    fused_orpo_loss,
+    fused_simpo_loss,
+    linear_logprobs,
+)
 from tiny import DEVICE
 
 
@@ -62,6 +71,42 @@ def test_preference_losses(name, summed):
     assert_same(out, formula(ratios), (hidden, weight))
 
 
+@pytest.mark.parametrize(("kl", "baseline"), [(0.7, 0.7), (-0.7, 0), (None, 0)])
+def test_kto(kl, baseline):
+    hidden, weight, targets, reference, _ = batch()
+    labels = torch.arange(8, device=DEVICE) % 3 == 0
+    ratios = [ours.sum() - reference[i].nansum() for i, ours in enumerate(by_sequence(hidden, weight, targets))]
+    expected = [
+        2 * (1 - (0.4 * (ratio - baseline)).sigmoid()) if label else 3 * (1 - (0.4 * (baseline - ratio)).sigmoid())
+        for ratio, label in zip(ratios, labels, strict=True)
+    ]
+    kl = None if kl is None else torch.tensor(kl, device=DEVICE)
+    out = fused_kto_loss(hidden, weight, targets, reference, labels, kl, 0.4, desirable_weight=2, undesirable_weight=3)
+    assert_same(out, expected, (hidden, weight))
+
+
+def test_simpo():
+    hidden, weight, targets, *_ = batch()
+    means = [ours.mean() for ours in by_sequence(hidden, weight, targets)]
+    wins = [(2 * (means[i] - means[i + 4]) - 0.7).sigmoid() for i in range(4)]
+    out = fused_simpo_loss(hidden, weight, targets, 2, simpo_gamma=0.7, label_smoothing=0.1)
+    assert_same(out, [-0.9 * win.log() - 0.1 * (1 - win).log() for win in wins], (hidden, weight))
+
+
+@pytest.mark.parametrize("with_prompts", [False, True])
+def test_orpo(with_prompts):
+    hidden, weight, targets, *_ = batch()
+    sft_targets = targets[:4].where(targets[:4] >= 0, 7) if with_prompts else targets[:4]
+    imitated = by_sequence(hidden[:4], weight, sft_targets)
+    log_odds = [ours.mean().exp().logit() for ours in by_sequence(hidden, weight, targets)]
+    expected = [
+        -imitated[i].sum() * 4 / sum(map(len, imitated)) - 0.4 * (log_odds[i] - log_odds[i + 4]).sigmoid().log()
+        for i in range(4)
+    ]
+    out = fused_orpo_loss(hidden, weight, targets, 0.4, sft_targets=sft_targets if with_prompts else None)
+    assert_same(out, expected, (hidden, weight))
+
+
 @pytest.mark.parametrize("level", ["token", pytest.param("sequence", marks=pytest.mark.interpreted)])
 @pytest.mark.parametrize("loss", ["grpo", "dr_grpo", "dapo", "bnpo", "cispo"])
 def test_grpo(loss, level):
@@ -95,7 +140,14 @@ def calls(reference, old):
     pairs = [
         partial(function, ref_logprobs=reference) for function in (fused_faaf_loss, fused_dpo_loss, fused_ipo_loss)
     ]
-    return [*pairs, partial(fused_grpo_loss, advantages=advantages, old_logprobs=old, ref_logprobs=reference, beta=0.1)]
+    kto = partial(fused_kto_loss, ref_logprobs=reference, labels=advantages > 0, kl=advantages[-1])
+    return [
+        *pairs,
+        kto,
+        fused_simpo_loss,
+        fused_orpo_loss,
+        partial(fused_grpo_loss, advantages=advantages, old_logprobs=old, ref_logprobs=reference, beta=0.1),
+    ]
 
 
 def test_no_scored_token_gives_a_finite_loss_and_no_gradient():

@@ -1,15 +1,22 @@
 """KTO, SimPO and ORPO give TRL's loss and gradient norm at each step, however the step is split."""
 
+from functools import partial
+
 import pytest
+import torch
 import trl
 from datasets import Dataset
+from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import launch
+import plain
 import tiny
+from frictive.data import dataset as frictive_dataset
 from frictive.data.forms import SIDES, said
+from frictive.methods import KTO, ORPO, Encoder, Row, SimPO
 
 ROWS = tiny.friction_rows(36)[::3]
 CHATS = [{"prompt": row["prompt"][1:]} | {side: said(row[side]) for side in SIDES} for row in ROWS]
@@ -71,7 +78,7 @@ def reference(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("reference"), tiny.model(seed=5, initializer_range=0.2))
 
 
-@pytest.mark.parametrize("pairs", [CHATS, TEXTS], ids=["chat", "text"])
+@pytest.mark.parametrize("pairs", [CHATS, pytest.param(TEXTS, marks=pytest.mark.slow)], ids=["chat", "text"])
 def test_kto_on_labelled_replies(llama, reference, pairs):
     options = {"beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.4, "reference": reference}
     lines = by_trl(trl.KTOConfig, trl.KTOTrainer, llama, unpaired(pairs), **options)
@@ -80,7 +87,7 @@ def test_kto_on_labelled_replies(llama, reference, pairs):
     assert_same(run, lines, kl="kl", chosen_reward="rewards/chosen", rejected_reward="rewards/rejected")
 
 
-@pytest.mark.parametrize("loss", ["kto", "apo_zero_unpaired"])
+@pytest.mark.parametrize("loss", ["kto", pytest.param("apo_zero_unpaired", marks=pytest.mark.slow)])
 def test_kto_on_pairs_is_trl_on_each_steps_chosen_and_then_rejected_replies(llama, loss):
     steps = [Dataset.from_list(CHATS[start : start + 4]) for start in (0, 4, 8)]
     rows = [row for step in steps for row in trl.unpair_preference_dataset(step)]
@@ -90,7 +97,10 @@ def test_kto_on_pairs_is_trl_on_each_steps_chosen_and_then_rejected_replies(llam
 
 @pytest.mark.parametrize(
     ("rows", "options"),
-    [(CHATS, {}), (TEXTS, {"beta": 2, "simpo_gamma": 1, "label_smoothing": 0.1, "cpo_alpha": 0.3})],
+    [
+        pytest.param(CHATS, {}, marks=pytest.mark.slow),
+        (TEXTS, {"beta": 2, "simpo_gamma": 1, "label_smoothing": 0.1, "cpo_alpha": 0.3}),
+    ],
 )
 def test_simpo(rows, options):
     model = tiny.save("model", tiny.model(), ENDS_IN_EOS)
@@ -98,9 +108,104 @@ def test_simpo(rows, options):
     assert_same(launch.train("simpo", **flags(model, rows, **options)), lines, margin="rewards/margins")
 
 
-@pytest.mark.parametrize(("rows", "options"), [(CHATS, {}), (TEXTS, {"beta": 2})])
+@pytest.mark.parametrize(("rows", "options"), [(CHATS, {}), pytest.param(TEXTS, {"beta": 2}, marks=pytest.mark.slow)])
 def test_orpo(rows, options):
     model = tiny.save("model", tiny.model(), ENDS_IN_EOS)
     lines = by_trl(ORPOConfig, ORPOTrainer, model, rows, **options)
     run = launch.train("orpo", **flags(model, rows, **options))
     assert_same(run, lines, sft_loss="nll_loss", log_odds_chosen="log_odds_chosen")
+
+
+def test_kto_refuses_a_step_that_has_no_other_prompts(llama, capsys):
+    data = tiny.write("rows.jsonl", CHATS)
+    assert "Raise --batch-size" in launch.refusal(capsys, "train", "kto", model=llama, data=data, batch_size=1)
+    assert "Leave --group" in launch.refusal(capsys, "train", "kto", model=llama, data=data, group_by_prompt=True)
+
+
+def test_a_mismatched_reply_loses_its_end_if_it_is_too_long():
+    rows = [
+        {"prompt": "a b c d e f", "completion": " g", "label": 1},
+        {"prompt": "h", "completion": " i j", "label": 0},
+    ]
+    tokenizer = tiny.tokenizer()
+    examples = [KTO().encode(Row("", row), Encoder(tokenizer, 99)) for row in rows]
+    sequences = KTO().baseline_sequences(examples, max_length=len(tokenizer.encode("a b c d e f i")))
+    assert [tokenizer.decode(each.tokens) for each in sequences] == ["a b c d e f i", "h g<|im_end|>"]
+    assert [tokenizer.decode(each.tokens[each.scored]) for each in sequences] == [" i", " g<|im_end|>"]
+
+
+def test_orpo_knows_rows_with_one_prompt_although_it_scores_the_prompt():
+    rows = [Row("", row) for row in CHATS]
+    orpo, simpo = (
+        frictive_dataset.Dataset(rows, partial(method.encode, encoder=Encoder(tiny.tokenizer(), 512)))
+        for method in (ORPO(), SimPO())
+    )
+    assert orpo.prompts == simpo.prompts
+
+
+def test_neither_micro_batches_nor_the_cache_change_kto(llama, reference):
+    common = flags(llama, CHATS[:5] + unpaired(CHATS[5:]), reference=reference, eval_data="rows.jsonl", max_steps=4)
+    del common["no_shuffle"]
+    whole, split = (launch.train("kto", f"{tokens}", **common | {"max_tokens": tokens}) for tokens in (4096, 1))
+    for name in ("loss", "grad_norm", "kl", "eval_loss", "eval_kl"):
+        assert launch.curve(split, name) == pytest.approx(launch.curve(whole, name), rel=1e-4)
+    assert launch.record(split)["reference_tokens_computed"] == 0
+    assert not launch.record(split)["settings"]["group_by_prompt"]
+
+
+@pytest.mark.slow
+def test_ranks_do_not_change_kto(llama, reference):
+    """Steps of five rows leave a rank a dummy micro-batch, and the last step of the epoch has a single row."""
+    sharded = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+    rows = CHATS[:4] + unpaired(CHATS[5:])
+    common = flags(llama, rows, reference=reference, eval_data="rows.jsonl", batch_size=5, max_steps=4)
+    cases = {"replicated": {"max_tokens": 4096}, "sharded": {"ds": tiny.write("ds.json", [sharded]), "max_tokens": 1}}
+    launch.commands_on_two_ranks(
+        [
+            launch.words("train", "kto", output_dir=name, cache_dir=f"{name}-cache", **common | case)
+            for name, case in cases.items()
+        ]
+    )
+    alone = launch.train("kto", **common)
+    assert max(launch.curve(alone, "kl")) > 1
+    for run in cases:
+        assert (launch.record(run)["ranks"], launch.record(run)["weights_whole"]) == (2, run == "replicated")
+        for name in ("loss", "grad_norm", "kl", "chosen_reward", "eval_loss", "eval_kl"):
+            assert launch.curve(run, name) == pytest.approx(launch.curve(alone, name), rel=1e-4), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["kto", "simpo", "orpo"])
+def test_silent_rows_leave_a_methods_own_loss_as_it_is(llama, reference, method):
+    """The silent rows are half of the first step, and all of the second. The expected loss is from a plain loop."""
+    pairs = [row | {"prompt": row["prompt"][1:]} for row in ROWS[:2]]
+    silent = [{"prompt": row["prompt"], "intervene": False} for row in CHATS[2:8]]
+    options = {"reference": reference} if method == "kto" else {}
+    run = launch.train(method, **flags(llama, [pairs[0], *silent[:2], pairs[1], *silent[2:]], max_steps=2, **options))
+    policy, frozen = (AutoModelForCausalLM.from_pretrained(folder) for folder in (llama, reference))
+    tokenizer = tiny.tokenizer()
+
+    def logprobs(model, asked, row, side):
+        whole = plain.reply_logprobs(model, tokenizer, asked["prompt"], f"Speak\n{row[side]}")
+        return whole[len(tokenizer.encode("Speak\n")) :]
+
+    def logratio(*where):
+        return (logprobs(policy, *where) - logprobs(frozen, *where)).sum()
+
+    chosen, rejected = (torch.stack([logprobs(policy, row, row, side).mean() for row in pairs]) for side in SIDES)
+    if method == "kto":
+        kl = sum(logratio(asked, row, side) for asked, row in (pairs, pairs[::-1]) for side in SIDES) / 4
+        gains = [
+            sign * (logratio(row, row, side) - kl) for row in pairs for side, sign in zip(SIDES, (1, -1), strict=True)
+        ]
+        expected = (1 - torch.sigmoid(0.1 * torch.stack(gains))).mean()
+    elif method == "simpo":
+        expected = -logsigmoid(0.1 * (chosen - rejected) - 0.5).mean()
+    else:
+        texts = [plain.with_reply(tokenizer, row["prompt"], f"Speak\n{row['chosen']}") for row in pairs]
+        imitation = -torch.cat([plain.logprobs(policy, tokens) for tokens in texts]).mean()
+        expected = imitation - 0.1 * logsigmoid(chosen.exp().logit() - rejected.exp().logit()).mean()
+    own = [
+        loss - decision for loss, decision in zip(launch.curve(run), launch.curve(run, "decision_loss"), strict=True)
+    ]
+    assert own == pytest.approx([expected.item() / 2, 0], abs=1e-4)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+MIDDLE = "middle_"  # how the name starts of a ranked reply that is neither the best nor the worst
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -37,6 +39,7 @@ class Example:
     per_token: dict[str, np.ndarray] = field(default_factory=dict)  # a value for each scored token
     fields: dict[str, Any] = field(default_factory=dict)  # the row's columns, where reward functions need them
     sequence_names: tuple[str, ...] = ()  # if rows may lack some sequences: every name that one may have
+    ratings: dict[str, float] = field(default_factory=dict)  # of each reply, if more than two are ranked
     agent_brief: str | None = None  # the system prompt of a friction agent's row, which the saved model records
     openings: tuple[int, ...] = ()  # to batch it with its dialogue's other rows: a hash of its prompt up to each line
 

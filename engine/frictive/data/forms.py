@@ -1,6 +1,7 @@
 """The forms in which people keep prompts and replies: TRL's, ShareGPT's, Alpaca's and FAAF's."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from os.path import commonprefix
@@ -40,10 +41,19 @@ class TextReplies:
 
 
 def pair(row: Row) -> ChatReplies | TextReplies:
-    result = _replies(row, {side: side for side in SIDES})
-    if result.replies["chosen"] == result.replies["rejected"]:
-        raise UnusableRow("the two replies are identical")
+    return alternatives(row, SIDES)
+
+
+def alternatives(row: Row, columns: Iterable[str]) -> ChatReplies | TextReplies:
+    """The prompt and the reply in each of these columns, one of which is `chosen`."""
+    result = _replies(row, {name: name for name in columns})
+    check_different(*result.replies.values())
     return result
+
+
+def check_different(first: object, *others: object) -> None:
+    if all(other == first for other in others):
+        raise UnusableRow("the two replies are identical" if len(others) == 1 else "all replies are identical")
 
 
 def is_pair(row: Row) -> bool:
@@ -172,15 +182,14 @@ def _prompt(row: Row) -> list[Message]:
     return [*earlier, {"role": "user", "content": asked}]
 
 
-def _shared_turns(chosen: list[Message], rejected: list[Message]) -> list[Message]:
-    if chosen == rejected:
-        raise UnusableRow("the two replies are identical")
-    return [turn for turn, _ in takewhile(lambda turns: turns[0] == turns[1], zip(chosen, rejected, strict=False))]
+def _shared_turns(*conversations: list[Message]) -> list[Message]:
+    check_different(*conversations)
+    shared = takewhile(lambda turns: turns.count(turns[0]) == len(turns), zip(*conversations, strict=False))
+    return [turns[0] for turns in shared]
 
 
-def _shared_start(chosen: str, rejected: str) -> str:
+def _shared_start(*texts: str) -> str:
     """Split where TRL splits: a space goes with the replies, and the shorter text keeps a character."""
-    if chosen == rejected:
-        raise UnusableRow("the two replies are identical")
-    shared = commonprefix([chosen, rejected])
-    return shared[:-1] if shared in (chosen, rejected) else shared.removesuffix(" ")
+    check_different(*texts)
+    shared = commonprefix(texts)
+    return shared[:-1] if shared in texts else shared.removesuffix(" ")

@@ -11,7 +11,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.example import TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UserError
-from frictive.methods.method import Method
+from frictive.methods import ranked
 from frictive.options import NonNegativeFloat, check_bounds
 from frictive_kernels.variants import DPOLoss, check_dpo
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class DPO(Method):
+class DPO(ranked.Ranked):
     """Trains a model to prefer the chosen reply more than its reference does."""
 
     beta: float = 0.1
@@ -33,7 +33,7 @@ class DPO(Method):
     sft_weight: NonNegativeFloat = 0.0
     """Adds this much of SFT's loss on the chosen reply."""
 
-    columns = forms.COLUMNS
+    columns = forms.COLUMNS | ranked.COLUMNS
     learning_rates = (1e-6, 1e-5)
 
     def __post_init__(self) -> None:
@@ -48,12 +48,14 @@ class DPO(Method):
         return 1.0  # `margin` includes β
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
-        return encoder.replies(forms.pair(row))
+        row, ratings = ranked.spread(row)
+        return encoder.replies(forms.alternatives(row, ratings))
 
     def objective(self, scores: Scores) -> Loss:
         result = kernels.objectives.dpo(
-            scores.pair(), beta=self.beta, loss=self.loss, label_smoothing=self.label_smoothing
+            scores.comparisons(), beta=self.beta, loss=self.loss, label_smoothing=self.label_smoothing
         )
+        result = scores.mean_over_comparisons(result)
         if not self.sft_weight:
             return result
         return kernels.objectives.with_sft(

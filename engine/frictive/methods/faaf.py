@@ -7,13 +7,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
 import frictive_kernels as kernels
-from frictive.data import friction, samples
+from frictive.data import forms, friction, samples
 from frictive.data.chat.dialects import Message
 from frictive.data.encoder import Encoder
 from frictive.data.example import TokenSequence
 from frictive.data.row import Row
-from frictive.errors import UnusableRow
-from frictive.methods.method import Method
+from frictive.methods import ranked
 from frictive.options import PositiveFloat, check_bounds
 from frictive_kernels.variants import Reduction
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class FAAF(Method):
+class FAAF(ranked.Ranked):
     """Trains a model to write a dialogue's frictive state φ and to prefer the better intervention."""
 
     beta: PositiveFloat = 1.0
@@ -35,7 +34,7 @@ class FAAF(Method):
     score_state: bool = True
     """Score φ with the intervention. Otherwise it is context."""
 
-    columns = friction.COLUMNS
+    columns = friction.COLUMNS | ranked.COLUMNS
     demonstration = MappingProxyType(
         {"data": (samples.TRAIN, samples.SILENT), "eval_data": (samples.HELD_OUT, samples.SILENT_HELD_OUT)}
     )
@@ -49,7 +48,8 @@ class FAAF(Method):
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         prompt = friction.dialogue(row)
-        sides = {side: friction.intervention(row, side) for side in ("chosen", "rejected")}
+        row, ratings = ranked.spread(row)
+        sides = {side: friction.intervention(row, side) for side in ratings}
         replies: dict[str, list[Message]] = {}
         states: dict[str, str] = {}
         if self.terms != "unconditioned":
@@ -57,8 +57,7 @@ class FAAF(Method):
             states |= {f"{side}_conditioned": reply.state for side, reply in sides.items()}
         if self.terms != "conditioned":
             replies |= {side: [reply.turn] for side, reply in sides.items()}
-        if [*replies.values()][::2] == [*replies.values()][1::2]:
-            raise UnusableRow("the two replies are identical")
+        forms.check_different(*([*replies.values()][index :: len(sides)] for index in range(len(sides))))
         sequences = encoder.chat(prompt, replies, preambles=states)
         return (
             sequences
@@ -67,17 +66,16 @@ class FAAF(Method):
         )
 
     def objective(self, scores: Scores) -> Loss:
-        conditioned = (
-            scores.pair("chosen_conditioned", "rejected_conditioned") if self.terms != "unconditioned" else None
-        )
-        unconditioned = scores.pair() if self.terms != "conditioned" else None
+        conditioned = scores.comparisons("_conditioned") if self.terms != "unconditioned" else None
+        unconditioned = scores.comparisons() if self.terms != "conditioned" else None
         losses, metrics = kernels.objectives.faaf(conditioned, unconditioned, beta=self.beta, reduction=self.reduction)
-        if conditioned and self.score_state:
-            metrics["state_logratio"] = scores.preamble_logratio("chosen_conditioned")
         if pair := unconditioned or conditioned:  # what always picking by length would score; a tie is half right
             metrics["accuracy_longer"] = ((pair.chosen_length - pair.rejected_length).sign() + 1) / 2
             metrics["accuracy_shorter"] = 1 - metrics["accuracy_longer"]
-        return kernels.Loss(losses, metrics)
+        result = scores.mean_over_comparisons(kernels.Loss(losses, metrics))
+        if conditioned and self.score_state:
+            return result.with_metrics({"state_logratio": scores.preamble_logratio("chosen_conditioned")})
+        return result
 
 
 def _without_preamble(sequence: TokenSequence) -> TokenSequence:

@@ -11,7 +11,7 @@ from frictive.data.forms import COLUMNS, ChatReplies, TextReplies, pair
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 
-__all__ = ["COLUMNS", "completion", "completions", "label", "number", "numbers", "pair", "text"]
+__all__ = ["COLUMNS", "completion", "completions", "label", "listed", "number", "numbers", "pair", "text"]
 
 Replies = ChatReplies | TextReplies
 
@@ -33,7 +33,7 @@ def completion(row: Row, name: str = "completion") -> Replies:
 
 def completions(row: Row, column: str, names: Sequence[str]) -> Replies:
     """The prompt and each reply in a list column. They take the first of `names`, in order."""
-    items = _list(row, column)
+    items = listed(row, column)
     if len(items) > len(names):
         raise UserError(f"{row.where}: {column!r} has {len(items)} replies, but the method takes {len(names)} at most.")
     if not items or None in items:
@@ -62,7 +62,7 @@ def number(row: Row, column: str) -> float:
 
 
 def numbers(row: Row, column: str) -> list[float]:
-    return [_finite(row, column, str(item)) for item in _list(row, column)]
+    return [_finite(row, column, str(item)) for item in listed(row, column)]
 
 
 def _finite(row: Row, column: str, written: str) -> float:
@@ -71,7 +71,7 @@ def _finite(row: Row, column: str, written: str) -> float:
     return value
 
 
-def _list(row: Row, column: str) -> list:
+def listed(row: Row, column: str) -> list:
     value = row.fields[messages.column(row, column)]
     if isinstance(value, str):  # a table keeps a list as JSON text
         value = read_json(value, f"{row.where}: {column!r}")

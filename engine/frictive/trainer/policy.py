@@ -13,6 +13,7 @@ from frictive.data.example import Example, TokenSequence
 from frictive.parallel.engine import ScoringEngine
 from frictive.trainer.balance import BalanceLoss, recorded_router_logits, token_index
 from frictive.tree.batch import PackedBatch, collate, on_device, pack, with_last_token_read
+from frictive.tree.comparisons import with_as_many_replies
 from frictive.tree.scores import Scores, check_same_names, segment_offsets, sequences_of
 from frictive.tree.scoring import ModelScorer
 from frictive_kernels.truncation import Truncation
@@ -50,6 +51,7 @@ class Policy:
 
     def split(self, examples: list[Example], reference: ReferenceLookup | None = None) -> list[MicroBatch]:
         """This rank's micro-batches of a step's examples. Every rank gets the same number of them."""
+        examples = with_as_many_replies(examples)
         check_same_names(examples)
         world_size = distributed.world_size()
         groups = [self._inputs([example]) for example in examples]

@@ -11,7 +11,8 @@ from torch import Tensor
 from frictive.data.example import Example, TokenSequence
 from frictive.errors import UserError
 from frictive.tree.batch import on_device
-from frictive_kernels.objectives import Pair
+from frictive.tree.comparisons import Comparisons
+from frictive_kernels.objectives import Loss, Pair
 from frictive_kernels.segments import segment_sums, to_tokens
 
 Names = str | tuple[str, ...] | list[str]
@@ -61,6 +62,20 @@ class Scores:
     def pair(self, chosen: str = "chosen", rejected: str = "rejected") -> Pair:
         return Pair(self.logratio(chosen), self.logratio(rejected), self.length(chosen), self.length(rejected))
 
+    def comparisons(self, suffix: str = "") -> Pair:
+        """Every pair of a better and a worse reply in each row, [P]. `suffix` ends the names of their sequences."""
+        if not (ranked := self._ranked):
+            return self.pair(f"chosen{suffix}", f"rejected{suffix}")
+        names = [name + suffix for name in ranked.names]
+        return Pair(*ranked.sides(self.logratio(names)), *ranked.sides(self.length(names)))
+
+    def mean_over_comparisons(self, result: Loss) -> Loss:
+        """From losses and metrics for each of the `comparisons` to their means in each row. [P] -> [B]"""
+        if not (ranked := self._ranked):
+            return result
+        metrics = {name: ranked.row_means(values) for name, values in result.metrics.items()}
+        return Loss(ranked.row_means(result.losses), metrics)
+
     def pair_after_preamble(self) -> Pair:
         """As `pair`, without the sequences' preambles."""
         logratios = self._of(("chosen", "rejected"), self._logratios)[..., 1]
@@ -97,6 +112,12 @@ class Scores:
     @cached_property
     def sequence_offsets(self) -> Tensor:
         return self.offsets[::2].contiguous()
+
+    @cached_property
+    def _ranked(self) -> Comparisons | None:
+        """None if every row is one pair."""
+        is_ranked = any(example.ratings for example in self.examples)
+        return Comparisons.of(self.examples, self.offsets.device) if is_ranked else None
 
     @cached_property
     def _logratios(self) -> Tensor:
