@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,9 +22,9 @@ os.environ["USE_HUB_KERNELS"] = "NO"  # they would be downloaded; Liger's take t
 import torch
 import trl
 import tyro
-from datasets import load_dataset
+from datasets import Dataset, load_dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 import local_vllm
 import machine
@@ -37,6 +38,7 @@ from frictive.models.layers import linear
 from frictive.tree.attention.cuda import FLASH_ATTN
 
 ON_GPU = machine.DEVICE.type == "cuda"
+KINDS = {"sft": "SFT", "reward": "Reward", "kto": "KTO", "simpo": "CPO", "orpo": "ORPO"}
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,12 @@ def fastest_arguments(folder: Path) -> dict[str, Any]:
     }
 
 
+def in_order_once_shuffled(rows: Dataset, seed: int) -> Dataset:
+    """TRL's KTO always shuffles its rows once, which would undo their sorting by length."""
+    shuffled = Dataset.from_dict({"row": range(len(rows))}).shuffle(seed=seed)["row"]
+    return rows.select(sorted(range(len(rows)), key=list(shuffled).__getitem__))
+
+
 def main(run: Run) -> None:
     half = run.lora_r and distributed.usual_precision() == "bf16"  # what trains needs fp32 masters
     loader = AutoModelForSequenceClassification if run.method == "reward" else AutoModelForCausalLM
@@ -115,7 +123,7 @@ def main(run: Run) -> None:
         "learning_rate": run.learning_rate,
         "gradient_checkpointing": run.checkpointing,
     }
-    kind = "GRPO" if run.max_new_tokens else {"sft": "SFT", "reward": "Reward"}.get(run.method, "DPO")
+    kind = "GRPO" if run.max_new_tokens else KINDS.get(run.method, "DPO")
     if kind == "GRPO":  # TRL has no PPO, so GRPO with the same KL penalty stands in for it
         arguments |= {"num_generations": online.GROUP, "max_completion_length": run.max_new_tokens, "beta": run.beta}
         arguments |= {"shuffle_dataset": False, "chat_template_kwargs": NO_THINKING if run.method == "retas" else None}
@@ -133,13 +141,24 @@ def main(run: Run) -> None:
     if kind == "SFT":  # TRL's other trainers have no such batches
         arguments |= {"padding_free": ON_GPU}
     if kind == "DPO":
-        arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"], "beta": run.beta}
-        arguments |= {"precompute_ref_log_probs": run.change != "live-reference"}
-    trains = TreeDPOTrainer if run.change == "subclass" else getattr(trl, f"{kind}Trainer")
+        arguments |= {"loss_type": ["ipo" if run.method in ("ipo", "faaf") else "sigmoid"]}
+    if kind in ("DPO", "KTO"):
+        arguments |= {"precompute_ref_log_probs": run.change != "live-reference", "beta": run.beta}
+    if kind == "KTO":
+        inputs["train_dataset"] = in_order_once_shuffled(inputs["train_dataset"], trl.KTOConfig.seed)
+    if kind == "CPO":
+        arguments |= {"loss_type": "simpo", "cpo_alpha": 0}
+    home = trl
+    if kind in ("CPO", "ORPO"):
+        arguments |= {"beta": run.beta}
+        inputs["processing_class"] = AutoTokenizer.from_pretrained(run.model)
+        home = import_module(f"trl.experimental.{kind.lower()}")
+        getattr(home, f"{kind}Trainer").tokenize_row = lambda *_: {}  # the rows come with their tokens
+    trains = TreeDPOTrainer if run.change == "subclass" else getattr(home, f"{kind}Trainer")
     lora = {"r": run.lora_r, "lora_alpha": 2 * run.lora_r, "target_modules": "all-linear"}
     trainer = trains(
         model,
-        args=getattr(trl, f"{kind}Config")(**arguments),
+        args=getattr(home, f"{kind}Config")(**arguments),
         callbacks=[stopwatch := Stopwatch()],
         peft_config=LoraConfig(**lora, task_type="SEQ_CLS" if kind == "Reward" else None) if run.lora_r else None,
         **inputs,
