@@ -87,7 +87,8 @@ def test_kto_on_labelled_replies(llama, reference, pairs):
     assert_same(run, lines, kl="kl", chosen_reward="rewards/chosen", rejected_reward="rewards/rejected")
 
 
-@pytest.mark.parametrize("loss", ["kto", pytest.param("apo_zero_unpaired", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("loss", ["kto", "apo_zero_unpaired"])
+@pytest.mark.slow
 def test_kto_on_pairs_is_trl_on_each_steps_chosen_and_then_rejected_replies(llama, loss):
     steps = [Dataset.from_list(CHATS[start : start + 4]) for start in (0, 4, 8)]
     rows = [row for step in steps for row in trl.unpair_preference_dataset(step)]
@@ -176,10 +177,11 @@ def test_ranks_do_not_change_kto(llama, reference):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["kto", "simpo", "orpo"])
-def test_silent_rows_leave_a_methods_own_loss_as_it_is(llama, reference, method):
+def test_silent_rows_leave_a_methods_own_loss_as_it_is(llama, method):
     """The silent rows are half of the first step, and all of the second. The expected loss is from a plain loop."""
     pairs = [row | {"prompt": row["prompt"][1:]} for row in ROWS[:2]]
     silent = [{"prompt": row["prompt"], "intervene": False} for row in CHATS[2:8]]
+    reference = tiny.save("reference", tiny.model(seed=5, initializer_range=0.25))
     options = {"reference": reference} if method == "kto" else {}
     run = launch.train(method, **flags(llama, [pairs[0], *silent[:2], pairs[1], *silent[2:]], max_steps=2, **options))
     policy, frozen = (AutoModelForCausalLM.from_pretrained(folder) for folder in (llama, reference))
@@ -195,6 +197,7 @@ def test_silent_rows_leave_a_methods_own_loss_as_it_is(llama, reference, method)
     chosen, rejected = (torch.stack([logprobs(policy, row, row, side).mean() for row in pairs]) for side in SIDES)
     if method == "kto":
         kl = sum(logratio(asked, row, side) for asked, row in (pairs, pairs[::-1]) for side in SIDES) / 4
+        assert launch.curve(run, "kl") == [pytest.approx(kl.item(), rel=1e-4)]
         gains = [
             sign * (logratio(row, row, side) - kl) for row in pairs for side, sign in zip(SIDES, (1, -1), strict=True)
         ]
@@ -202,8 +205,9 @@ def test_silent_rows_leave_a_methods_own_loss_as_it_is(llama, reference, method)
     elif method == "simpo":
         expected = -logsigmoid(0.1 * (chosen - rejected) - 0.5).mean()
     else:
-        texts = [plain.with_reply(tokenizer, row["prompt"], f"Speak\n{row['chosen']}") for row in pairs]
-        imitation = -torch.cat([plain.logprobs(policy, tokens) for tokens in texts]).mean()
+        asked = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in pairs]
+        prompts = [plain.logprobs(policy, tokens) for tokens in asked]
+        imitation = -torch.cat([*prompts, *(logprobs(policy, row, row, "chosen") for row in pairs)]).mean()
         expected = imitation - 0.1 * logsigmoid(chosen.exp().logit() - rejected.exp().logit()).mean()
     own = [
         loss - decision for loss, decision in zip(launch.curve(run), launch.curve(run, "decision_loss"), strict=True)
