@@ -24,25 +24,7 @@ from frictive.models.agent_profile import AgentProfile
 from frictive.papers.faaf.conversation import system_prompt
 
 SPEAKERS = ("Ann", "Ben", "Cal")
-WORDS = [
-    "I",
-    "think",
-    "we",
-    "should",
-    "turn",
-    "the",
-    "card",
-    "with",
-    "a",
-    "letter",
-    "because",
-    "it",
-    "may",
-    "hide",
-    "an",
-    "odd",
-    "number",
-]
+SENTENCE = "I think we should turn the card with a letter because it may hide an odd number"
 NEAR = 5  # turns on each side of the one that is reported
 
 
@@ -69,7 +51,7 @@ def main(options: Options) -> None:
         agent = FrictionAgent(folder, threshold=1)
         seconds = []
         for number in range(options.turn + NEAR):
-            text = " ".join(random.choices(WORDS, k=options.words))
+            text = " ".join(random.choices(SENTENCE.split(), k=options.words))
             began = time.perf_counter()
             decision = agent.observe(SPEAKERS[number % len(SPEAKERS)], text)
             seconds.append(time.perf_counter() - began)

@@ -1,5 +1,6 @@
 """`frictive intervene`"""
 
+import io
 import json
 import re
 import sys
@@ -131,8 +132,9 @@ def _typed_turns() -> Iterator[tuple[str, str]]:
     """A line that is no turn does not end the conversation."""
     if sys.stdin.isatty():
         print("Write each turn as `speaker: text`. Ctrl-D ends the conversation.", file=sys.stderr)
-    for number, line in enumerate(sys.stdin, 1):
-        line = line.encode(errors="replace").decode().strip()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    for number, line in enumerate(map(str.strip, sys.stdin), 1):
         if (turn := TURN.fullmatch(line) or TIGHT_TURN.fullmatch(line)) and turn["text"].strip():
             yield turn["speaker"].strip(), turn["text"].strip()
         elif line:

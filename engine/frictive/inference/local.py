@@ -119,6 +119,8 @@ class Local:
         ours["eos_token_id"] = sorted(self.encoder.stops.ids)
         theirs["eos_token_id"] = sorted(configured_stops(implied))
         unusual = {name: value for name, value in ours.items() if value != theirs.get(name) and name not in INERT}
+        if self._least_before_stop != AT_LEAST:
+            unusual["least_before_stop"] = self._least_before_stop
         return json.dumps(unusual, sort_keys=True, default=str) if unusual else ""
 
     @cached_property
@@ -225,7 +227,7 @@ class Local:
             return bool(near and re.search(manner.stop, tokenizer.decode(tokens).lstrip()))
 
         ends = end_tokens(model, tokenizer)
-        least = AT_LEAST if manner.stop else 0
+        least = self._least_before_stop if manner.stop else 0
         drawing = sampling.Sampling(manner.temperature, ends, min_new_tokens=least, stop=has_stopped)
         turns = [
             sampling.Request(sampling.Key(index), prompt, seed, 0, manner.max_tokens)
@@ -236,6 +238,11 @@ class Local:
             text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
             answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
         return answers
+
+    @cached_property
+    def _least_before_stop(self) -> int:
+        """A friction agent that decides has learnt the form, and its remark may be as short as "Why?"."""
+        return 1 if self.source.profile().decides else AT_LEAST
 
     def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
         return complete(builtin_sampler(*self._loaded, drawing), turns)

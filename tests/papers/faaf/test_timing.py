@@ -67,6 +67,13 @@ def test_a_baseline_learns_what_holds_across_dialogues_and_not_a_dialogues_own_l
     assert areas(np.array(groups) % 2 == 0)["TF-IDF"] < 0.6  # the names would give it away
 
 
+def test_a_baseline_that_knows_nothing_does_not_fall_below_chance():
+    groups = np.arange(5).repeat(40)
+    labels = np.tile(np.arange(40), 5) < 2 + 6 * groups  # the dialogues differ in their base rates
+    for probabilities in baselines([["Ann: yes"]] * 200, [1] * 200, labels, groups.tolist()).values():
+        assert probabilities == pytest.approx(np.full(200, labels.mean()), abs=0.005)
+
+
 def by_question_mark(call):
     probability = 0.8 if call["text"].endswith("?") else 0.3
     odds = [
@@ -140,6 +147,4 @@ def test_a_trained_agent_is_set_beside_its_start_and_decides_the_same_when_live(
     agent = frictive.FrictionAgent(model, threshold=1)
     agent.observe("Ann", "card 21")
     agent.threshold = 0.5
-    decision = agent.observe("Bo", "no")
-    assert decision.probability == pytest.approx(scored, abs=1e-4)
-    assert decision.frictive_state == "They differ." and decision.intervention.startswith("Why?")
+    assert agent.observe("Bo", "no") == frictive.Decision(pytest.approx(scored, abs=1e-4), "They differ.", "", "Why?")

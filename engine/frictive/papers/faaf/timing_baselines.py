@@ -25,7 +25,12 @@ def baselines(
 
     def predicted(inputs: np.ndarray, *features: Any) -> np.ndarray:
         pipeline = make_pipeline(*features, LogisticRegression(max_iter=1000))
-        return cross_val_predict(pipeline, inputs, labels, cv=folds, method="predict_proba")[:, 1]
+        logits = cross_val_predict(pipeline, inputs, labels, cv=folds, method="decision_function")
+        # A fold with many positives leaves few to train on, so it would be scored low. That alone puts the area under
+        # the ROC curve below chance, unless every fold is moved to the same base rate.
+        for train, test in folds:
+            logits[test] += _log_odds(labels) - _log_odds(labels[train])
+        return 1 / (1 + np.exp(-logits))
 
     # The word "turn" keeps the vocabulary from being empty.
     texts = [[f"turn {lines[-1]}", " ".join(["turn", *lines[-1 - EARLIER_TURNS : -1]])] for lines in dialogues]
@@ -34,6 +39,10 @@ def baselines(
         (TfidfVectorizer(token_pattern=WORD, sublinear_tf=True), 1),
     )
     return {"turn number": predicted(np.log(turns)[:, None]), "TF-IDF": predicted(np.array(texts, object), words)}
+
+
+def _log_odds(labels: np.ndarray) -> float:
+    return np.log(labels.sum() / (~labels).sum())
 
 
 def _folds(labels: np.ndarray, groups: Sequence[Hashable]) -> list[tuple[np.ndarray, np.ndarray]]:
