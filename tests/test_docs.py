@@ -1,5 +1,6 @@
 """Runs the manual's commands as they are written, with toy models and data under the names that they use."""
 
+import io
 import json
 import re
 import shlex
@@ -23,6 +24,7 @@ PAGES = [
     "docs/episodes.md",
     "docs/qlora.md",
     "docs/runs.md",
+    "docs/agent.md",
 ]
 ONLINE = ["--group-size=2", "--max-new-tokens=4", "--batch-size=2"]
 FILES = ("F", "rows.jsonl", "held_out.jsonl", "dialogues.jsonl", "prompts.jsonl")
@@ -74,7 +76,8 @@ def toys(llama):
 
 @pytest.mark.usefixtures("toys")
 @pytest.mark.parametrize("page", PAGES)
-def test_every_command_of_a_page_runs(page):
+def test_every_command_of_a_page_runs(page, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Ana: Green is ten.\n"))
     text = (launch.ROOT / page).read_text()
     for method, name in (("faaf", "RUN"), ("reward", "REWARD")):
         if f"runs/{name}" in text:

@@ -23,8 +23,9 @@ from frictive.errors import UserError
 from frictive.inference.requests import Write
 from frictive.options import PositiveInt, Probability, Sources, sources_label
 from frictive.papers.faaf.conversation import Context
+from frictive.papers.faaf.groups.room import AGENT
 from frictive.papers.faaf.intervene import Decision
-from frictive.papers.faaf.live_agent import FACILITATOR, FrictionAgent, open_responder
+from frictive.papers.faaf.live_agent import FrictionAgent, open_responder
 
 TURN = re.compile(r"(?P<speaker>[^:\s].*?): (?P<text>.*)")
 TIGHT_TURN = re.compile(r"(?P<speaker>[^:：\s][^:：]*)[:：](?P<text>.*)")
@@ -153,7 +154,7 @@ def _follow(agent: FrictionAgent, turns: Iterable[tuple[str, str]], options: Opt
         if not options.live:
             console.print(f"{speaker}: {text}", style="dim")
         if decision.intervention:
-            console.print(f"{FACILITATOR}: {' '.join(decision.intervention.split())}", style="bold")
+            console.print(f"{AGENT}: {' '.join(decision.intervention.split())}", style="bold")
         if decision.intervention is not None or decision.fault:
             remarks = [f"probability {decision.probability:.2f}", decision.fault, decision.frictive_state or ""]
             console.print(f"  ({'; '.join(' '.join(remark.split()) for remark in remarks if remark)})", style="dim")

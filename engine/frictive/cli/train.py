@@ -47,7 +47,8 @@ def main(arguments: list[str]) -> None:
 
 
 def show_agent(model: Path) -> None:
-    from frictive.papers.faaf.live_agent import FACILITATOR, FrictionAgent
+    from frictive.papers.faaf.groups.room import AGENT
+    from frictive.papers.faaf.live_agent import FrictionAgent
 
     console.print(
         "\nThe trained agent follows a conversation that it has not seen. Beliefs clash from the fourth turn on.\n"
@@ -60,7 +61,7 @@ def show_agent(model: Path) -> None:
         console.print(f"{line}\n  ({verdict}: its probability of speaking is {decision.probability:.2f})", style="dim")
         if decision.intervention:
             cut_off = " …" if decision.fault else ""
-            console.print(f"  {FACILITATOR}: {' '.join(decision.intervention.split())}{cut_off}", style="bold")
+            console.print(f"  {AGENT}: {' '.join(decision.intervention.split())}{cut_off}", style="bold")
     console.print(
         "\nThis shows the steps, and is not yet a useful agent. After so little training, so small a model goes mostly "
         "by a dialogue's length, and its remarks make little sense. docs/friction.md says how to train a real one."

@@ -23,7 +23,7 @@ class Detection:
     def of_known(cls, probabilities: np.ndarray, labels: np.ndarray, groups: Sequence[Hashable]) -> "Detection":
         """Without the rows whose probability is NaN."""
         known = np.flatnonzero(~np.isnan(probabilities))
-        return cls(probabilities[known], labels[known], [groups[index] for index in known])
+        return cls(probabilities[known], labels[known], [groups[index] for index in known.tolist()])
 
     def estimates(self, threshold: float) -> dict[str, Estimate]:
         """The suggested threshold is chosen anew in each resample."""

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -50,8 +51,8 @@ def prompt_text(tokenizer, dialogue, system=SYSTEM):
 
 @torch.no_grad()
 def plain_probability(model, tokenizer, dialogue, before=""):
-    prompt = prompt_text(tokenizer, dialogue) + before
-    speak, wait = (tokenizer.encode(prompt + word, add_special_tokens=False) for word in ("Speak", "Wait"))
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    speak, wait = (encode(prompt_text(tokenizer, dialogue)) + encode(before + word) for word in ("Speak", "Wait"))
     fork = next(index for index, pair in enumerate(zip(speak, wait, strict=False)) if pair[0] != pair[1])
     logits = model(input_ids=torch.tensor([speak[:fork]]), use_cache=False).logits[0, -1]
     return logits[[speak[fork], wait[fork]]].softmax(0)[0].item()
@@ -93,7 +94,7 @@ def assert_follows(folder, model, before=""):
     assert len(lines) > 8
 
 
-SLOW = ("falcon_h1", "mamba2", "mamba", "jamba", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text", "qwen3_5")
+SLOW = ("falcon_h1", "mamba2", "mamba", "gpt_oss", "llama4_text", "deepseek_v3", "gemma4_text")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,7 @@ def test_each_decision_is_that_of_a_plain_forward_on_the_whole_dialogue(family):
     assert_follows(save(model), model)
 
 
+@pytest.mark.slow
 def test_an_adapter_decides_with_its_own_weights_and_profile(llama):
     base = families.load(llama)
     model = get_peft_model(base, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)).eval()
@@ -114,7 +116,10 @@ def test_an_adapter_decides_with_its_own_weights_and_profile(llama):
     assert_follows("adapter", model)
 
 
-@pytest.mark.parametrize(("template", "before"), [("qwen3", "<think>\n\n</think>\n\n")])
+@pytest.mark.parametrize(
+    ("template", "before"),
+    [("qwen3", "<think>\n\n</think>\n\n"), pytest.param("qwen3_6", "\n</think>\n\n", marks=pytest.mark.slow)],
+)
 def test_a_thinking_template_decides_after_its_empty_reasoning(template, before):
     tokenizer = templates.tokenizer(template)
     model = tiny.model(vocab_size=len(tokenizer))

@@ -109,7 +109,9 @@ class Responder:
         """A server writes the whole reply. Only where it would rather wait is it given the start of one."""
         answers = known | self._ask({i: request for i, request in requests.items() if i not in known})
         waiting = {i: requests[i] for i in requests if self.profile.decides and decision_in(answers[i].text) == WAIT}
-        answers |= self._ask({i: Continue(**vars(request) | {"start": speaking("")}) for i, request in waiting.items()})
+        answers |= self._ask(
+            {i: replace(Continue(**vars(request)), start=speaking("")) for i, request in waiting.items()}
+        )
         return {i: answers[i] for i in requests}
 
     def _ask(self, requests: dict[int, Write]) -> dict[int, Answer]:

@@ -10,9 +10,8 @@ from frictive.inference.access import Access
 from frictive.inference.requests import TOO_LONG, Write
 from frictive.options import Checked, PositiveInt, Probability, with_home
 from frictive.papers.faaf.conversation import Context, Conversation, system_prompt
+from frictive.papers.faaf.groups.room import AGENT
 from frictive.papers.faaf.intervene import Decision, Responder
-
-FACILITATOR = "Facilitator"  # the agent's name in the dialogue
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,8 @@ class FrictionAgent:
         decision = self._decide()
         if not decision.intervention:
             return decision
-        said = decision.intervention.removeprefix(f"{FACILITATOR}:").strip()
-        self._add(FACILITATOR, said)
+        said = decision.intervention.removeprefix(f"{AGENT}:").strip()
+        self._add(AGENT, said)
         return replace(decision, intervention=said)
 
     def _add(self, speaker: str, text: str) -> bool:
