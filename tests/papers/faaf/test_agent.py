@@ -102,7 +102,7 @@ SLOW = ("falcon_h1", "mamba2", "mamba", "gpt_oss", "llama4_text", "deepseek_v3",
     ["llama", "gemma3_text", "lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", *SLOW))],
 )
 def test_each_decision_is_that_of_a_plain_forward_on_the_whole_dialogue(family):
-    model = families.model(family) if family in families.ALL else hybrids.model(family)
+    model = families.model(family) if family in families.ALL else hybrids.model(family, tie_word_embeddings=False)
     assert_follows(save(model), model)
 
 
@@ -245,6 +245,7 @@ def intervene(capsys, *words, **flags):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.slow
 def test_live_input_and_each_form_of_transcript_give_the_same_decisions(llama_agent, capsys, monkeypatch):
     said = turns(3)
     text = "".join(f"{speaker}: {words}\n" for speaker, words in said)
