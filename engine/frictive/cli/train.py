@@ -18,6 +18,7 @@ from frictive.options import field_types
 
 DEMO_STEPS = 10
 DEMO_NEW_TOKENS = 24
+DEMO_THRESHOLD = 0.2  # after so few steps, the probability of speaking stays below the usual 0.5
 DEMO_LEARNING_RATES = (2e-5, 2e-4)  # for all weights and for LoRA: high enough to show in so few steps
 # A demonstration must not set these over the user's.
 OUTRANKED = {"epochs": "max_steps", "sft_epochs": "sft_steps", "held_out": "eval_data"}
@@ -53,7 +54,7 @@ def show_agent(model: Path) -> None:
     console.print(
         "\nThe trained agent follows a conversation that it has not seen. Beliefs clash from the fourth turn on.\n"
     )
-    agent = FrictionAgent(model, max_new_tokens=DEMO_NEW_TOKENS)
+    agent = FrictionAgent(model, DEMO_THRESHOLD, max_new_tokens=DEMO_NEW_TOKENS)
     [conversation] = read_transcripts(samples.CONVERSATION)
     for line in conversation.lines:
         decision = agent.observe(*line.split(": ", 1))
@@ -63,8 +64,9 @@ def show_agent(model: Path) -> None:
             cut_off = " …" if decision.fault else ""
             console.print(f"  {AGENT}: {' '.join(decision.intervention.split())}{cut_off}", style="bold")
     console.print(
-        "\nThis shows the steps, and is not yet a useful agent. After so little training, so small a model goes mostly "
-        "by a dialogue's length, and its remarks make little sense. docs/friction.md says how to train a real one."
+        f"\nThis shows the steps, and is not a useful agent. We lowered its threshold from 0.5 to {DEMO_THRESHOLD} so "
+        "that it speaks at all. After so little training, so small a model decides no better than chance on the "
+        "held-out rows, and its remarks make little sense. docs/friction.md says how to train a real one."
     )
 
 
