@@ -70,10 +70,9 @@ def record(source: Source, dtype: torch.dtype) -> bytes:
 def prepare(model: Any, dtype: torch.dtype) -> None:
     """Has every 4-bit layer compute in `dtype`, whatever its checkpoint says, and keep the layout of its weight."""
     private_names.forget_4_bit_layout(model)
-    for layer in model.modules():
-        if isinstance(layer, Linear4bit):
-            layer.compute_dtype = layer.weight.quant_state.dtype = dtype
-            private_names.forbid_repacking(layer)
+    for layer in _quantized_layers(model).values():
+        layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+        private_names.forbid_repacking(layer)
     try:
         model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device), use_cache=False)
     except RuntimeError as error:  # Mamba, for one, multiplies by a layer's weight and never calls the layer
@@ -101,14 +100,13 @@ def dequantized(weight: Any) -> Tensor:
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
     """The model's tensors, as the same architecture has them unquantised. A 4-bit weight becomes a lazy tensor."""
     state = model.state_dict(keep_vars=True)
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear4bit):
-            quant_state = layer.weight.quant_state
-            for part in quant_state.as_dict(packed=True):
-                del state[f"{name}.weight.{part}"]
-            like = torch.empty(quant_state.shape, dtype=quant_state.dtype, device="meta")
-            weight = lazy_weights.LazyTensor(like, partial(dequantized, layer.weight))
-            state[f"{name}.weight"] = weight.T if issubclass(layer.source_cls, Conv1D) else weight
+    for name, layer in _quantized_layers(model).items():
+        quant_state = layer.weight.quant_state
+        for part in quant_state.as_dict(packed=True):
+            del state[f"{name}.weight.{part}"]
+        like = torch.empty(quant_state.shape, dtype=quant_state.dtype, device="meta")
+        weight = lazy_weights.LazyTensor(like, partial(dequantized, layer.weight))
+        state[f"{name}.weight"] = weight.T if issubclass(layer.source_cls, Conv1D) else weight
     return state
 
 
@@ -130,6 +128,10 @@ def round_lazily(model: Any, source: Source) -> None:
     for layer in map(model.get_submodule, layer_names(model, source.config)):
         read = partial(_rounded, layer.weight, dtype, is_transposed=isinstance(layer, Conv1D))
         layer.weight = nn.Parameter(lazy_weights.LazyTensor(layer.weight, read, torch.float32), requires_grad=False)
+
+
+def _quantized_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear4bit)}
 
 
 def _rounded(weight: Tensor, dtype: torch.dtype, *, is_transposed: bool) -> Tensor:
