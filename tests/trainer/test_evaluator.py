@@ -176,3 +176,13 @@ def test_two_ranks_with_sharded_weights_hold_out_draw_sample_and_keep_what_one_d
         assert launch.curve("two", metric) == pytest.approx(launch.curve("one", metric), rel=1e-3)
     rows = counting(4, 8, " the card that you turn")
     assert plain_loss("two/model", rows) == pytest.approx(plain_loss("one/model", rows), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_sources_loss_is_what_it_would_be_alone_where_a_steps_rows_share_a_baseline(llama):
+    rows = [row | {"label": True} for row in counting(0, 3, " odd") + counting(3, 3, " the even one")]
+    flags = {"model": llama, "data": rows, "learning_rate": 0.01, "eval_samples": 0}
+    both = frictive.train("kto", **flags, eval_data=[tiny.write("a.jsonl", rows[2:4]), rows[4:]]).metrics[-1]
+    assert both["eval_loss/a"] == pytest.approx(
+        frictive.train("kto", **flags, eval_data="a.jsonl").metrics[-1]["eval_loss"]
+    )

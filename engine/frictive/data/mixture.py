@@ -78,7 +78,7 @@ class Mixture:
 
     def draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's rows, source by source, and for each how often it has come before."""
-        parts = []
+        parts: list[tuple[int, np.ndarray]] = []
         for rows, count in zip(self.rows, self.counts, strict=True):
             if count:
                 whole, rest = divmod(count, len(rows))
