@@ -141,7 +141,7 @@ def test_orpo_knows_rows_with_one_prompt_although_it_scores_the_prompt():
         frictive_dataset.Dataset(rows, partial(method.encode, encoder=Encoder(tiny.tokenizer(), 512)))
         for method in (ORPO(), SimPO())
     )
-    assert orpo.prompts == simpo.prompts
+    assert orpo.prompts.tolist() == simpo.prompts.tolist()
 
 
 def test_neither_micro_batches_nor_the_cache_change_kto(llama, reference):
