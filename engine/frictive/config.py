@@ -14,6 +14,8 @@ from frictive.options import Fraction, NonNegativeFloat, NonNegativeInt, Positiv
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_LENGTH = 2048
 
+Interval = PositiveInt | Literal["epoch"]  # a number counts steps
+
 
 @dataclass(frozen=True)
 class Inputs(Renaming):
@@ -32,8 +34,8 @@ class Settings(Inputs):
     """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
     held_out: Fraction = 0.0
     """Evaluate on this share of --data, such as 0.05. Rows with one dialogue or prompt stay on one side."""
-    eval_every: PositiveInt | None = None
-    """Also evaluate after every this many steps. With --keep-best, the default is a tenth of the run."""
+    eval_every: Interval | None = None
+    """Also evaluate after every this many steps, or each epoch. With --keep-best, by default each tenth of the run."""
     eval_on_start: bool = True
     """Evaluate before the first step too, as step 0."""
     eval_samples: NonNegativeInt | None = None
@@ -106,8 +108,8 @@ class Settings(Inputs):
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also log the metrics there. By default, nothing leaves the machine."""
 
-    save_every: PositiveInt | None = None
-    """Steps between checkpoints. One is also saved every half hour."""
+    save_every: Interval | None = None
+    """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
     save_last: bool = True
     """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: PositiveInt = 2

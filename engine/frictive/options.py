@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Real
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
 
@@ -70,8 +70,10 @@ def check_bounds(settings: Any) -> None:
     """A number that has a bound must also be finite."""
     for name, hint in field_types(type(settings), with_bounds=True).items():
         value = getattr(settings, name)
-        bounds = [bound for option in (hint, *get_args(hint)) for bound in getattr(option, "__metadata__", ())]
-        for bound in bounds if value is not None else ():
+        options = (hint, *get_args(hint))
+        if value is None or any(get_origin(option) is Literal and value in get_args(option) for option in options):
+            continue
+        for bound in (bound for option in options for bound in getattr(option, "__metadata__", ())):
             if not isinstance(value, Real) and isinstance(bound, Ge | Gt | Le | Lt):
                 raise UserError(f"{flag(name)} must be a number, not {value!r:.60}.")
             if requirement := _unmet(bound, value):

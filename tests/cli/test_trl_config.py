@@ -26,10 +26,12 @@ from frictive.cli.flags import parse
 from frictive.cli.trl.trainers import TRAINERS, MixturePart
 from frictive.cli.trl.untranslated import HARMLESS, NOTED, REFUSED
 from frictive.config import Settings
+from frictive.data.forms import said
 from frictive.errors import UserError
 from frictive.options import field_types
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
 
 CONFIGS = {
     "sft": trl.SFTConfig,
@@ -125,10 +127,11 @@ def test_every_refusal_comes_in_one_message(read):
 
 
 def test_every_difference_is_logged(read, capsys):
-    read("sft", dict.fromkeys(NOTED, "7") | {"use_peft": True, "load_in_4bit": True, "hub_token": "secret"})
+    keys = {"use_peft": True, "load_in_4bit": True, "save_steps": 5, "hub_token": "secret"}
+    read("sft", dict.fromkeys(NOTED, "7") | keys)
     log = capsys.readouterr().out
-    assert log.startswith("a.yaml has TRL's key model_name_or_path, so it is read as TRL reads it")
-    assert [key for key in (*NOTED, "lora_dropout", "assistant_only_loss") if f"- {key}: " not in log] == []
+    assert log.startswith("a.yaml comes with TRL's key model_name_or_path, so it is read as TRL reads it")
+    assert [key for key in (*NOTED, "lora_dropout", "save_total_limit") if f"- {key}: " not in log] == []
     assert "secret" not in log
 
 
@@ -145,6 +148,8 @@ def test_every_difference_is_logged(read, capsys):
         ("sft", "use_peft: true\nlora_r: 4", "--lora-r 2", {"lora_r": 2, "lora_alpha": 32}),
         ("sft", "use_peft: true", "--lora-r 0", {"lora_r": 0}),
         ("sft", "use_peft: true\nload_in_4bit: true", "", {"quantize": "nf4"}),
+        ("sft", "", "", {"assistant_only_loss": False}),
+        ("sft", "assistant_only_loss: true", "", {"assistant_only_loss": True}),
         ("sft", "max_length: null", "", {"max_length": 2048}),
         ("sft", "max_seq_length: 99\nwarmup_ratio: 0.1", "", {"max_length": 99, "warmup_steps": 0.1}),
         ("sft", "dataset_text_field: body", "", {"columns": ("text=body",)}),
@@ -215,6 +220,7 @@ def test_fractions_draw_as_many_rows_as_in_trl(read):
         ("dpo", "loss_type: [sigmoid, hinge]", "one preference loss"),
         ("dpo", "num_generations: 4", "not a key of this method, but of grpo"),
         ("dpo", "num_train_epoch: 4", "Did you mean num_train_epochs?"),
+        ("dpo", "rpo_alpha: 1", "unknown key 'rpo_alpha'.(?!.*cpo_alpha)"),
         ("dpo", "lr_scheduler_type: polynomial", "lr_scheduler_type cannot be 'polynomial'"),
         ("dpo", "datasets: [{path: a, splt: b}]", "datasets cannot be read, at splt"),
         ("dpo", "eval_strategy: epoch", "eval_strategy needs rows"),
@@ -236,11 +242,15 @@ def test_a_flag_of_trls_is_answered_with_ours(capsys):
     assert "--gradient_checkpointing. That is TRL's. Leave it out" in message
 
 
-def test_a_file_of_keys_that_both_have_keeps_our_meaning(capsys):
+def test_a_file_of_keys_that_both_have_keeps_our_meaning_unless_a_flag_is_trls(llama, capsys):
     file = write("learning_rate: 1e-5\nlora_r: 4\nbeta: 0.2\nmax_steps: 5\noutput_dir: out")
     (_, settings), given = parse("frictive", ["--config", file], method_class("dpo"), Settings)
     assert settings == Settings(learning_rate=1e-5, lora_r=4, max_steps=5, output_dir=Path("out"))
-    assert (len(given), capsys.readouterr().out) == (5, "")
+    assert len(given) == 5 and "read with Frictive's defaults" in capsys.readouterr().out
+    (_, settings), _ = parse(
+        "frictive", ["--config", file, "--model_name_or_path", llama], method_class("dpo"), Settings
+    )
+    assert (settings.model, settings.lora_r, settings.max_length, settings.learning_rate) == (llama, 0, 1024, 1e-5)
 
 
 def test_plan_and_inspect_read_the_file(llama, capsys):
@@ -268,10 +278,13 @@ def test_the_kinds_of_file_that_trl_documents_run(method, is_scaled_mixture):
 @pytest.mark.slow
 def test_a_file_with_qlora_evaluations_and_a_best_model_runs(llama):
     keys = {"model_name_or_path": llama, "dataset_name": folder("rows", train=PAIRS[:8], test=PAIRS[8:])}
-    keys |= {"use_peft": True, "load_in_4bit": True, "learning_rate": 1e-2, "eval_strategy": "steps", "eval_steps": 1}
+    keys |= {"use_peft": True, "load_in_4bit": True, "learning_rate": 1e-2, "per_device_train_batch_size": 5}
+    keys |= {"eval_strategy": "epoch", "save_strategy": "epoch", "save_total_limit": 9}
     keys |= {"load_best_model_at_end": True, "metric_for_best_model": "eval_rewards/margins"}
     run = launch.train("dpo", config=write(keys))
-    assert len(launch.curve(run, "eval_margin")) == 3
+    assert [line["step"] for line in tiny.read(run / "metrics.jsonl") if "eval_margin" in line] == [2, 4, 6]
+    assert sorted(path.name for path in run.glob("checkpoints/step-*")) == ["step-2", "step-4", "step-6"]
+    assert "The base was in 4 bits" in (run / "model" / "README.md").read_text()
     assert set(json.loads((run / "model" / "adapter_config.json").read_text())["target_modules"]) == {
         "q_proj",
         "v_proj",
@@ -315,6 +328,19 @@ def test_one_file_trains_as_in_trl(llama, method, keys):
     )
     run = launch.train(method, config=file)
     assert_same_curves(run, trl_script(method, file))
+
+
+@pytest.mark.slow
+def test_one_file_scores_every_token_of_a_conversation_as_trl_does(llama):
+    chats = [[{"role": "user", "content": row["prompt"]}, *said(row["chosen"])] for row in PAIRS[:8]]
+    chats[0].append({"role": "user", "content": "And then?"})
+    rows = folder("rows", train=[{"messages": chat} for chat in chats])
+    keys = {"model_name_or_path": llama, "dataset_name": rows}
+    lengths = sorted(len(tiny.tokenizer().apply_chat_template(chat)["input_ids"]) for chat in chats)
+    file = write(keys | COMMON | IN_ORDER | ACCUMULATED | {"num_train_epochs": 1, "max_length": lengths[-2]})
+    run = launch.train("sft", config=file)
+    assert launch.record(run)["rows"]["shortened"]
+    assert_same_curves(run, trl_script("sft", file))
 
 
 @pytest.mark.slow

@@ -30,8 +30,8 @@ class TrainKeywords(TypedDict, total=False):
     """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
     held_out: float
     """Evaluate on this share of `data`, such as 0.05. Rows with one dialogue or prompt stay on one side."""
-    eval_every: int | None
-    """Also evaluate after every this many steps. With `keep_best`, the default is a tenth of the run."""
+    eval_every: int | Literal["epoch"] | None
+    """Also evaluate after every this many steps, or each epoch. With `keep_best`, by default each tenth of the run."""
     eval_on_start: bool
     """Evaluate before the first step too, as step 0."""
     eval_samples: int | None
@@ -98,8 +98,8 @@ class TrainKeywords(TypedDict, total=False):
     """How many layers recompute their activations in the backward pass. By default, as few as fit."""
     report_to: Sequence[Literal["tensorboard", "wandb"]]
     """Also log the metrics there. By default, nothing leaves the machine."""
-    save_every: int | None
-    """Steps between checkpoints. One is also saved every half hour."""
+    save_every: int | Literal["epoch"] | None
+    """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
     save_last: bool
     """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: int
@@ -142,6 +142,10 @@ class TrainKeywords(TypedDict, total=False):
     """The margin by which the chosen reply's reward should win."""
     cpo_alpha: float
     """Adds this much of SFT's loss on the chosen reply."""
+
+    # sft
+    assistant_only_loss: bool
+    """In a row of `messages`, score only the assistant's turns. Otherwise every token is scored, as TRL does."""
 
     # reward
     center_rewards: float

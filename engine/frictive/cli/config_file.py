@@ -81,8 +81,8 @@ def as_flags(content: Mapping[str, Any], settings: Mapping[str, Setting], mistak
             if settings[name].is_switch:
                 flags[name] = Given(flag(spelled), [str(value)], key)
             else:
-                kind = settings[name].type
-                flags[name] = Given(flag(name), [_word(key, item, kind) for item in _items(value, kind)], key)
+                items = _items(value, settings[name].type)
+                flags[name] = Given(flag(name), [_word(key, item, settings[name]) for item in items], key)
     return flags
 
 
@@ -92,14 +92,14 @@ def _items(value: Any, kind: Any) -> list[Any]:
     return value if takes_several(kind) and isinstance(value, list) else [value]
 
 
-def _word(key: str, value: Any, kind: Any) -> str:
+def _word(key: str, value: Any, setting: Setting) -> str:
     if value is None or isinstance(value, list | dict) or str(value).lower() in ("true", "false"):
         advice = " If it is text, put quotes around it." if isinstance(value, list | dict) else ""
         # A list or a mapping may hold a secret.
         shown = "a list" if isinstance(value, list) else "a mapping" if isinstance(value, dict) else repr(value)
         raise UserError(f"{key} cannot be {shown}.{advice}")
     word = str(value)
-    if kind in (int, int | None):
+    if setting.is_count:
         with suppress(ArithmeticError, ValueError):  # the parser of flags names what is no number
             number = Decimal(int(word, 16) if word.startswith("0x") else word)
             if number == number.to_integral_value() and abs(number) < 2**64:  # such as 4.0 or 1e3

@@ -112,17 +112,25 @@ def _with_file(
     in_file = Mistakes()
     content = read_config(path, in_file)
     report = ""
-    if Settings in (*kinds, *others) and (markers := trl.only_in_trl(content, known)):
-        theirs = trl.only_in_trl(flags, known)
+    is_of_a_run = Settings in (*kinds, *others)
+    theirs = trl.only_in_trl(flags, known)
+    is_undecided = is_of_a_run and trl.could_be_trls(content)
+    markers = trl.only_in_trl(content, known) or (theirs if is_undecided else [])
+    if is_of_a_run and markers:
         content = _overridden(content, [flags[name] for name in theirs])
         flags = {name: given for name, given in flags.items() if name not in theirs}
         method = kinds[0] if issubclass(kinds[0], Method) else None
         translation = trl.translate(content, method, flags, settings, in_file)
         from_file = translation.flags
-        report = f"{path} has TRL's key {markers[0]}, so it is read as TRL reads it, with TRL's defaults.\n"
+        report = f"{path} comes with TRL's key {markers[0]}, so it is read as TRL reads it, with TRL's defaults.\n"
         report += translation.summary()
     else:
         from_file = as_flags(content, known, in_file)
+        if is_undecided:
+            report = (
+                f"{path} is read with Frictive's defaults. If it was written for TRL, "
+                "name the model by --model_name_or_path to get TRL's."
+            )
     for message in in_file.messages:
         mistakes.add(f"{path}: {message}")
     if "epochs" in flags:  # the file's max_steps would win over it

@@ -72,8 +72,7 @@ def _heading(setting: Setting) -> str:
 def _usage(setting: Setting) -> str:
     if setting.is_switch:
         return f"{flag(setting.name)}, {flag(f'no_{setting.name}')}"
-    value = "{" + ",".join(setting.choices) + "}" if setting.choices else setting.placeholder
-    usage = setting.label if setting.is_positional else f"{setting.label} {value}"
+    usage = setting.label if setting.is_positional else f"{setting.label} {setting.placeholder}"
     return f"{usage} ..." if setting.is_list else usage
 
 

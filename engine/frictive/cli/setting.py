@@ -64,6 +64,10 @@ class Setting:
         return takes_several(self.type)
 
     @property
+    def is_count(self) -> bool:
+        return self._value_names is VALUES[int]
+
+    @property
     def choices(self) -> list[str]:
         parts = list(_parts(self.type))
         literals = [str(choice) for part in parts if get_origin(part) is Literal for choice in get_args(part)]
@@ -71,6 +75,8 @@ class Setting:
 
     @property
     def placeholder(self) -> str:
+        if self.choices:
+            return "{" + ",".join([VALUES[int][0], *self.choices] if self.is_count else self.choices) + "}"
         return "SOURCE" if self._is_sources else self._value_names[0]
 
     @property
@@ -102,7 +108,9 @@ class Setting:
         return parsed.value
 
     def _expected(self, words: list[str]) -> str:
-        if self.choices:
+        if self.choices and self.is_count:
+            expected = " or ".join([self._value_names[1], *self.choices])
+        elif self.choices:
             expected = f"{'any' if self.is_list else 'one'} of {', '.join(self.choices)}"
         elif self.name == "request":
             return "one JSON object. Put single quotes around all of it"

@@ -12,7 +12,7 @@ from frictive.data.decision import WAIT, speaking
 from frictive.data.encoder import Encoder, Sequences, through_last_reply
 from frictive.data.example import Example, TokenSequence
 from frictive.data.forms import ChatReplies, TextReplies, said
-from frictive.errors import UnusableRow
+from frictive.errors import UnusableRow, UserError
 
 SPEAKS = "decision_speak"
 WAITS = "decision_wait"
@@ -47,6 +47,9 @@ class DecidingEncoder(Encoder):
         if start is None:
             raise UnusableRow("the prompt is empty")
         return self.chat(replace(chat, messages=messages[:start]), {name: messages[start:]})
+
+    def chat_document(self, chat: Chat) -> TokenSequence:
+        raise UserError("With silent rows, only an agent's own turns can be scored. Pass --assistant-only-loss.")
 
     def chat(self, prompt: Chat, replies: Mapping[str, list[Message]], preambles: Mapping[str, str] = {}) -> Sequences:
         """With no replies, the row is silent."""

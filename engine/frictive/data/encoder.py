@@ -70,9 +70,15 @@ class Encoder:
 
     def document(self, text: str) -> TokenSequence:
         """All of it is scored, and its end goes if it is too long."""
-        tokens = self._ended(text)
-        kept = tokens[: self.max_length]
-        return TokenSequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
+        return self._all_scored(self._ended(text))
+
+    def chat_document(self, chat: Chat) -> TokenSequence:
+        """As `document`, for a conversation as the template writes it, whoever speaks."""
+        if is_blank(chat.messages):
+            raise UnusableRow("the text is empty")
+        chat = self._prepared(chat)
+        self.template.check(chat)
+        return replace(self._all_scored(self.tokens.rendered(self.template.render(chat))), templated=True)
 
     def conversation(self, chat: Chat, name: str = "chosen") -> Sequences:
         """Each of the assistant's turns is scored, unless it is marked as context."""
@@ -164,6 +170,10 @@ class Encoder:
 
     def _ended(self, text: str) -> np.ndarray:
         return self.tokens.plain(text.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token)
+
+    def _all_scored(self, tokens: np.ndarray) -> TokenSequence:
+        kept = tokens[: self.max_length]
+        return TokenSequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
 
     def _scored_turns(self, chat: Chat, start: int) -> list[int]:
         """Their indices, from `start` on. A greeting that the template has no prompt for is context."""

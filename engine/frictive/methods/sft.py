@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import frictive_kernels as kernels
@@ -22,13 +22,18 @@ if TYPE_CHECKING:
 class SFT(Method):
     """Trains a model to write the completion, each of the assistant's turns, or a FAAF row's φ and intervention."""
 
+    assistant_only_loss: bool = field(default=True, kw_only=True)
+    """In a row of `messages`, score only the assistant's turns. Otherwise every token is scored, as TRL does."""
+
     columns = forms.COLUMNS | {"label"}
     uses_reference = False
 
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
         match forms.demonstration(row):
-            case Chat() as conversation:
+            case Chat() as conversation if self.assistant_only_loss:
                 return encoder.conversation(conversation)
+            case Chat() as conversation:
+                return {"chosen": encoder.chat_document(conversation)}
             case str() as text:
                 return {"chosen": encoder.document(text)}
             case reply:

@@ -23,7 +23,7 @@ class Checkpointer:
 
     def save_if_due(self, step: int, *, resumable: bool) -> None:
         """One that falls due within a rollout's updates waits for the last of them."""
-        every = self.job.settings.save_every
+        every = self.job.steps_in(self.job.settings.save_every)
         is_overdue = step < len(self.job.steps) and time.monotonic() - self._saved_at > SAVE_INTERVAL
         self._is_due |= any(distributed.all_gather(is_overdue)) or bool(every and step % every == 0)
         if self._is_due and resumable:

@@ -25,7 +25,7 @@ class Evaluator:
         self._loop = loop
         self._folder = folder
         self._logbook = logbook
-        self._interval = job.settings.eval_every
+        self._interval = job.steps_in(job.settings.eval_every)
         self._lines = distributed.on_rank_zero(folder.evaluations)
         self.best = BestModel(job.criterion, folder, self._lines) if job.criterion else None
         if self.best:

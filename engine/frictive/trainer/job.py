@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from frictive import distributed
-from frictive.config import Settings
+from frictive.config import Interval, Settings
 from frictive.console import console
 from frictive.data.dataset import Dataset
 from frictive.data.encoder import Encoder
@@ -54,7 +54,7 @@ INCIDENTAL = {
 }
 # Settings that the identity holds only when they are set, so that a run from before them keeps its default folder.
 OPTIONAL = (
-    "decision_weight",
+    *("decision_weight", "assistant_only_loss"),
     *("held_out", "keep_best", "patience"),
     *("router_aux_loss_coef", "tools", "environment", "max_turns", "max_result_tokens"),
     *("dynamic_sampling", "max_sampling_rounds", "top_p", "top_k", "quantize"),
@@ -159,6 +159,11 @@ class Job:
             per_example=largest_tree + sampled.max_tokens,
             per_rank=(largest_tree + sampled.completions * sampled.max_tokens) * rows_per_rank,
         )
+
+    def steps_in(self, interval: Interval | None) -> int | None:
+        if interval != "epoch":
+            return interval
+        return order.batches_per_epoch(self.split.mixture, self.settings) * self.method.steps_per_batch
 
     def used_examples(self) -> Iterator[Example]:
         """Each that a step trains on, once, and then the held-out ones."""

@@ -23,14 +23,18 @@ def steps(prompts: np.ndarray, mixture: Mixture, settings: Settings, repeats: in
             positions = positions[_grouped(groups[positions], max(2, settings.batch_size // 2))]
         return rows[positions]
 
-    starts = range(0, len(mixture), settings.batch_size)
     batches = (
         epoch_rows[start : start + settings.batch_size]
         for epoch_rows in map(order, count())
-        for start in starts
+        for start in range(0, len(mixture), settings.batch_size)
         for _ in range(repeats)
     )
-    return list(islice(batches, settings.max_steps or math.ceil(settings.epochs * len(starts)) * repeats))
+    length = math.ceil(settings.epochs * batches_per_epoch(mixture, settings)) * repeats
+    return list(islice(batches, settings.max_steps or length))
+
+
+def batches_per_epoch(mixture: Mixture, settings: Settings) -> int:
+    return math.ceil(len(mixture) / settings.batch_size)
 
 
 def replacements(taken: np.ndarray, mixture: Mixture, seed: int, step: int) -> Iterator[int]:

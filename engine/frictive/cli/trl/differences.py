@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from frictive.cli.trl.trainers import GRPO, KTO, SFT, Trainer
+from frictive.cli.trl.trainers import GRPO, KTO, Trainer
 
 
 def differences(keys: Trainer, written: Collection[str]) -> Iterator[str]:
@@ -13,11 +13,8 @@ def differences(keys: Trainer, written: Collection[str]) -> Iterator[str]:
         yield f"{', '.join(unused)}: ignored without use_peft, as in TRL."
     if keys.train_sampling_strategy == "group_by_length":
         yield "train_sampling_strategy: rows are never padded, so they are not grouped by length."
-    if isinstance(keys, SFT) and not keys.assistant_only_loss:
-        yield (
-            "assistant_only_loss: it is always on. In a row of `messages` only the assistant's turns are scored, "
-            "where TRL would score every turn."
-        )
+    if keys.save_strategy != "no" and not keys.save_total_limit and {"save_strategy", "save_steps"} & {*written}:
+        yield "save_total_limit: without it, the last two checkpoints stay. TRL would keep them all."
     if isinstance(keys, KTO):
         yield "A pair counts as one row, where TRL makes two. The KL baseline is a whole step's, not a device's."
     if isinstance(keys, GRPO) and keys.use_vllm:

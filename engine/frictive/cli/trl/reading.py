@@ -42,6 +42,10 @@ def only_in_trl(names: Iterable[str], settings: Collection[str]) -> list[str]:
     return [name for name in candidates if spelling(name) not in _our_names()]
 
 
+def could_be_trls(names: Collection[str]) -> bool:
+    return bool(names) and all(spelling(name) in KEYS for name in names)
+
+
 def advice(name: str, settings: Collection[str]) -> str:
     """A sentence to end a message with, for a name of TRL's where one of ours must stand."""
     key = current_name(name)
@@ -198,4 +202,5 @@ def _check_untranslated(key: str, value: Any, keys: Trainer, command: Command, s
         owners = [name.lower() for name, trainer in TRAINERS.items() if key in field_types(trainer)]
         raise UserError(f"{key} is not a key of this method, but of {', '.join(filter(METHODS.get, owners))}.")
     elif key not in settings and key not in _our_names():  # `_check_unmixed` names those
-        raise UserError(f"unknown key {key!r}.{nearest(key, KEYS, TYPO)}")
+        usable = [*field_types(type(keys)), *HARMLESS, *NOTED, *REFUSED]
+        raise UserError(f"unknown key {key!r}.{nearest(key, usable, TYPO)}")

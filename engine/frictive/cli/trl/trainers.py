@@ -106,7 +106,7 @@ class SFT(Offline):
     loss_type: Literal["nll", "chunked_nll"] = "nll"
     dataset_text_field: str = becomes("columns", "text")
     shuffle_dataset: bool = becomes("shuffle", False)
-    assistant_only_loss: bool = False
+    assistant_only_loss: bool = becomes("assistant_only_loss", False)
 
 
 @dataclass(frozen=True)

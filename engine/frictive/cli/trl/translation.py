@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from frictive.cli.trl import sources
 from frictive.cli.trl.sources import as_list
 from frictive.cli.trl.trainers import DPO, GRPO, KTO, SFT, Offline, Trainer
-from frictive.config import DEFAULT_MAX_LENGTH
+from frictive.config import DEFAULT_MAX_LENGTH, Interval
 from frictive.errors import UserError
 
 if TYPE_CHECKING:
@@ -152,21 +152,23 @@ def _lora_targets(keys: Trainer, command: Command) -> list[str]:
 # Evaluations, checkpoints and logs
 
 
-def _interval(strategy: str, steps: float, max_steps: int) -> int | None:
-    """In steps, where they are known before the data is read. Below 1, `steps` is a share of the run."""
+def _interval(strategy: str, steps: float, max_steps: int) -> Interval | None:
+    """Below 1, `steps` is a share of the run, whose length only `max_steps` tells before the data is read."""
+    if strategy == "epoch":
+        return "epoch"
     if strategy != "steps" or (steps < 1 and max_steps < 1):
         return None
     return int(steps) or math.ceil(steps * max_steps) or None
 
 
-def _eval_every(keys: Trainer, command: Command) -> int | None:
+def _eval_every(keys: Trainer, command: Command) -> Interval | None:
     steps = _interval(keys.eval_strategy, keys.eval_steps or keys.logging_steps, keys.max_steps)
     if keys.eval_strategy != "no" and not steps:
-        command.notes.append("eval_strategy: evaluations follow a count of steps, not epochs. Set it by --eval-every.")
+        command.notes.append("eval_steps: a share of the run needs max_steps, so it is ignored. Pass --eval-every.")
     return steps
 
 
-def _save_every(keys: Trainer, command: Command) -> int | None:
+def _save_every(keys: Trainer, command: Command) -> Interval | None:
     steps = _interval(keys.save_strategy, keys.save_steps, keys.max_steps)
     if not steps:
         command.notes.append("save_strategy: a checkpoint is saved every half hour, and as --save-every says.")

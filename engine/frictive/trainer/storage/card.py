@@ -55,6 +55,8 @@ def _metadata(job: Job) -> dict[str, Any]:
 def _summary(job: Job, record: dict[str, Any]) -> str:
     kind = "a LoRA adapter for" if job.settings.lora_r else "a fine-tuned version of"
     sentences = [f"This is {kind} {_public(job.source.base)}, trained with {job.method.name} in Frictive."]
+    if job.source.quantize:
+        sentences.append("The base was in 4 bits (NF4), so load it that way to get the model that was trained.")
     if job.source.adapter:
         sentences.append(f"Training started from the adapter {_public(job.source.adapter)}.")
     if job.reference:
