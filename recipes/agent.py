@@ -54,7 +54,7 @@ class Experiment:
     def agents(self) -> dict[str, Path]:
         in_order = {"batch_size": ROWS_PER_STEP, "shuffle": False}  # the dialogues are drawn at random already
         demonstrations = self.rows("sft", dialogues=self.sft_dialogues, seed=2 * self.seed)
-        sft = self.trained("sft", self.model, data=demonstrations, learning_rate=5e-5, **in_order)
+        sft = self.trained("sft", self.model, data=demonstrations, learning_rate=2e-4, warmup_steps=10, **in_order)
         pairs = self.rows("pairs", dialogues=self.preference_dialogues, seed=2 * self.seed + 1)
         dpo = self.trained("dpo", sft, data=pairs, learning_rate=5e-6, **in_order)
         faaf = self.trained("faaf", sft, data=pairs, learning_rate=5e-6, **in_order)
