@@ -247,9 +247,9 @@ def contest(race: Race) -> dict[str, Result]:
     if race.padded:
         programs["frictive, padded"] = [str(ROOT / "bench/padded.py"), race.method]
     reward = [f"--reward={online.__file__}:varied"] if options else []
+    ours = {"batch_size": race.batch_size, "no_shuffle": True, "no_save_last": True}  # TRL saves no checkpoint here
     results = {
-        name: commands(race, program + reward, fields, betas, batch_size=race.batch_size, no_shuffle=True, **options)
-        for name, program in programs.items()
+        name: commands(race, program + reward, fields, betas, **ours, **options) for name, program in programs.items()
     }
     by_size = trl_at_sizes_that_fit() or trl_at_sizes_that_fit(checkpointing=True)
     if not by_size:

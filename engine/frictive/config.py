@@ -110,8 +110,9 @@ class Settings(Inputs):
 
     save_every: Interval | None = None
     """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
-    save_last: bool = True
-    """Save a checkpoint of the last step, from which a finished run can train further."""
+    save_last: bool | None = None
+    """Save a checkpoint of the last step, from which a finished run can train further. By default a run does if it
+    uses LoRA or has saved a checkpoint already."""
     keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints stay."""
     time_limit: str | None = None

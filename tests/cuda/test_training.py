@@ -17,6 +17,7 @@ OFFLOAD = SHARDED | {"offload_optimizer": {"device": "cpu"}, "offload_param": {"
 ONLINE = {"reward": runs.REWARD, "group_size": 2, "max_new_tokens": 3, "sampler": "builtin"}
 FPO = ONLINE | {"scorer": runs.SCORER}
 SMALL_BUCKETS = {"reduce_bucket_size": 1000}  # so that a large gradient is reduced alone, as a real model's is
+EVALUATED = {"held_out": 0.3, "keep_best": "loss", "eval_samples": 1, "eval_sample_tokens": 2, "save_last": True}
 # Each is in bf16 with replicated weights unless it says otherwise.
 METHODS = {
     "faaf": {"method": "faaf"},
@@ -44,11 +45,12 @@ LAYOUTS = {
     "sharded": {"zero": SHARDED | SMALL_BUCKETS, "checkpointed_layers": 1},
     "sharded lora": {"zero": SHARDED, "lora_r": 2, "method": "grpo", "beta": 0.1, **ONLINE},
     "offload": {"zero": OFFLOAD},
+    "best step": {"zero": SHARDED, "method": "kto", **EVALUATED},
     "stage 0": {"zero": {"stage": 0}},
     "stage 2": {"zero": {"stage": 2}, "lora_r": 2},
 }
 CASES = METHODS | {name: {"method": "dpo"} | case for name, case in LAYOUTS.items()}
-ON_TWO_GPUS = ["faaf", "ppo", "fp32", "lora", "sharded", "sharded lora", "offload"]
+ON_TWO_GPUS = ["faaf", "ppo", "fp32", "lora", "sharded", "sharded lora", "offload", "best step"]
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '<|im_end|>' if m.role == 'assistant' else '\\n' }}{% endfor %}"
 ROWS = [
     {"prompt": [{"role": "user", "content": prompt}], "chosen": chosen, "rejected": "no"}
@@ -107,6 +109,8 @@ def assert_matches(run, expected):
     assert min(launch.curve(expected, "grad_norm")) > 0
     assert launch.curve(run) == pytest.approx(launch.curve(expected), rel=tolerance, abs=tolerance / 5)
     assert launch.curve(run, "grad_norm") == pytest.approx(launch.curve(expected, "grad_norm"), rel=tolerance)
+    assert launch.curve(run, "eval_loss") == pytest.approx(launch.curve(expected, "eval_loss"), rel=tolerance)
+    assert (run / "samples.jsonl").exists() == (expected / "samples.jsonl").exists()
 
 
 @pytest.mark.parametrize("name", CASES)

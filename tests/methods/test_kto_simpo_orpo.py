@@ -144,6 +144,7 @@ def test_orpo_knows_rows_with_one_prompt_although_it_scores_the_prompt():
     assert orpo.prompts.tolist() == simpo.prompts.tolist()
 
 
+@pytest.mark.slow
 def test_neither_micro_batches_nor_the_cache_change_kto(llama, reference):
     common = flags(llama, CHATS[:5] + unpaired(CHATS[5:]), reference=reference, eval_data="rows.jsonl", max_steps=4)
     del common["no_shuffle"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from huggingface_hub import ModelCard
 
 import frictive
+import launch
 import tiny
 from frictive.data.reading.sources import read_rows
 from frictive.evaluation import dialogues
@@ -33,6 +34,11 @@ def test_the_card_has_the_data_settings_and_results_but_no_path_secret_or_markup
     assert r"| a\|\<b>\[c](d) | 2 | 3 | 6 | 1 |" in text
     assert "| beta | 0.3 |" in text and "| loss | sigmoid |" in text
     assert f"| loss | 0.6931 | {run.metrics[-1]['eval_loss']:.4g} |" in text
+
+    launch.main(["export", str(run.output_dir), "--output", "merged"])
+    merged = ModelCard.load("merged/README.md")
+    assert merged.data.library_name == "transformers" and "a fine-tuned version of base" in merged.text
+    assert merged.text.partition("## Data")[2] == text.partition("## Data")[2]
 
     rows = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)
     chats = list(map(dialogues.dialogue, read_rows(data, ())))

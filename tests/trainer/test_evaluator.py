@@ -14,6 +14,7 @@ import launch
 import tiny
 from frictive import UserError
 from frictive.trainer.criterion import Criterion
+from frictive.trainer.policy import Policy
 
 
 def counting(first, count, answer):
@@ -94,14 +95,22 @@ def test_a_weighted_source_never_trains_on_a_held_out_row_and_is_rewarded_alone(
     assert counts == [["a", 3, 4, 3, 1, 9], ["b", 0.5, 8, 6, 2, 3]]
 
 
-def test_the_best_step_is_saved_and_patience_ends_the_run_also_after_a_stop_and_a_kill(llama):
-    flags = {"model": llama, **OVERFITTING, "patience": 3}
+def test_patience_ends_a_run_whose_saved_model_is_the_best_step(llama):
+    run = frictive.train("sft", model=llama, **OVERFITTING, patience=1, output_dir="run")
+    losses = evaluations(run.metrics)
+    best = min(losses, key=losses.get)
+    assert best > 2 and max(losses) == best + 1 < 12
+    assert plain_loss(run.model_dir, OVERFITTING["eval_data"]) == pytest.approx(losses[best], rel=1e-4)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"best-{best}"]
+
+
+@pytest.mark.slow
+def test_the_best_step_and_patience_hold_after_a_stop_and_a_kill(llama):
+    flags = {"model": llama, **OVERFITTING, "patience": 3, "save_last": True}
     run = frictive.train("sft", **flags, output_dir="whole")
     losses = evaluations(run.metrics)
     best = min(losses, key=losses.get)
     assert best > 2 and max(losses) == best + 3 < 12
-    assert plain_loss(run.model_dir, flags["eval_data"]) == pytest.approx(losses[best], rel=1e-4)
-    assert [path.name for path in Path("whole/checkpoints").glob("best-*")] == [f"best-{best}"]
 
     def copy_as_a_kill_leaves_it(line):
         if line["step"] == best + 1 and "loss" in line:
@@ -179,10 +188,16 @@ def test_two_ranks_with_sharded_weights_hold_out_draw_sample_and_keep_what_one_d
 
 
 @pytest.mark.slow
-def test_a_sources_loss_is_what_it_would_be_alone_where_a_steps_rows_share_a_baseline(llama):
-    rows = [row | {"label": True} for row in counting(0, 3, " odd") + counting(3, 3, " the even one")]
-    flags = {"model": llama, "data": rows, "learning_rate": 0.01, "eval_samples": 0}
-    both = frictive.train("kto", **flags, eval_data=[tiny.write("a.jsonl", rows[2:4]), rows[4:]]).metrics[-1]
-    assert both["eval_loss/a"] == pytest.approx(
-        frictive.train("kto", **flags, eval_data="a.jsonl").metrics[-1]["eval_loss"]
-    )
+@pytest.mark.parametrize("method", ["kto", "orpo"])
+def test_sources_are_scored_once_and_give_the_metrics_of_one_file(llama, method, monkeypatch):
+    """Under both methods a row's loss depends on the other rows. ORPO also scores the prompt that a sample shows."""
+    rows = [{"prompt": f"Card {n} is", "chosen": " odd" + " one" * n, "rejected": " even"} for n in range(5)]
+    flags = {"model": llama, "data": rows, "learning_rate": 0.01, "eval_on_start": False, "eval_sample_tokens": 1}
+    joined = frictive.train(method, **flags, eval_data=rows).metrics[-1]
+    scored = []
+    score = Policy.score
+    monkeypatch.setattr(Policy, "score", lambda self, batch: scored.extend(batch.examples) or score(self, batch))
+    run = frictive.train(method, **flags, eval_data=[tiny.write("a.jsonl", rows[:2]), rows[2:]], output_dir="apart")
+    assert {name: run.metrics[-1][name] for name in joined} == pytest.approx(joined, rel=1e-4, abs=1e-6)
+    assert sum(example.where.startswith("a.jsonl") for example in scored) == 2
+    assert [line["prompt"] for line in tiny.read("apart/samples.jsonl")] == ["Card 0 is", "Card 4 is"]

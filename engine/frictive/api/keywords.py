@@ -100,7 +100,7 @@ class TrainKeywords(TypedDict, total=False):
     """Also log the metrics there. By default, nothing leaves the machine."""
     save_every: int | Literal["epoch"] | None
     """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
-    save_last: bool
+    save_last: bool | None
     """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: int
     """How many of the latest checkpoints stay."""

@@ -57,7 +57,7 @@ class Setting:
 
     @property
     def is_switch(self) -> bool:
-        return self.type is bool
+        return self.type in (bool, bool | None)
 
     @property
     def is_list(self) -> bool:

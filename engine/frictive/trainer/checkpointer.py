@@ -1,9 +1,14 @@
-"""When a run saves a checkpoint."""
+"""When a run saves a checkpoint, and how it saves its model."""
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 from frictive import distributed
+from frictive.console import console
+from frictive.errors import UserError
+from frictive.models import saving
 from frictive.parallel.engine import Engine
 from frictive.trainer.job import Job
 from frictive.trainer.storage import checkpoints
@@ -29,6 +34,16 @@ class Checkpointer:
         if self._is_due and resumable:
             self.save(step)
 
+    def save_last(self, step: int) -> None:
+        """Of a finished run. One of all the weights is seven times the model's size, so a short run must ask for it."""
+        settings = self.job.settings
+        is_usual = settings.lora_r > 0 or self.saved_step > 0
+        if is_usual if settings.save_last is None else settings.save_last:
+            try:
+                self.save(step)
+            except UserError as failure:
+                console.print(f"{failure} The run has finished, but without this checkpoint it cannot train further.")
+
     def save(self, step: int) -> None:
         if step == self.saved_step:
             return
@@ -37,3 +52,9 @@ class Checkpointer:
         self.saved_step = step
         self._saved_at = time.monotonic()
         self._is_due = False
+
+    def save_model(self, path: Path) -> None:
+        """The weights as they are now, without the optimiser."""
+        weights = self.engine.weights()
+        write = partial(saving.write_model, self.engine.model, weights, self.job.encoder.tokenizer)
+        saving.publish(path, write, weights)

@@ -1,18 +1,14 @@
 """When a run evaluates, and what follows from an evaluation: its line, its samples, the best model and patience."""
 
 import math
-from functools import partial
-from pathlib import Path
 
 from frictive import distributed
 from frictive.console import console
-from frictive.models import saving
-from frictive.trainer.job import Job
+from frictive.trainer.checkpointer import Checkpointer
 from frictive.trainer.logbook import Logbook, brief
 from frictive.trainer.loop import Loop
 from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.best import BestModel
-from frictive.trainer.storage.folder import Folder
 
 EVALUATIONS_FOR_BEST = 10  # in a run with --keep-best and no --eval-every
 
@@ -20,10 +16,13 @@ EVALUATIONS_FOR_BEST = 10  # in a run with --keep-best and no --eval-every
 class Evaluator:
     """Every rank makes the same calls. The folder must hold the logs of only the steps that are done."""
 
-    def __init__(self, job: Job, loop: Loop, folder: Folder, logbook: Logbook) -> None:
+    def __init__(self, loop: Loop, checkpointer: Checkpointer, logbook: Logbook) -> None:
+        job = checkpointer.job
+        folder = checkpointer.folder
         self._job = job
         self._loop = loop
         self._folder = folder
+        self._save_model = checkpointer.save_model
         self._logbook = logbook
         self._interval = job.steps_in(job.settings.eval_every)
         self._lines = distributed.on_rank_zero(folder.evaluations)
@@ -62,8 +61,3 @@ class Evaluator:
         if not step:
             return self._job.settings.eval_on_start
         return step == len(self._job.steps) or bool(self._interval and step % self._interval == 0)
-
-    def _save_model(self, path: Path) -> None:
-        engine = self._loop.engine
-        weights = engine.weights()
-        saving.publish(path, partial(saving.write_model, engine.model, weights, self._job.encoder.tokenizer), weights)

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +22,7 @@ from frictive.tree.scores import Scores
 from frictive_kernels.objectives import Loss
 
 Metrics = dict[str, float]
+Scored = tuple[Scores, Tensor | None]  # with each example's balance loss, if the run has one
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,24 @@ class Feed(Protocol):
 
 
 @dataclass(frozen=True)
+class _Totals:
+    """The sums of the loss and of each metric on all ranks, and how many rows each is over."""
+
+    sums: Metrics = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    def add(self, other: "_Totals") -> None:
+        self.sums.update({name: self.sums.get(name, 0) + total for name, total in other.sums.items()})
+        self.counts.update({name: self.counts.get(name, 0) + count for name, count in other.counts.items()})
+
+    @property
+    def means(self) -> Metrics:
+        """A metric that no row has is left out."""
+        counts = self.counts
+        return {name.removeprefix("metric/"): total / counts[name] for name, total in self.sums.items() if counts[name]}
+
+
+@dataclass(frozen=True)
 class Loop:
     objective: Callable[[Scores], Loss]
     engine: Engine
@@ -120,26 +139,33 @@ class Loop:
 
         They are means over the whole step, so that neither the ranks nor the micro-batches change the result.
         """
-        totals, counts = self._totals(step, learn=learn)
-        return _means(totals, counts) | {name: counts[name] for name in ("tokens_flat", "tokens_computed")}
+        totals = self._totals(step, map(self.policy.score_with_balance, step.batches), learn=learn)
+        return totals.means | {name: totals.counts[name] for name in ("tokens_flat", "tokens_computed")}
 
-    def means_over(self, steps: Iterable[Step]) -> Metrics:
-        """The loss and metrics of several steps as if they were one, with no backward pass."""
-        all_totals: Counter[str] = Counter()
-        all_counts: Counter[str] = Counter()
-        for step in steps:
-            totals, counts = self._totals(step, learn=False)
-            all_totals.update(totals)
-            all_counts.update(counts)
-        return _means(all_totals, all_counts)
+    def means_over(self, steps: Iterable[Mapping[str, Step]]) -> tuple[Metrics, dict[str, Metrics]]:
+        """The loss and metrics of all the rows, and of each source's. Each step comes in a part for each source.
 
-    def _totals(self, step: Step, *, learn: bool) -> tuple[Metrics, dict[str, int]]:
-        """The sums of the loss and of each metric on all ranks, and how many rows each is over."""
+        A row goes through the model once. Its loss may depend on means over its step, so it is taken with both.
+        """
+        overall = _Totals()
+        by_source: dict[str, _Totals] = defaultdict(_Totals)
+        for parts in steps:
+            lengths = _pooled([(part.batches[0].mean_lengths, part.num_examples) for part in parts.values()])
+            numbers = _pooled([(part.batches[0].mean_numbers, part.num_examples) for part in parts.values()])
+            for source, part in parts.items():
+                alone = list(map(self.policy.score_with_balance, part.batches))
+                together = [(replace(own, mean_lengths=lengths, mean_numbers=numbers), rest) for own, rest in alone]
+                by_source[source].add(self._totals(part, alone, learn=False))
+                overall.add(self._totals(part, together, learn=False))
+        return overall.means, {source: totals.means for source, totals in by_source.items()}
+
+    def _totals(self, step: Step, scored: Iterable[Scored], *, learn: bool) -> _Totals:
+        """`scored` has an item for each micro-batch."""
         example_losses = []
         batch_sums = []
         metric_rows: Counter[str] = Counter()
-        for batch in step.batches:
-            result = self._objective(batch, learn=learn)
+        for batch, (scores, balance_losses) in zip(step.batches, scored, strict=True):
+            result = self._objective(scores, balance_losses, learn=learn)
             batch_weight = 0 if batch.is_dummy else 1  # a dummy still goes backward, since ZeRO-3 waits for it
             loss = (result.losses * batch.numbers["weight"]).sum() * batch_weight
             if learn:
@@ -156,12 +182,11 @@ class Loop:
             finite = torch.cat(example_losses).isfinite()
             culprits = [example for example, is_finite in zip(step.examples, finite, strict=True) if not is_finite]
             raise _not_finite("loss", culprits)
-        return totals, counts | {"loss": step.num_examples}
+        return _Totals(totals, counts | {"loss": step.num_examples})
 
-    def _objective(self, batch: MicroBatch, *, learn: bool) -> Loss:
-        scores, balance_losses = self.policy.score_with_balance(batch)
+    def _objective(self, scores: Scores, balance_losses: Tensor | None, *, learn: bool) -> Loss:
         result = self.objective(scores)
-        check_objective(result, len(batch.examples), learn=learn)
+        check_objective(result, len(scores.examples), learn=learn)
         if self.policy.balance and balance_losses is not None:
             losses = result.losses + self.policy.balance.coefficient * balance_losses
             result = Loss(losses, result.metrics | {"aux_loss": balance_losses.detach()})
@@ -170,9 +195,11 @@ class Loop:
         return result
 
 
-def _means(totals: Mapping[str, float], counts: Mapping[str, int]) -> Metrics:
-    """A metric that no row has is left out."""
-    return {name.removeprefix("metric/"): total / counts[name] for name, total in totals.items() if counts[name]}
+def _pooled(parts: list[tuple[dict[str, float], int]]) -> dict[str, float]:
+    """Means over all rows, from each part's means and number of rows."""
+    total_rows = sum(rows for _, rows in parts)
+    names = dict.fromkeys(name for means, _ in parts for name in means)
+    return {name: sum(means.get(name, 0) * (rows / total_rows) for means, rows in parts) for name in names}
 
 
 def _count(batches: list[MicroBatch], metric_rows: dict[str, int]) -> dict[str, int]:

@@ -100,7 +100,7 @@ def _run(
     with trackers.reporting(job.settings.report_to, folder.path, concealed(job.identity), done) as reporting:
         logbook = Logbook(folder, reporting, callbacks)
         try:
-            evaluator = Evaluator(job, loop, folder, logbook)
+            evaluator = Evaluator(loop, checkpointer, logbook)
             last_step = _train_steps(loop, checkpointer, evaluator, logbook, watch)
         except (Stopped, UserError):  # every rank has it
             loop.engine.close()

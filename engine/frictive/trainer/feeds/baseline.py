@@ -16,13 +16,15 @@ from frictive.trainer.policy import MicroBatch, Policy
 
 def examples_for(job: Job, examples: list[Example]) -> list[Example]:
     """The baseline's sequences for a step, each as an example of its own."""
-    sequences = job.method.baseline_sequences(examples, job.encoder.max_length) if job.method.uses_baseline else []
+    sequences = job.method.baseline_sequences(examples, job.encoder.max_length)
     return [Example(0, "the baseline", {"sequence": sequence}) for sequence in sequences]
 
 
 @torch.no_grad()
-def added_to(step: Step, batches: list[MicroBatch], policy: Policy) -> Step:
-    """The step with the mean log-ratio of `batches`, over all ranks, as `baseline`. It does not wait for the device."""
+def added_to(parts: list[Step], batches: list[MicroBatch] | None, policy: Policy) -> list[Step]:
+    """A step's parts, with the mean log-ratio of `batches` on all ranks as `baseline`. Nothing waits for the device."""
+    if batches is None:
+        return parts
     totals = torch.zeros(2, dtype=torch.float64, device=distributed.device())  # of the log-ratios, and their number
     for batch in batches:
         logratios = policy.score(batch).logratio("sequence")  # a dummy runs too, since ZeRO-3 waits for it
@@ -31,7 +33,8 @@ def added_to(step: Step, batches: list[MicroBatch], policy: Policy) -> Step:
             totals[1] += len(logratios)
     total, count = distributed.all_reduce(totals)
     mean = (total / count.clamp(min=1)).float()
-    with_baseline = [
-        replace(batch, numbers=batch.numbers | {"baseline": mean.expand(len(batch.examples))}) for batch in step.batches
-    ]
-    return replace(step, batches=with_baseline)
+
+    def with_baseline(batch: MicroBatch) -> MicroBatch:
+        return replace(batch, numbers=batch.numbers | {"baseline": mean.expand(len(batch.examples))})
+
+    return [replace(part, batches=list(map(with_baseline, part.batches))) for part in parts]

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -46,10 +47,9 @@ class OfflineFeed:
                 yield self._with_baseline(*ready.result())
 
     def evaluate(self, data: Dataset, loop: Loop) -> Evaluation:
-        """Each source has a pass of its own, as a loss may depend on the rows that share a step."""
-        metrics = self._means(data, np.arange(len(data)), loop)
-        by_source = {source: self._means(data, rows, loop) for source, rows in data.by_source().items()}
-        return Evaluation(metrics, by_source, greedy_samples(self.job, self.policy, data))
+        metrics, by_source = loop.means_over(self._by_source(data, rows) for rows in _evaluation_steps(data))
+        samples = greedy_samples(self.job, self.policy, data)
+        return Evaluation(metrics, by_source if data.by_source() else {}, samples)
 
     def resume(self) -> None:
         """Fixed rows keep no state between steps, so this and the next three have nothing to do."""
@@ -63,21 +63,31 @@ class OfflineFeed:
     def finish(self) -> None:
         pass
 
-    def _means(self, data: Dataset, rows: np.ndarray, loop: Loop) -> Metrics:
-        return loop.means_over(self._step(data, part) for part in _evaluation_steps(rows))
-
-    def _step(self, data: Dataset, rows: np.ndarray) -> Step:
-        return self._with_baseline(*self._packed(data, rows))
-
-    def _packed(self, data: Dataset, rows: np.ndarray) -> tuple[Step, list[MicroBatch]]:
-        """The step, and the micro-batches of its baseline if it has one."""
+    def _by_source(self, data: Dataset, rows: np.ndarray) -> dict[str, Step]:
+        """A step in parts, which share its baseline."""
         examples = [data[row] for row in rows]
-        step = Step(self.policy.split(examples, self.reference), len(rows))
-        for_baseline = baseline.examples_for(self.job, examples)
-        return step, self.policy.split(for_baseline, self.reference) if for_baseline else []
+        by_source: dict[str, list[Example]] = defaultdict(list)
+        for example, source in zip(examples, data.sources[rows], strict=True):
+            by_source[data.source_names[source]].append(example)
+        parts = baseline.added_to(list(map(self._step, by_source.values())), self._for_baseline(examples), self.policy)
+        return dict(zip(by_source, parts, strict=True))
 
-    def _with_baseline(self, step: Step, batches: list[MicroBatch]) -> Step:
-        return baseline.added_to(step, batches, self.policy) if self.job.method.uses_baseline else step
+    def _packed(self, data: Dataset, rows: np.ndarray) -> tuple[Step, list[MicroBatch] | None]:
+        examples = [data[row] for row in rows]
+        return self._step(examples), self._for_baseline(examples)
+
+    def _step(self, examples: list[Example]) -> Step:
+        return Step(self.policy.split(examples, self.reference), len(examples))
+
+    def _for_baseline(self, examples: list[Example]) -> list[MicroBatch] | None:
+        """The micro-batches of a step's baseline, if the method has one."""
+        if not self.job.method.uses_baseline:
+            return None
+        for_baseline = baseline.examples_for(self.job, examples)
+        return self.policy.split(for_baseline, self.reference) if for_baseline else []
+
+    def _with_baseline(self, step: Step, batches: list[MicroBatch] | None) -> Step:
+        return baseline.added_to([step], batches, self.policy)[0]
 
 
 class OfflineSetup:
@@ -118,8 +128,8 @@ class OfflineSetup:
         }
 
 
-def _evaluation_steps(rows: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(rows, math.ceil(len(rows) / EVALUATED_AT_ONCE))
+def _evaluation_steps(data: Dataset) -> list[np.ndarray]:
+    return np.array_split(np.arange(len(data)), math.ceil(len(data) / EVALUATED_AT_ONCE))
 
 
 def _scored_by_reference(job: Job) -> Iterator[Example]:
@@ -129,8 +139,7 @@ def _scored_by_reference(job: Job) -> Iterator[Example]:
         return
     steps = [(job.data, rows) for rows in job.steps]
     if held_out := job.eval_data:
-        evaluated = (np.arange(len(held_out)), *held_out.by_source().values())
-        steps += [(held_out, part) for rows in evaluated for part in _evaluation_steps(rows)]
+        steps += [(held_out, rows) for rows in _evaluation_steps(held_out)]
     for data, rows in steps:
         examples = [data[row] for row in rows]
         yield from examples + baseline.examples_for(job, examples)

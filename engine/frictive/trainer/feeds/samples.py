@@ -57,8 +57,8 @@ def _answered(job: Job, policy: Policy, model: nn.Module, examples: list[Example
 
 
 def _prompt(example: Example) -> np.ndarray:
-    """What comes before the example's first scored token."""
-    sequences = [sequence for sequence in example.sequences.values() if sequence.scored_count]
-    sequence = min(sequences, key=lambda sequence: sequence.scored.argmax())
-    start = int(sequence.scored.argmax())
-    return sequence.tokens[: start if start > 1 else min(DOCUMENT_START, len(sequence.tokens) // 2)]
+    """What comes before the example's first reply. A sequence that is scored throughout, as ORPO's, shows none."""
+    sequences = list(example.sequences.values())
+    prompts = [sequence.tokens[:start] for sequence in sequences if (start := sequence.scored.argmax()) > 1]
+    document = sequences[0].tokens
+    return min(prompts, key=len, default=document[: min(DOCUMENT_START, len(document) // 2)])

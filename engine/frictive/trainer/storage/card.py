@@ -19,6 +19,9 @@ from frictive.options import Sources, field_types
 from frictive.trainer.job import INCIDENTAL, Job
 from frictive.trainer.storage.folder import is_evaluation
 
+CARD = "README.md"
+ADAPTER = "This is a LoRA adapter for"
+WHOLE_MODEL = "This is a fine-tuned version of"
 # The free text that is shown. Any other, such as that of a user's own method, could be a secret.
 NAMES = ("reward", "tools", "environment", "scorer", "lora_targets")
 
@@ -41,6 +44,14 @@ def model_card(job: Job, record: dict[str, Any], lines: list[dict[str, Any]]) ->
     return "\n\n".join(sections) + "\n"
 
 
+def copy_for_export(model: Path, exported: Path) -> None:
+    """The card of a run's model, if it has one, as that of a model with any adapter merged in."""
+    card = (model / CARD).read_text("utf-8", errors="replace") if (model / CARD).is_file() else ""
+    if "\ntags:\n- frictive\n" in card:  # PEFT leaves a blank form in a checkpoint
+        card = card.replace("library_name: peft", "library_name: transformers", 1).replace(ADAPTER, WHOLE_MODEL, 1)
+        (exported / CARD).write_text(card, "utf-8")
+
+
 def _metadata(job: Job) -> dict[str, Any]:
     metadata = {
         "base_model": None if Path(job.source.base).is_absolute() else job.source.base,
@@ -53,8 +64,8 @@ def _metadata(job: Job) -> dict[str, Any]:
 
 
 def _summary(job: Job, record: dict[str, Any]) -> str:
-    kind = "a LoRA adapter for" if job.settings.lora_r else "a fine-tuned version of"
-    sentences = [f"This is {kind} {_public(job.source.base)}, trained with {job.method.name} in Frictive."]
+    opening = ADAPTER if job.settings.lora_r else WHOLE_MODEL
+    sentences = [f"{opening} {_public(job.source.base)}, trained with {job.method.name} in Frictive."]
     if job.source.quantize:
         sentences.append("The base was in 4 bits (NF4), so load it that way to get the model that was trained.")
     if job.source.adapter:

@@ -11,7 +11,7 @@ from frictive.console import console
 from frictive.errors import UserError
 from frictive.models import carried, lazy_weights, loading, multimodal, quantization, saving
 from frictive.models.source import Source
-from frictive.trainer.storage import checkpoints
+from frictive.trainer.storage import card, checkpoints
 
 TOLERATED = 0.01  # the share of an adapter's update, by norm, that rounding the merged weights may lose
 
@@ -52,7 +52,12 @@ def export(run: Path, output: Path, precision: str | None) -> None:
         (name, lazy_weights.read(masters.get(name, tensor)).to(base[name].dtype, copy=True))
         for name, tensor in saving.weights_of(model, lambda tensor: tensor)
     )
-    saving.publish(output, lambda draft: saving.write_model(model, weights, encoder.tokenizer, draft))
+
+    def write(draft: Path) -> None:
+        saving.write_model(model, weights, encoder.tokenizer, draft)
+        card.copy_for_export(folder, draft)
+
+    saving.publish(output, write)
     console.print(f"Saved {output}")
 
 

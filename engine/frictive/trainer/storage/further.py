@@ -32,8 +32,9 @@ def _last_step(job: Job, folder: Folder, changed: str) -> int:
         raise UserError(f"{folder.path} holds another run ({changed}), which has done {last} steps. {ADVICE}")
     if not checkpoints.verified(folder.checkpoints / f"step-{last}"):
         raise UserError(
-            f"{folder.path} holds another run ({changed}). It has no checkpoint of its last step to go on from. "
-            f"To start a new optimiser from its weights, pass --model {folder.model} and another --output-dir."
+            f"{folder.path} holds another run ({changed}). It has no checkpoint of its last step to go on from, "
+            f"which --save-last would have saved. To start a new optimiser from its weights, pass "
+            f"--model {folder.model} and another --output-dir."
         )
     if job.criterion and job.settings.patience:
         waited = BestModel(job.criterion, folder, folder.evaluations()).evaluations_since
