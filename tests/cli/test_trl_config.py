@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import json
 import os
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -197,6 +198,15 @@ def test_the_ranks_of_the_launch_multiply_the_batch(read, monkeypatch):
     assert read("dpo", "per_device_train_batch_size: 2")["batch_size"] == 6
 
 
+def test_a_later_stage_names_the_output_dir_of_an_earlier_one(llama, capsys):
+    shutil.copytree(llama, "earlier/model")
+    Path("earlier/run.json").write_text("{}")
+    file = write({"model_name_or_path": "earlier", "reward_model_name_or_path": "earlier"})
+    (method, settings), _ = parse("frictive", ["--config", file], method_class("grpo"), Settings)
+    assert (settings.model, *method.reward) == ("earlier/model", "earlier/model")
+    assert "has its model in" in launch.refusal(capsys, "plan", model="earlier")
+
+
 def test_env_is_set(read, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "before")
     read("dpo", "env: {WANDB_PROJECT: after}")
@@ -312,14 +322,15 @@ def assert_same_curves(run, log):
         assert launch.curve(run, name) == pytest.approx(expected, rel=1e-4, abs=1e-5), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "keys"),
     [
         ("dpo", ACCUMULATED | {"warmup_steps": 0.3, "lr_scheduler_type": "cosine", "adam_beta2": 0.5}),
-        pytest.param("sft", {}, marks=pytest.mark.slow),
-        pytest.param("sft", ACCUMULATED | {"lr_scheduler_type": "constant", "warmup_steps": 3}, marks=pytest.mark.slow),
-        pytest.param("sft", ACCUMULATED | {"use_peft": True, "lora_dropout": 0.0}, marks=pytest.mark.slow),
-        pytest.param("reward", ACCUMULATED | {"num_train_epochs": 1.5}, marks=pytest.mark.slow),
+        ("sft", {}),
+        ("sft", ACCUMULATED | {"lr_scheduler_type": "constant", "warmup_steps": 3}),
+        ("sft", ACCUMULATED | {"use_peft": True, "lora_dropout": 0.0}),
+        ("reward", ACCUMULATED | {"num_train_epochs": 1.5}),
     ],
 )
 def test_one_file_trains_as_in_trl(llama, method, keys):
@@ -328,6 +339,15 @@ def test_one_file_trains_as_in_trl(llama, method, keys):
     )
     run = launch.train(method, config=file)
     assert_same_curves(run, trl_script(method, file))
+
+
+@pytest.mark.slow
+def test_an_epoch_counts_each_update_of_a_rollout():
+    keys = {"model_name_or_path": online.model("model"), "dataset_name": folder("rows", train=online.rows()[:3])}
+    keys |= {"reward_funcs": ["online.low_tokens"], "num_generations": 4, "max_completion_length": 3}
+    keys |= {"num_iterations": 2, "num_train_epochs": 2, "save_strategy": "epoch", "save_total_limit": 9}
+    run = launch.train("grpo", config=write(keys))
+    assert sorted(path.name for path in run.glob("checkpoints/step-*")) == ["step-4", "step-8"]
 
 
 @pytest.mark.slow

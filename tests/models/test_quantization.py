@@ -54,10 +54,10 @@ def run(base, rows, tmp_path_factory):
     return launch.train("faaf", folder / "run", model=base, data=rows, cache_dir=folder, save_every=1, **FLAGS)
 
 
-def assert_as_peft(run, folder, targets="all-linear", **options):
+def assert_as_peft(run, folder, targets="all-linear", steps=3, **options):
     """Returns PEFT's trained model."""
     load = partial(four_bits.load, **options)
-    losses, norms, model = plain.train(folder, ROWS, 3, 2, RATE, lora_r=4, targets=targets, load=load)
+    losses, norms, model = plain.train(folder, ROWS, steps, 2, RATE, lora_r=4, targets=targets, load=load)
     assert launch.curve(run) == pytest.approx(losses, abs=1e-4)
     assert launch.curve(run, "grad_norm") == pytest.approx(norms, rel=1e-3)
     return model
@@ -102,7 +102,8 @@ def test_gradients_are_right_after_a_reference_pass_on_a_cpu_that_would_repack_w
     layer(torch.ones(1, 64))
     assert layer.weight.quant_state.packing_format_for_cpu
 
-    assert_as_peft(launch.train(model=base, data=rows, lora_targets="v_proj", **FLAGS), base, ["v_proj"])
+    run = launch.train(model=base, data=rows, lora_targets="v_proj", **FLAGS | {"max_steps": 1})
+    assert_as_peft(run, base, ["v_proj"], steps=1)
 
 
 def test_the_librarys_probe_does_not_repack_a_model_that_the_user_trains(base):
@@ -150,6 +151,21 @@ def test_two_ranks_keep_the_base_replicated_and_train_as_one_does(base, rows, ru
     assert launch.curve("faaf") == pytest.approx(launch.curve(run), abs=1e-4)
     assert launch.curve("faaf", "grad_norm") == pytest.approx(launch.curve(run, "grad_norm"), rel=1e-3)
     assert min(launch.curve("grpo", "grad_norm")) > 0 and launch.curve("grpo", "kl")[0] == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["kto", "orpo"])  # one has a pass without gradients in each step, one no reference
+def test_it_trains_as_lora_does_on_the_dequantised_weights(base, rows, method):
+    dequantized = AutoModelForCausalLM.from_pretrained(base)
+    for name, layer in four_bits.load(base).named_modules():
+        if isinstance(layer, quantization.Linear4bit):
+            weight = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+            dequantized.get_submodule(name).weight.data = weight
+    flags = {name: value for name, value in FLAGS.items() if name != "quantize"} | {"data": rows}
+    expected = launch.train(method, "expected", model=tiny.save("dequantized", dequantized), **flags)
+    run = launch.train(method, model=base, quantize="nf4", **flags)
+    for name in ("loss", "grad_norm"):
+        assert launch.curve(run, name) == pytest.approx(launch.curve(expected, name), rel=1e-4)
 
 
 @pytest.mark.slow

@@ -32,9 +32,10 @@ def check(source: Source, base: nn.Module, settings: Settings, scalar_head: bool
     ):
         raise UserError(f"{source.adapter} keeps its own --lora-alpha and --lora-targets. Leave them out.")
     if settings.lora_r and (config.r != settings.lora_r or (config.task_type == "SEQ_CLS") != scalar_head):
+        all_weights = "" if source.quantize else "pass --lora-r 0 to train all weights, or "
         raise UserError(
             f"{source.adapter} is a {config.task_type} adapter of rank {config.r}, and goes on training only as that "
-            f"(--lora-r {config.r}). Otherwise pass --lora-r 0 to train all weights, or merge it with frictive export."
+            f"(--lora-r {config.r}). Otherwise {all_weights}merge it with frictive export."
         )
 
 

@@ -47,6 +47,8 @@ class Source:
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()):
             raise UserError(f"{name}: no such model folder.")
+        if Path(name, "run.json").exists() and not any(Path(name).glob("*config.json")):
+            raise UserError(f"{name} is a run's folder. A finished run has its model in {Path(name, 'model')}.")
         try:
             if adapter := _file(name, "adapter_config.json"):
                 base = cls.find(json.loads(adapter.read_text())["base_model_name_or_path"])

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from frictive.api.registry import METHODS, method_class
 from frictive.cli.config_file import TYPO, spelling
 from frictive.cli.setting import Given, Setting
+from frictive.cli.trl import sources
 from frictive.cli.trl.differences import differences
 from frictive.cli.trl.trainers import FORMER_NAMES, TRAINERS, Trainer
 from frictive.cli.trl.translation import Command, rules
@@ -72,7 +73,7 @@ def translate(
     keys = _typed(trainer, written, mistakes)
     os.environ.update(keys.env or {})
     words = {name: given.words for name, given in flags.items()}
-    model = " ".join(words.get("model", ())) or keys.model_name_or_path or Settings.model
+    model = " ".join(words.get("model", ())) or sources.model(keys.model_name_or_path) or Settings.model
     command = Command(with_home(model), words, _ranks(words, settings))
 
     translated: dict[str, Given] = {}

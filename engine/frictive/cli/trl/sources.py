@@ -1,4 +1,4 @@
-"""TRL's names for data and for rewards, as `--data` and `--reward` write them."""
+"""TRL's names for models, data and rewards, as `--model`, `--data` and `--reward` write them."""
 
 import glob
 import sys
@@ -12,6 +12,13 @@ from frictive.options import with_home
 
 FILE_READERS = ("json", "csv", "parquet", "arrow", "text")  # the `path` that goes with local `data_files`
 BUILT_IN_REWARDS = {"accuracy_reward": "answer", "reasoning_accuracy_reward": "answer", "think_format_reward": "format"}
+
+
+def model(name: str | None) -> str | None:
+    """TRL saves a model in `output_dir` itself, so the file of a later stage names a run's folder."""
+    if name and Path(with_home(name), "run.json").exists():
+        return str(Path(name, "model"))
+    return name
 
 
 def source(name: str, config: str | None, split: str) -> str:

@@ -229,7 +229,8 @@ def _rewards(keys: GRPO, command: Command) -> list[str] | None:
     for theirs, ours in functions.items():
         if ours in sources.BUILT_IN_REWARDS.values():
             command.notes.append(f"reward_funcs: {theirs} becomes our `{ours}`, which may judge some texts otherwise.")
-    rewards = as_list(keys.reward_model_name_or_path) + [functions[name] for name in as_list(keys.reward_funcs)]
+    rewards = as_list(sources.model(keys.reward_model_name_or_path))
+    rewards += [functions[name] for name in as_list(keys.reward_funcs)]
     if keys.reward_weights is None:
         return rewards or None
     if len(keys.reward_weights) != len(rewards):
@@ -266,6 +267,7 @@ def _tensor_parallel_size(keys: GRPO, command: Command) -> int | None:
 
 DERIVED: dict[type, dict[str, Rule]] = {
     Trainer: {
+        "model": lambda keys, _: sources.model(keys.model_name_or_path),
         "data": _data,
         "held_out": _held_out,
         "eval_data": _eval_data,

@@ -72,7 +72,7 @@ NOTED = {
     ),
     "disable_dropout": Fixed("dropout is always off, since rows that share a token would share its noise", ON),
     "eos_token": Fixed("a turn ends as the chat template ends it, and plain text with the tokenizer's own token"),
-    "truncation_mode": Fixed("a long row loses its oldest dialogue, and never a part of its reply"),
+    "truncation_mode": Fixed("a long row loses its end if all of it is scored, and otherwise its oldest dialogue"),
     "data_seed": Fixed("the order of the rows comes from `seed`"),
     "dataset_streaming": READ_WHOLE,
     "streaming": READ_WHOLE,
