@@ -16,7 +16,7 @@ INTERVENE = "intervene"
 DIALOGUE = ("prompt", "context", "chosen_context")
 STATE_PARTS = ("task_state", "belief_state", "contradiction_reason")
 _SIDED = ("frictive_state", *STATE_PARTS, "friction", "friction_statement", "rationale")
-COLUMNS = frozenset({*DIALOGUE, "frictive_state", *STATE_PARTS, "chosen", "rejected"}) | {
+COLUMNS = frozenset({*DIALOGUE, INTERVENE, "frictive_state", *STATE_PARTS, "chosen", "rejected"}) | {
     f"{side}_{name}" for side in ("chosen", "rejected") for name in _SIDED
 }
 _ASIDE = "(?:frictive_state|rationale)"

@@ -143,7 +143,7 @@ class EvalTiming(OfAgents, OnRows):
             seen.add(content)
             return row, moment
 
-        numbered = replace(self, limit=None).read(dialogues.COLUMNS | {*DIALOGUE_ID, friction.INTERVENE}, interpret)
+        numbered = replace(self, limit=None).read(dialogues.COLUMNS | {*DIALOGUE_ID}, interpret)
         unnamed = {number: row for number, (row, moment) in numbered.items() if not moment.dialogue}
         names = dict(zip(unnamed, dialogue_names(unnamed.values()), strict=True))
         return [
