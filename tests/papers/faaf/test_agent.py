@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import shutil
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -99,7 +100,7 @@ SLOW = ("falcon_h1", "mamba2", "mamba", "gpt_oss", "llama4_text", "deepseek_v3",
 
 @pytest.mark.parametrize(
     "family",
-    ["llama", "gemma3_text", "lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", *SLOW))],
+    ["llama", "lfm2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3_text", "qwen3_5_text", *SLOW))],
 )
 def test_each_decision_is_that_of_a_plain_forward_on_the_whole_dialogue(family):
     model = families.model(family) if family in families.ALL else hybrids.model(family, tie_word_embeddings=False)
@@ -139,6 +140,7 @@ def test_a_silent_turn_reads_only_itself_and_the_templates_closing(family, calls
         assert len(reads) == calls and sum(reads) == len(tokenizer.encode(f"\n{speaker}: {text}")) + closing
 
 
+@pytest.mark.slow
 def test_it_writes_from_its_cache_what_the_batched_sampler_writes(llama_agent, capsys):
     agent = FrictionAgent(llama_agent, threshold=0, max_new_tokens=5)
     rows, decisions = [], []
@@ -186,6 +188,27 @@ def test_a_model_without_a_profile_always_speaks(llama):
     assert decision.probability == 1 and decision.intervention
 
 
+def test_an_empty_system_prompt_is_not_replaced_by_that_of_training(llama_agent):
+    with serving(deciding_server) as server:
+        for system in (None, ""):
+            FrictionAgent(llama_agent, endpoint=server.url, system=system).observe("Ann", "Hi.")
+    assert [call["text"] for call in server.calls] == [f"{SYSTEM}\nAnn: Hi.", "Ann: Hi."]
+
+
+def test_a_hub_id_has_its_profile_whether_the_model_is_local_or_served(llama_agent, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    shutil.copytree(llama_agent, f"hub/models--org--agent/snapshots/{'a' * 40}")
+    Path("hub/models--org--agent/refs").mkdir()
+    Path("hub/models--org--agent/refs/main").write_text("a" * 40)
+    assert Access().agent("org/agent").profile == PROFILE
+    with serving(deciding_server) as server:
+        FrictionAgent("org/agent", endpoint=server.url).observe("Ann", "Hi.")
+        assert not FrictionAgent("org/unknown", endpoint=server.url).decides
+    assert [call["text"] for call in server.calls] == [f"{SYSTEM}\nAnn: Hi."]
+
+
+@pytest.mark.slow
 def test_mistakes_are_refused(llama_agent):
     for settings in (
         {"threshold": 1.5},

@@ -29,5 +29,6 @@ class OfFrictionAgents(OfAgents):
     ) -> list[Answer]:
         """Without φ or tags. One that is cut off has its text so far, and silence is EMPTY."""
         responder = replace(Responder.of(agent, title), is_plain=(self.decoding or self.usual_decoding) == "plain")
-        decisions = responder.decisions(list(map(self.writing, chats)), self.threshold if may_wait else 0)
+        requests = [self.writing(responder.as_trained(chat)) for chat in chats]
+        decisions = responder.decisions(requests, self.threshold if may_wait else 0)
         return [Answer(d.intervention or "", fault=d.fault or ("" if d.intervention else EMPTY)) for d in decisions]

@@ -74,7 +74,6 @@ class Responder:
 
     def decisions(self, requests: list[Write], threshold: float) -> list[Decision]:
         """It speaks where its probability reaches the threshold."""
-        requests = [replace(request, chat=self.as_trained(request.chat)) for request in requests]
         replies: dict[int, Answer] = {}
         if not (self.is_local or self.is_plain or self.profile.decides):  # its replies may show that it decides
             replies = dict(enumerate(self.ask(requests)))
