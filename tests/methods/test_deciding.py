@@ -116,7 +116,9 @@ def assert_as_plain(run, *arguments):
         assert launch.curve(run, name) == pytest.approx(expected, rel=1e-3), name
 
 
-@pytest.mark.parametrize(("method", "weight"), [("sft", 1), ("faaf", 1), ("dpo", 0.25)])
+@pytest.mark.parametrize(
+    ("method", "weight"), [("sft", 1), ("faaf", 0.25), pytest.param("dpo", 1, marks=pytest.mark.slow)]
+)
 def test_the_decision_is_a_term_of_its_own(method, weight, llama):
     rows = mixed_rows()
     run = launch.train(method, model=llama, data=tiny.write("rows.jsonl", rows), decision_weight=weight, **COMMON)
@@ -139,6 +141,7 @@ def test_a_rank_or_a_micro_batch_may_have_only_silent_rows(llama):
         assert_as_plain(name, "faaf", own["model"], rows, 1)
 
 
+@pytest.mark.slow
 def test_a_methods_metrics_and_its_reference_pass_leave_out_silent_rows(llama, monkeypatch):
     monkeypatch.setattr("frictive.trainer.feeds.offline.EVALUATED_AT_ONCE", 5)
     rows = mixed_rows()
@@ -276,6 +279,7 @@ def test_inspect_shows_only_the_decision_that_a_row_takes(llama, capsys):
     assert (shown.count("⟦Sp"), shown.count("⟦Wait"), shown.count("1 rows are silent")) == (1, 1, 1)
 
 
+@pytest.mark.slow
 def test_an_agent_keeps_its_decision_and_its_profile_through_further_training(llama, friction_file):
     agent = tiny.save("agent", AutoModelForCausalLM.from_pretrained(llama))
     AgentProfile(decides=True, system_prompts=("Earlier.",)).write(Path(agent))
@@ -291,6 +295,7 @@ def test_an_agent_keeps_its_decision_and_its_profile_through_further_training(ll
         assert AgentProfile.read(folder) == AgentProfile(decides=True, system_prompts=("", "Earlier."))
 
 
+@pytest.mark.slow
 def test_the_demonstration_trains_an_agent_and_shows_its_decision_after_each_turn(llama, capsys):
     model = (
         launch.train("faaf", model=llama, max_steps=1, eval_data=tiny.write("one.jsonl", mixed_rows()[:1])) / "model"

@@ -65,8 +65,8 @@ def show_agent(model: Path) -> None:
             console.print(f"  {AGENT}: {' '.join(decision.intervention.split())}{cut_off}", style="bold")
     console.print(
         f"\nThis shows the steps, and is not a useful agent. We lowered its threshold from 0.5 to {DEMO_THRESHOLD} so "
-        "that it speaks at all. After so little training, so small a model decides no better than chance on the "
-        "held-out rows, and its remarks make little sense. docs/friction.md says how to train a real one."
+        f"that it speaks at all. After the usual {DEMO_STEPS} steps, so small a model decides no better than chance on "
+        "the held-out rows, and its remarks make little sense. docs/groups.md says how to train a real one."
     )
 
 
