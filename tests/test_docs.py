@@ -25,6 +25,7 @@ PAGES = [
     "docs/qlora.md",
     "docs/runs.md",
     "docs/agent.md",
+    "docs/groups.md",
 ]
 ONLINE = ["--group-size=2", "--max-new-tokens=4", "--batch-size=2"]
 FILES = ("F", "rows.jsonl", "held_out.jsonl", "dialogues.jsonl", "prompts.jsonl")
@@ -92,6 +93,7 @@ def test_every_command_of_a_page_runs(page, monkeypatch):
                 is_online = words[1] in ("grpo", "ppo", "retas") or "grfr" in words
                 words += ["--max-steps=1", *ONLINE * is_online, *["--sft-steps=1"] * (words[1] == "retas")]
             words += ["--max-new-tokens=4"] * (words[0] in ("eval", "intervene"))
+            words += ["--episodes=1"] * (words[1] == "roleplay") + ["--limit=2"] * (words[1] == "scripted")
             shutil.rmtree("merged", ignore_errors=True)
             main(words)
 

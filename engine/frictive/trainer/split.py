@@ -41,9 +41,10 @@ def read_split(reader: Reader, settings: Settings, *, decides: bool) -> Split:
     """`decides` says whether the starting model's replies begin with a decision to speak."""
     if settings.eval_data and set(source_weights(settings.eval_data)) != {1}:
         raise UserError("--eval-data takes no weights. Each of its sources is also evaluated alone.")
-    sources = settings.data or InMemory.named("<no data>", [{"prompt": ""}] * settings.batch_size)
+    sources = settings.data or InMemory.named("environment", [{"prompt": ""}] * settings.batch_size)
     data, deciding = reader.training_data(sources, settings.decision_weight, decides=decides)
-    console.print(f"{sources_label(sources)}: {data.account}")
+    if settings.data:
+        console.print(f"{sources_label(sources)}: {data.account}")
     eval_data = None
     set_aside: Counter[int] = Counter()
     if settings.held_out:

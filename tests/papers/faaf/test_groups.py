@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import frictive
+import launch
+import tiny
 from frictive.papers.faaf.groups.environments import Wason, Weights
 from frictive.papers.faaf.groups.room import Outcome, Room, talk
 from frictive.papers.faaf.groups.scripted import ScriptedMembers, challenged_subject
@@ -15,6 +18,11 @@ from frictive.papers.faaf.tasks import puzzle
 from served import evaluate, serving, values
 
 BLOCKS = ("blue", "green", "purple", "yellow")
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("frictive.evaluation.report.plot", lambda *_: None)
 
 
 def claim_in(line):
@@ -64,6 +72,14 @@ def test_a_generic_or_wrong_intervention_changes_no_answer(remark):
     unaided = [outcome.accuracy for outcome in outcomes(lambda block: "")]
     assert [outcome.accuracy for outcome in outcomes(remark)] == unaided
     assert 0.6 < sum(unaided) / len(unaided) < 0.9  # 1 - 0.45 / 2
+
+
+@pytest.mark.parametrize("apostrophe", "'’")
+def test_the_end_of_a_contraction_names_no_card(apostrophe):
+    puzzles = (puzzle("wason", 0, number, "train") for number in range(50))
+    drawn = next(drawn for drawn in puzzles if "T" in drawn.heading)
+    card = next(question.subject for question in drawn.questions if question.subject != "T")
+    assert challenged_subject(f"Why don{apostrophe}t you check {card}?", drawn) == card
 
 
 @pytest.mark.parametrize("wordings", ["seen", "new"])
@@ -150,6 +166,11 @@ def test_a_served_model_can_play_an_environments_members(first_reply, reward):
         assert prompts.index(None) == 8 and group.get_reward() == pytest.approx(reward)
 
 
+def test_an_environment_does_not_load_a_local_collaborator_for_each_episode(llama):
+    with pytest.raises(frictive.UserError, match="must be served"):
+        Wason(collaborator=llama)
+
+
 def test_a_group_that_gives_no_final_answer_has_not_solved_its_task():
     with serving(lambda call: "" if call["model"] == "agent" else "Hmm.") as server:
         report = evaluate("roleplay", model="agent", model_endpoint=server.url, endpoint=server.url, episodes=1)
@@ -163,15 +184,16 @@ def test_the_controls_speak_as_often_at_random_and_after_every_turn(llama, monke
         return [f"Why {block}?" if block else "" if may_wait else "Why?" for block in blocks]
 
     monkeypatch.setattr("frictive.papers.faaf.eval_roleplay.EvalRoleplay._remarks", remarks)
-    report = evaluate("roleplay", model=llama, task="weights", episodes=200, controls=True)
+    report = evaluate("roleplay", model=llama, task="weights", episodes=100, controls=True)
     model, random, always, unaided = map(
         partial(values, report), ("model", "as often, at random", "after every turn", "no agent")
     )
     assert model["solved"] == always["solved"] == 1 and unaided["solved"] < random["solved"] < 0.6
-    assert random["interventions"] == pytest.approx(model["interventions"], rel=0.2)
+    assert random["interventions"] == model["interventions"]
     assert always["interventions"] == pytest.approx(10 + model["interventions"])  # a correction follows each
 
 
+@pytest.mark.slow
 def test_grpo_takes_a_built_in_environment_by_name(llama):
     def first_token(completion_ids):  # a random model never helps, so the environment's rewards are all alike
         return [float(tokens[0]) for tokens in completion_ids]
@@ -185,3 +207,22 @@ def test_grpo_takes_a_built_in_environment_by_name(llama):
     assert run.metrics[-1]["grad_norm"] > 0
     with pytest.raises(frictive.UserError, match="The choices are weights, wason"):
         frictive.train("grpo", model=llama, environment="weight", **settings)
+
+
+@pytest.mark.slow
+def test_a_run_in_a_built_in_environment_resumes_from_the_command_line(llama):
+    Path("first.py").write_text("def token(completion_ids):\n    return [float(ids[0]) for ids in completion_ids]")
+    flags = {"model": llama, "environment": "weights", "reward": "first.py:token", "max_steps": 2, "max_turns": 2}
+    flags |= {"batch_size": 2, "group_size": 2, "max_new_tokens": 2, "learning_rate": 1e-3}
+    whole = launch.train("grpo", "whole", **flags)
+    frictive.train("grpo", output_dir="resumed", callbacks=[lambda line: True], **flags)
+    resumed = launch.train("grpo", "resumed", **flags)
+
+    record = launch.record(resumed)
+    assert (record["resumed_after_step"], record["settings"]["environment"]) == (1, ["weights"])
+    assert [source["name"] for source in record["sources"]] == ["environment"]
+    assert launch.curve(resumed, "grad_norm") == pytest.approx(launch.curve(whole, "grad_norm"))
+    episodes = tiny.read(resumed / "completions.jsonl")
+    assert episodes == tiny.read(whole / "completions.jsonl")
+    openings = Counter(episode["prompt"][1]["content"] for episode in episodes)
+    assert list(openings.values()) == [2, 2]  # a group shares its puzzle, and the next step has another

@@ -59,14 +59,14 @@ class EvalRoleplay(OfFrictionAgents):
             groups = "scripted groups"
 
         trial = Trial([puzzle(self.task, self.seed, number, self.puzzles) for number in range(self.episodes)], seat)
-        for arm, model in self.agents(access):
+        agents = self.agents(access)
+        unaided = trial.play(NO_AGENT, lambda rooms: [""] * len(rooms))
+        for arm, model in agents:
             rooms = trial.play(arm, partial(self._remarks, model, unusable, may_wait=True))
             if self.controls and arm == "model":
                 forced = partial(self._remarks, model, unusable, may_wait=False)
-                rate = sum(room.interventions for room in rooms) / sum(room.decisions for room in rooms)
-                trial.play(AT_RANDOM, partial(_at_random, forced, rate, self.seed))
+                trial.play(AT_RANDOM, partial(_at_turns, forced, _random_turns(rooms, unaided)))
                 trial.play(ALWAYS, forced)
-        trial.play(NO_AGENT, None)
         title = f"{self.model} with {groups}, {self.task}"
         return Report(title, trial.results(), unusable, trial.rows, failures=failures)
 
@@ -86,7 +86,7 @@ class Trial:
     outcomes: dict[str, np.ndarray] = field(default_factory=dict)  # by arm: [puzzles, measures]
     rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def play(self, arm: str, agent: Agent | None) -> list[Room]:
+    def play(self, arm: str, agent: Agent) -> list[Room]:
         rooms = [Room.around(drawn) for drawn in self.puzzles]
         members = self.seat(rooms)
         talk(members, agent)
@@ -103,14 +103,24 @@ class Trial:
         """The differences are taken puzzle by puzzle."""
         baselines = [arm for arm in (NO_AGENT, AT_RANDOM) if arm in self.outcomes]
         differences = {f"model less {arm}": self.outcomes["model"] - self.outcomes[arm] for arm in baselines}
+        arms = {arm: self.outcomes[arm] for arm in sorted(self.outcomes, key=lambda arm: arm == NO_AGENT)}
         episodes = range(len(self.puzzles))
         return {
             arm: {name: mean(column, episodes) for name, column in zip(Outcome._fields, values.T, strict=True)}
-            for arm, values in (self.outcomes | differences).items()
+            for arm, values in (arms | differences).items()
         }
 
 
-def _at_random(agent: Agent, rate: float, seed: int, rooms: list[Room]) -> list[str]:
-    speaks = [Random(f"{seed} {room.puzzle.name} {room.decisions}").random() < rate for room in rooms]
+def _random_turns(aided: list[Room], unaided: list[Room]) -> dict[str, list[int]]:
+    """For each puzzle, as many turns as the agent spoke at. They are among those that its dialogue is sure to reach."""
+    turns = {}
+    for room, silent_room in zip(aided, unaided, strict=True):
+        candidates = range(max(silent_room.decisions, room.interventions))
+        turns[room.puzzle.name] = Random(f"{room.puzzle.name} control").sample(candidates, room.interventions)
+    return turns
+
+
+def _at_turns(agent: Agent, turns: dict[str, list[int]], rooms: list[Room]) -> list[str]:
+    speaks = [room.decisions in turns[room.puzzle.name] for room in rooms]
     remarks = iter(agent([room for room, is_chosen in zip(rooms, speaks, strict=True) if is_chosen]))
     return [next(remarks) if is_chosen else "" for is_chosen in speaks]

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from frictive.data.chat.dialects import Message
 from frictive.data.decision import heard
+from frictive.errors import UserError
 from frictive.inference.access import Access
 from frictive.papers.faaf.groups.played import PlayedMembers
 from frictive.papers.faaf.groups.room import Members, Outcome, Room
@@ -25,7 +26,9 @@ class Group:
     def __init__(self, cost: float = 0.03, endpoint: str | None = None, collaborator: str | None = None) -> None:
         self.cost = cost
         self.seat: Callable[[list[Room]], Members] = partial(ScriptedMembers, wording="seen")
-        if endpoint or collaborator:
+        if collaborator and not endpoint:  # each of a rollout's episodes would load a copy of it
+            raise UserError("An environment's collaborator must be served. Pass its server as endpoint")
+        if endpoint:
             teacher = Access(endpoint=endpoint).teacher(collaborator)
             self.seat = partial(PlayedMembers, collaborator=teacher, show_progress=False)
 

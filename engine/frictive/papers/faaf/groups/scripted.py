@@ -95,7 +95,7 @@ def challenged_subject(remark: str, puzzle: Puzzle) -> str:
     named = [
         question.subject
         for question in puzzle.questions
-        if re.search(rf"(?<![\w']){question.subject}(?!\w)", remark, re.I)
+        if re.search(rf"(?<![\w'’]){question.subject}(?!\w)", remark, re.I)
     ]
     return named[0] if len(named) == 1 and CHALLENGE.search(remark) else ""
 
