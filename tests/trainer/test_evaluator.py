@@ -177,7 +177,7 @@ def test_two_ranks_with_sharded_weights_hold_out_draw_sample_and_keep_what_one_d
         return launch.words("train", "sft", "--data", *data, output_dir=folder, max_steps=steps, **flags, **more)
 
     launch.main(command("one", 20))
-    launch.commands_on_two_ranks([command("two", steps, ds="sharded.json") for steps in (2, 20)])
+    launch.commands_on_two_ranks([command("two", steps, ds="sharded.json", save_last=True) for steps in (2, 20)])
     one, two = launch.record("one"), launch.record("two")
     assert 2 < one["model_step"] == two["model_step"] < one["last_step"] == two["last_step"] < 20
     assert not two["weights_whole"] and tiny.read("two/samples.jsonl") == tiny.read("one/samples.jsonl")
