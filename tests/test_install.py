@@ -35,4 +35,5 @@ def test_the_installed_command_trains_without_activation(llama, source):
     bare = os.environ | {"PATH": "/nonexistent"}
     assert str(packages) in run("env/bin/python", "-c", "import frictive_kernels as k; print(k.__file__)", env=bare)
     run("env/bin/frictive", *launch.words("train", "faaf", model=llama, max_steps=2, output_dir="run"), env=bare)
-    assert launch.curve("run")[0] == pytest.approx(1, abs=1e-4)
+    # FAAF's loss starts at 1 on each row that speaks, and half of the first step's rows do.
+    assert launch.curve("run")[0] - launch.curve("run", "decision_loss")[0] == pytest.approx(0.5, abs=1e-4)
