@@ -1,6 +1,5 @@
 """Frozen dataclasses from flags and from a YAML file. One message names all the mistakes in both."""
 
-import inspect
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -25,7 +24,7 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
     """
     settings = settings_of(kinds)
     if {"-h", "--help"} & set(arguments):
-        print(help_text(program, inspect.cleandoc(_description(kinds[0])), settings))
+        print(help_text(program, kinds[0], settings))
         sys.exit(0)
     mistakes = Mistakes()
     flags = _by_setting(arguments, settings, mistakes)
@@ -67,11 +66,6 @@ def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, st
     if name not in choices:
         raise UserError(f"There is no {what} {name!r:.60}.{nearest(name.lower(), choices, TYPO)}\n{usage}")
     return name
-
-
-def _description(kind: type) -> str:
-    """A dataclass without a docstring is given its signature as one."""
-    return "" if str(kind.__doc__).startswith(f"{kind.__name__}(") else str(kind.__doc__)
 
 
 def _by_setting(arguments: list[str], settings: Mapping[str, Setting], mistakes: Mistakes) -> dict[str, Given]:

@@ -9,8 +9,10 @@ from contextlib import suppress
 from dataclasses import MISSING, is_dataclass
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
 from frictive.cli.setting import Setting
+from frictive.data import samples
 from frictive.methods import Method
 from frictive.options import flag
 
@@ -33,26 +35,26 @@ HEADINGS = {
 METHOD = "The method"
 COMMAND = "This command"
 GENERAL = {
-    "--config FILE": "A YAML file of these settings. Flags win over it. That of a run may be one written for TRL.",
+    "--config FILE": "Read these settings from a YAML file. Flags override it. For training, TRL's files work too.",
     "-h, --help": "Show this text.",
 }
 INDENT = " " * 6
 MAX_WIDTH = 120
 
 
-def help_text(program: str, description: str, settings: Mapping[str, Setting]) -> str:
-    sections: dict[str, dict[str, str]] = {heading: {} for heading in (METHOD, COMMAND, *HEADINGS)}
-    listed = [name for names in HEADINGS.values() for name in names.split() if name in settings]
-    for name in dict.fromkeys([*listed, *settings]):
-        setting = settings[name]
-        sections[_heading(setting)][_usage(setting)] = _explanation(setting)
+def help_text(program: str, kind: type, settings: Mapping[str, Setting]) -> str:
+    """`kind` is the dataclass whose docstring describes the command."""
+    sections = {
+        heading: {usage(setting): _with_default(setting) for setting in members}
+        for heading, members in by_heading(settings).items()
+    }
     sections["General"] = GENERAL
 
-    required = [_usage(setting) for setting in settings.values() if setting.is_required]
-    paragraphs = [" ".join(["usage:", program, *required, "[FLAGS]"]), _wrapped(description)]
+    required = [usage(setting) for setting in settings.values() if setting.is_required]
+    paragraphs = [" ".join(["usage:", program, *required, "[FLAGS]"]), _wrapped(description(kind))]
     for heading, entries in sections.items():
-        lines = [f"  {usage}\n{_wrapped(text, INDENT)}".rstrip() for usage, text in entries.items()]
-        paragraphs.append("\n".join([f"{heading}:", *lines]) if lines else "")
+        lines = [f"  {written}\n{_wrapped(text, INDENT)}".rstrip() for written, text in entries.items()]
+        paragraphs.append("\n".join([f"{heading}:", *lines]))
     return "\n\n".join(filter(None, paragraphs))
 
 
@@ -62,6 +64,15 @@ def listing(program: str, what: str, choices: Mapping[str, str]) -> str:
     return "\n".join([f"usage: {program} {what.upper()} [--help]", "", f"{what.capitalize()}s:", *lines])
 
 
+def by_heading(settings: Mapping[str, Setting]) -> dict[str, list[Setting]]:
+    """In the order of HEADINGS, after the method's or the command's own settings."""
+    sections: dict[str, list[Setting]] = {heading: [] for heading in (METHOD, COMMAND, *HEADINGS)}
+    listed = [name for names in HEADINGS.values() for name in names.split() if name in settings]
+    for name in dict.fromkeys([*listed, *settings]):
+        sections[_heading(settings[name])].append(settings[name])
+    return {heading: members for heading, members in sections.items() if members}
+
+
 def _heading(setting: Setting) -> str:
     own = METHOD if issubclass(setting.owner, Method) else COMMAND
     if setting.name == "top_k" and own == COMMAND:  # there it counts retrieved passages
@@ -69,24 +80,37 @@ def _heading(setting: Setting) -> str:
     return next((heading for heading, names in HEADINGS.items() if setting.name in names.split()), own)
 
 
-def _usage(setting: Setting) -> str:
+def usage(setting: Setting) -> str:
     if setting.is_switch:
         return f"{flag(setting.name)}, {flag(f'no_{setting.name}')}"
-    usage = setting.label if setting.is_positional else f"{setting.label} {setting.placeholder}"
-    return f"{usage} ..." if setting.is_list else usage
+    written = setting.label if setting.is_positional else f"{setting.label} {setting.placeholder}"
+    return f"{written} ..." if setting.is_list else written
 
 
-def _explanation(setting: Setting) -> str:
-    """A default of None or of an empty list is left to the docstring to explain."""
-    text = _docstrings(setting.owner).get(setting.name, "")
-    default = setting.field.default
-    if setting.is_required:
-        return f"{text} Required."
-    if default is MISSING or default in (None, (), ""):
-        return text
+def description(kind: type) -> str:
+    """The dataclass's docstring. Python gives one that has none its signature, which is left out."""
+    text = str(kind.__doc__)
+    return "" if text.startswith(f"{kind.__name__}(") else " ".join(text.split())
+
+
+def meaning(setting: Setting) -> str:
+    return " ".join(_docstrings(setting.owner).get(setting.name, "").split())
+
+
+def default(setting: Setting) -> str:
+    """As it would be typed. Empty for None, an empty value or a packaged sample, which the docstring explains."""
+    value = setting.field.default
+    if value is MISSING or value in (None, (), "") or str(value).startswith(str(Path(samples.__file__).parent)):
+        return ""
     if setting.is_switch:
-        return f"{text} Default: {'on' if default else 'off'}."
-    return f"{text} Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
+        return "on" if value else "off"
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def _with_default(setting: Setting) -> str:
+    if setting.is_required:
+        return f"{meaning(setting)} Required."
+    return f"{meaning(setting)} Default: {default(setting)}." if default(setting) else meaning(setting)
 
 
 @cache
