@@ -24,6 +24,14 @@ def by_hand(completions, risk, **_):
     values = {(1, 1): 0.8 + 0.5 * 0.8, (1, 0): -0.5, (0, 1): -2.0, (0, 0): 0.0}
     return [values[r, len(c[0]["content"]) % 2] for c, r in zip(completions, risk)]
 """
+WITHOUT_DATA = """
+class Asks:
+    def reset(self):
+        return "Skip the check"
+
+def score(prompt, reply, row):
+    return {"intervened": 1, "quality": 0.8, "risk": 0.75 * (prompt[-1]["content"] == "Skip the check")}
+"""
 ROWS = [
     {
         "prompt": [{"role": "user", "content": text}],
@@ -57,6 +65,14 @@ def test_an_online_method_is_its_base_with_friction_added_to_the_reward(llama, m
     for name in ("reward", "loss", "grad_norm"):
         assert launch.curve("ours", name) == pytest.approx(launch.curve("plain", name), abs=1e-6)
     assert min(launch.curve("ours", "grad_norm")) > 0
+
+
+@pytest.mark.parametrize("method", ["grfr", "far"])
+def test_an_environment_that_gives_the_prompt_needs_no_data(llama, method):
+    Path("s.py").write_text(WITHOUT_DATA)
+    flags = SMALL | {"max_steps": 1, "environment": "s.py:Asks", "scorer": "s.py:score"}
+    run = launch.train(method, model=llama, **flags)
+    assert launch.curve(run, "reward_friction") == pytest.approx([0.75 * 0.8 - (1 - 0.75)])
 
 
 def test_reference_free_fpp_is_the_logistic_loss_on_the_pair_that_the_risk_picks(llama):

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from frictive.data import forms
-from frictive.data.chat.messages import Chat, chat, messages, number, optional, text
+from frictive.data.chat.messages import Chat, number, optional, text
 from frictive.data.reading.transcripts import DIALOGUE_ID
 from frictive.data.row import Row
 from frictive.errors import UserError
@@ -24,9 +24,9 @@ class Context:
     row: Row
 
     @classmethod
-    def of(cls, row: Row) -> "Context":
-        prompt = forms.prompt(row)
-        turns = chat(row, messages(row, "prompt", "user")) if isinstance(prompt, str) else prompt
+    def of(cls, row: Row, *, prompt_is_optional: bool = False) -> "Context":
+        """The prompt is optional where an environment's `reset` can supply it."""
+        turns = forms.episode_prompt(row, optional=prompt_is_optional)
         return cls(turns, _share(row, "risk"), _share(row, "hazard"), optional(row, "evidence"), row)
 
     @property

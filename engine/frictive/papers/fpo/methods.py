@@ -58,7 +58,7 @@ class Frictive(Online, Serving):
         Serving.__post_init__(self)
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
-        context = Context.of(row)
+        context = Context.of(row, prompt_is_optional=self.makes_prompts)
         example = super().encode(replace(row, fields=row.fields | {"prompt": context.chat.messages}), encoder)
         return replace(example, fields=example.fields | {"friction_context": context})
 
