@@ -1,161 +1,106 @@
-"""Runs the manual's commands as they are written, with toy models and data under the names that they use."""
+"""Runs every ```sh and ```python block of README.md and docs/, and checks every link.
 
-import io
-import json
-import re
-import shlex
-import shutil
+One page, with its links:  pytest -m docs tests/test_docs.py -k docs/agent.md    (add -rP to see its output)
+
+A page's blocks run in order, in a new folder that looks like a checkout. Each sh block runs in a bash of its own, and
+must succeed. The Python blocks share their variables, as in a notebook. Output goes in ```text, which is not checked.
+
+A comment on the line above a block changes that:
+
+    <!-- file: game.py -->          The block, in any language, is saved under that name instead of being run.
+    <!-- not run: needs 8 GPUs -->  Its commands only have their flags parsed, and Python is only compiled. Use it for
+                                    GPUs, installs, `make`, servers, fetched data, benchmarks and commands that fail.
+    <!-- page not run: REASON -->   The same for every block, from anywhere on the page.
+
+A block inside an HTML comment runs too, so it can make what the page takes for granted.
+
+What stands in for what (manual/stand_ins.py and manual/shortening.py):
+
+- M, MODEL, BASE, TEACHER, JUDGE, and Hub ids under HuggingFaceTB, Qwen, meta-llama or google are one tiny Llama.
+  The first five are also Python variables.
+- A scripted server answers for every teacher and judge, and at every address that ends in /v1. The Hub is offline.
+- These exist unless the page builds them: rows.jsonl, pairs.jsonl, dialogues.jsonl, held_out.jsonl, prompts.jsonl,
+  gsm8k.jsonl, contexts.jsonl, talks/ and finqa/dev.json. The packaged samples are in engine/frictive/data/samples.
+- runs/RUN is a finished FAAF run with checkpoints/step-400, and runs/REWARD is a finished reward model's run.
+- `deepspeed` and `torchrun` start one rank. --max-steps is cut to 20, and an online method takes 2 small steps.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 
-import launch
-import plain
-import tiny
-from frictive.cli import main
-from frictive.data import samples
+from manual import pages, stand_ins
 from served import serving
 
 pytestmark = pytest.mark.docs
-PAGES = [
-    "README.md",
-    *(f"docs/{name}.md" for name in ("training", "methods", "online", "checkpoints", "friction", "fpo", "retas")),
-    "docs/episodes.md",
-    "docs/qlora.md",
-    "docs/runs.md",
-    "docs/agent.md",
-    "docs/groups.md",
-]
-ONLINE = ["--group-size=2", "--max-new-tokens=4", "--batch-size=2"]
-FILES = ("F", "rows.jsonl", "held_out.jsonl", "dialogues.jsonl", "prompts.jsonl")
+SCRIPTS = Path(pages.__file__).parent
+FORKED = ("frictive", "python", "deepspeed", "torchrun")
+REFUSED = ("pip", "uv", "make", "git", "curl", "wget", "hf", "ssh", "vllm", "sbatch", "srun", "tensorboard")
+LANGUAGES = {"sh", "python", "text", "json", "jsonl", "yaml", "csv", "diff", "markdown", "jinja", "math", ""}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (launch.ROOT / page).read_text(), re.DOTALL)
+def write_programs(folder):
+    client = f'exec "{sys.executable}" -IS "{SCRIPTS}/client.py" "${{0##*/}}" "$@"'
+    refusal = 'echo "A block that runs ${0##*/} needs <!-- not run: REASON -->." >&2; exit 1'
+    folder.mkdir()
+    for name in (*FORKED, *REFUSED):
+        (folder / name).write_text(f"#!/bin/sh\n{client if name in FORKED else refusal}\n")
+        (folder / name).chmod(0o755)
 
 
-def commands(page):
-    """Frictive's own arguments, whichever launcher the page shows. A line that trails off is no command."""
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        line = re.sub(r" --max-steps \d+", "", line)  # the test takes one step
-        if "…" not in line and (found := re.search(r"^frictive (.*)|recipes/(?!compare)(\w+)\.py (.*)", line)):
-            yield shlex.split(found[1] or f"train {found[2]} {found[3]}", comments=True)
+@pytest.fixture(scope="module")
+def environment(llama):
+    """The variables under which the manual's programs are forks of one process, which has done the slow imports."""
+    with tempfile.TemporaryDirectory() as folder, serving(stand_ins.teacher) as teacher:
+        write_programs(Path(folder, "bin"))
+        stand_ins.fill_hub_cache(Path(folder, "hub"), llama)
+        variables = {
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "HF_HOME": folder,
+            "HF_HUB_CACHE": f"{folder}/hub",
+            "HF_HUB_OFFLINE": "1",
+            "WANDB_MODE": "disabled",
+            "OMP_NUM_THREADS": "1",  # a fork has none of its parent's threads
+            "MANUAL_SOCKET": f"{folder}/socket",
+            "MANUAL_TEACHER": teacher.url,
+        }
+        command = [sys.executable, "-u", "-m", "manual.server"]
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=os.environ | variables, start_new_session=True, **streams) as server:
+            try:
+                assert b"ready\n" in server.stdout, "The server did not start."
+                yield variables
+            finally:
+                os.killpg(server.pid, signal.SIGKILL)
 
 
-def teacher(call):
-    text = call["text"]
-    if "Answer A or B" in text:
-        return "A"
-    if "Answer Yes or No" in text:
-        return "Yes"
-    if "Score: N" in text:
-        return str(len(text) % 5 + 1)
-    if "<thesis>" in text:
-        return (
-            "<thesis>a</thesis><antithesis>b</antithesis><synthesis>Attribution: FalseInt\nAction: Revise</synthesis>"
-        )
-    return "Wait." if "Do not simply" in text else "Why" + "?" * (1 + call.get("seed", 0))
-
-
-@pytest.fixture
-def toys(llama):
-    for name in ("M", "MODEL"):
-        Path(name).symlink_to(llama)
-    for name in FILES:
-        tiny.write(name if name != "F" else "F.jsonl", tiny.friction_rows(4))
-    tiny.write("gsm8k.jsonl", [{"question": "What is 1 + 1?", "answer": "#### 2"}] * 2)
-    shutil.copy(Path(samples.CONTEXTS, "false_premise_train.jsonl"), "contexts.jsonl")
-    shutil.copy(launch.ROOT / "zero3.json", ".")
-    Path("game.py").write_text(blocks("docs/episodes.md", "python")[0])
-    for folder in ("talks", "finqa"):
-        Path(folder).mkdir()
-    Path("finqa/dev.json").write_text(json.dumps(json.loads(Path(samples.REPORTS).read_text())[:16]))
-    for number, row in enumerate(tiny.friction_rows(30)):
-        Path(f"talks/{number}.txt").write_text(row["prompt"][1]["content"])
-
-
-@pytest.mark.usefixtures("toys")
-@pytest.mark.parametrize("page", PAGES)
-def test_every_command_of_a_page_runs(page, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("Ana: Green is ten.\n"))
-    text = (launch.ROOT / page).read_text()
-    for method, name in (("faaf", "RUN"), ("reward", "REWARD")):
-        if f"runs/{name}" in text:
-            run = launch.train(method, f"runs/{name}", model="M", data="rows.jsonl", max_steps=1, save_every=1)
-            (run / "checkpoints/step-400").symlink_to("step-1")
-    assert list(commands(page))
-    with serving(teacher) as server:
-        for words in commands(page):
-            words = ["F.jsonl" if word == "F" else word for word in words]
-            words += [f"--endpoint={server.url}"] * bool({"TEACHER", "JUDGE"} & {*words})
-            if words[0] == "train":
-                is_online = words[1] in ("grpo", "ppo", "retas") or "grfr" in words
-                words += ["--max-steps=1", *ONLINE * is_online, *["--sft-steps=1"] * (words[1] == "retas")]
-            words += ["--max-new-tokens=4"] * (words[0] in ("eval", "intervene"))
-            words += ["--episodes=1"] * (words[1] == "roleplay") + ["--limit=2"] * (words[1] == "scripted")
-            shutil.rmtree("merged", ignore_errors=True)
-            main(words)
-
-
-def own_method(name):
-    [source] = [block for block in blocks("docs/own-method.md", "python") if f"class {name}(" in block]
-    Path("own.py").write_text(source)
-    return "own.py"
-
-
-def assert_trains_as_a_plain_loop(name, llama, rows, loss):
-    flags = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-3, "no_shuffle": True, "max_tokens": 600}
-    run = launch.train(own_method(name), model=llama, data=tiny.write("rows.jsonl", rows), **flags)
-    losses, norms, _ = plain.train(llama, rows, 3, 4, 1e-3, loss)
-    assert launch.curve(run) == pytest.approx(losses, rel=1e-3)
-    assert launch.curve(run, "grad_norm") == pytest.approx(norms, rel=1e-3)
-
-
-def plain_logratio(policy, reference, tokenizer, prompt, reply):
-    ours, theirs = (plain.reply_logprobs(model, tokenizer, prompt, reply) for model in (policy, reference))
-    return (ours - theirs).sum()
-
-
-def test_the_unpaired_method_matches_a_plain_loop(llama):
-    def loss(policy, reference, tokenizer, row):
-        reward = 0.1 * plain_logratio(policy, reference, tokenizer, row["prompt"], row["completion"])
-        return row.get("confidence", 1) * (1 - torch.sigmoid(reward if row["label"] else -reward))
-
-    rows = [
-        {"prompt": row["prompt"], "completion": row[side], "label": side == "chosen"} | extra
-        for row in tiny.friction_rows(4)
-        for side, extra in (("chosen", {}), ("rejected", {"confidence": 0.5}))
-    ]
-    assert_trains_as_a_plain_loop("Unpaired", llama, rows, loss)
-
-
-def test_the_listwise_method_matches_a_plain_loop(llama):
-    def loss(policy, reference, tokenizer, row):
-        ratios = [plain_logratio(policy, reference, tokenizer, row["prompt"], reply) for reply in row["completions"]]
-        return -(torch.tensor(row["ratings"]).softmax(0) * (0.1 * torch.stack(ratios)).log_softmax(0)).sum()
-
-    rows = []
-    for index, row in enumerate(tiny.friction_rows(8)):
-        replies = [row["chosen"], row["rejected"], "Wait.", "Go on."][: 2 + index % 3]
-        rows.append({"prompt": row["prompt"], "completions": replies, "ratings": [2.0, 0.5, 1.0, -1.0][: len(replies)]})
-    assert_trains_as_a_plain_loop("Listwise", llama, rows, loss)
-
-
-def test_the_example_method_trains(llama, friction_file):
-    run = launch.train(
-        own_method("Squared"), model=llama, data=friction_file, target=2, max_steps=2, batch_size=13, learning_rate=1e-4
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_every_block_runs(page, environment, llama):
+    assert {block.language for block in pages.blocks(page)} <= LANGUAGES, "Commands go in ```sh or ```python."
+    stand_ins.fill_folder(pages.read(page), llama)
+    done = subprocess.run(
+        ["python", "-m", "manual.run_page", page],
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        timeout=900,
     )
-    assert launch.curve(run)[1] < launch.curve(run)[0] == pytest.approx(4, abs=1e-3)
+    if done.returncode:
+        pytest.fail(f"The last block in the output below fails, in {Path.cwd()}", pytrace=False)
 
 
-@pytest.mark.parametrize(
-    ("page", "name", "method", "flag"), [("online", "brief", "grpo", "reward"), ("fpo", "score", "grfr", "scorer")]
-)
-def test_the_example_functions_reward(llama, friction_file, page, name, method, flag):
-    [source] = blocks(f"docs/{page}.md", "python")
-    Path("own.py").write_text(source)
-    run = launch.train(
-        method, model=llama, data=friction_file, max_steps=1, max_new_tokens=1, **{flag: f"own.py:{name}"}
-    )
-    assert launch.curve(run, "reward") == pytest.approx([{"brief": -0.01, "score": 0.9 * 0.7 - 0.1}[name]])
+@pytest.mark.parametrize("page", [*pages.PAGES, "CHANGELOG.md"])
+def test_every_link_resolves(page):
+    broken = []
+    for link in pages.links(page):
+        path, _, anchor = link.partition("#")
+        target = (pages.ROOT / page).parent / path if path else pages.ROOT / page
+        if not target.exists() or (anchor and anchor not in pages.anchors(target)):
+            broken.append(link)
+    assert not broken
