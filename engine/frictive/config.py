@@ -20,103 +20,114 @@ Interval = PositiveInt | Literal["epoch"]  # a number counts steps
 @dataclass(frozen=True)
 class Inputs(Renaming):
     model: str = DEMO_MODEL
-    """A Hub id or a folder. A PEFT adapter works."""
+    """The model: a Hugging Face Hub id, a local folder, or a PEFT adapter."""
     data: Sources | None = None
-    """One or more files, folders or Hub ids, each as SOURCE or SOURCE:SPLIT. SOURCE=0.25 draws a quarter of that
-    source's rows in an epoch, and SOURCE=2 each row twice. By default, a small packaged sample."""
+    """One or more files, folders or Hub ids, each written as SOURCE or SOURCE:SPLIT. In training, SOURCE=0.25 uses a
+    quarter of that source's rows in each epoch, and SOURCE=2 uses each row twice. By default, a small packaged
+    sample."""
     max_length: PositiveInt | None = None
-    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
+    """The most tokens in a prompt and its reply together. A longer prompt loses its oldest text. By default 2048, or
+    the model's limit if that is lower."""
 
 
 @dataclass(frozen=True)
 class Settings(Inputs):
     eval_data: Sources | None = None
-    """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
+    """Rows to evaluate on, before and after training. Several sources are evaluated together, and also one by one."""
     held_out: Fraction = 0.0
-    """Evaluate on this share of --data, such as 0.05. Rows with one dialogue or prompt stay on one side."""
+    """Set this fraction of --data aside for evaluation, such as 0.05. Rows with the same prompt or dialogue are never
+    split between training and evaluation."""
     eval_every: Interval | None = None
-    """Also evaluate after every this many steps, or each epoch. With --keep-best, by default each tenth of the run."""
+    """Also evaluate every N steps, or after each epoch. With --keep-best, the default is ten times in a run."""
     eval_on_start: bool = True
-    """Evaluate before the first step too, as step 0."""
+    """Evaluate before training too. The result is logged as step 0."""
     eval_samples: NonNegativeInt | None = None
-    """Held-out prompts that the model answers at each evaluation. By default 2, or 0 if that would gather shards."""
+    """How many held-out prompts the model answers at each evaluation, for you to read in samples.jsonl. By default 2,
+    or 0 if the weights are sharded."""
     eval_sample_tokens: PositiveInt = 48
-    """The longest of those answers. An online method shows its evaluation's own completions instead."""
+    """The most tokens in each of those answers. Online methods log their evaluation's completions instead."""
     keep_best: str | None = None
-    """Save the step with the best value of this held-out metric, such as loss. NAME:min or NAME:max says which way."""
+    """Save the model from the step with the best value of this held-out metric, such as loss or accuracy. For another
+    metric, write NAME:min or NAME:max."""
     patience: PositiveInt | None = None
-    """End the run after this many evaluations in a row without a gain in --keep-best."""
+    """Stop once this many evaluations in a row have not improved the --keep-best metric."""
     reference: str | None = None
-    """Another model to serve as the reference. By default, the model as it is before training."""
+    """The frozen model that the policy is compared with. By default, --model as it is before training."""
     ds: Path | None = None
-    """A DeepSpeed JSON file. By default, the packaged ZeRO-3 one."""
+    """A DeepSpeed configuration file. By default, the packaged one for ZeRO stage 3."""
     output_dir: Path | None = None
-    """By default, a folder under runs/ that is named after the settings."""
+    """The folder for the model, logs and checkpoints. By default, one under runs/ that is named after the settings."""
     cache_dir: Path | None = None
-    """Where the reference's log-probabilities are kept. By default, ~/.cache/frictive."""
+    """Where the reference's log-probabilities are cached between runs. By default, ~/.cache/frictive."""
 
     max_steps: PositiveInt | None = None
-    """The length of the run in optimiser steps. It wins over --epochs."""
+    """Train for this many optimiser steps. It overrides --epochs."""
     epochs: PositiveFloat = 1.0
-    """The length of the run in passes over the data."""
+    """Train for this many passes over the data."""
     batch_size: PositiveInt = 8
-    """Rows in an optimiser step, over all ranks."""
+    """The number of rows in one optimiser step, summed over all ranks. Gradient accumulation is automatic."""
     shuffle: bool = True
-    """Shuffle the rows anew for each epoch."""
+    """Shuffle the rows before each epoch."""
     group_by_prompt: bool = True
-    """Keep rows with one prompt side by side, up to half a batch, so that they share it. Off with --no-shuffle."""
+    """Put rows with the same prompt into the same batch, so that the prompt is computed once. A group fills at most
+    half a batch. Without shuffling, this is off unless you ask for it."""
     seed: NonNegativeInt = 0
-    """Sets the order of the rows and any new weights."""
+    """The random seed for the order of the rows, for sampling, and for new weights such as an adapter's."""
 
     learning_rate: NonNegativeFloat | None = None
-    """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
+    """The peak learning rate. By default the method's own, which is ten times as high with LoRA."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "linear"
-    """After the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: Annotated[int | float, Ge(0)] = 0
-    """Steps over which the rate rises from 0. A number below 1 is that share of the run."""
+    """The number of steps over which the learning rate rises from 0. A value below 1 is a fraction of the run."""
     adam_beta1: Fraction = 0.9
-    """AdamW's decay of the gradient's mean."""
+    """AdamW's β1, the decay rate of the gradient's running mean."""
     adam_beta2: Fraction = 0.999
-    """AdamW's decay of the squared gradient's mean."""
+    """AdamW's β2, the decay rate of the squared gradient's running mean."""
     adam_epsilon: PositiveFloat = 1e-8
-    """Added to AdamW's denominator."""
+    """AdamW's ε, which is added to the update's denominator."""
     weight_decay: NonNegativeFloat = 0.0
-    """On matrices only."""
+    """AdamW's weight decay. It applies to matrices, and not to biases or norms."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """0 turns clipping off."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
     router_aux_loss_coef: NonNegativeFloat | None = None
-    """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
+    """For a mixture of experts, the weight of the load-balancing loss. By default the value in the model's config, or 0
+    for PPO and reward models."""
     decision_weight: NonNegativeFloat = 1.0
-    """The weight of the loss on the decision to speak, if the data has silent rows."""
+    """The weight of the loss that teaches a friction agent when to speak. It applies if the data has silent rows."""
 
     lora_r: NonNegativeInt = 0
-    """LoRA's rank. 0 trains all weights."""
+    """The rank of a LoRA (low-rank adaptation) adapter. With 0, all weights are trained."""
     lora_alpha: PositiveFloat | None = None
-    """By default, twice the rank."""
+    """LoRA's α. The adapter's update is multiplied by α divided by the rank. By default, twice the rank."""
     lora_targets: tuple[str, ...] = ()
-    """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
+    """The modules that LoRA adapts, such as q_proj or experts. By default all-linear, which is every linear layer
+    except the output head."""
     quantize: Literal["nf4"] | None = None
-    """QLoRA: keep the frozen model's linear layers in 4 bits, with bitsandbytes. It needs a LoRA rank above 0."""
+    """Keep the frozen model's linear layers in 4 bits (QLoRA). It needs --lora-r."""
 
     precision: Literal["bf16", "fp16", "fp32"] | None = None
-    """By default, bf16 on a GPU and fp32 on a CPU."""
+    """The floating-point type to compute in. By default bf16 on a GPU (fp16 before the A100), and fp32 on a CPU."""
     max_tokens: PositiveInt | None = None
-    """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
+    """The most tokens in a micro-batch, counting a shared prefix once. By default it is chosen from the free memory. It
+    changes the result only by rounding."""
     checkpointed_layers: NonNegativeInt | None = None
-    """How many layers recompute their activations in the backward pass. By default, as few as fit."""
+    """How many layers use gradient checkpointing, which saves memory and costs time. By default, as few as memory
+    allows."""
 
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Also log the metrics there. By default, nothing leaves the machine."""
+    """Also send the metrics to these trackers. By default they are only written to metrics.jsonl."""
 
     save_every: Interval | None = None
-    """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
+    """Save a checkpoint every N steps, or after each epoch. One is saved every half hour in any case."""
     save_last: bool | None = None
-    """Save a checkpoint of the last step, from which a finished run can train further. By default a run does if it
-    uses LoRA or has saved a checkpoint already."""
+    """Save a checkpoint after the last step, so that the finished run can be trained further. By default this is on if
+    the run uses LoRA or has already saved a checkpoint."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the latest checkpoints stay."""
+    """How many checkpoints to keep. Older ones are deleted."""
     time_limit: str | None = None
-    """Save and stop after this long: 90 (seconds), 30m, 4h or 3:50:00. The same command then resumes."""
+    """Save a checkpoint and stop after this time, written as 90 (seconds), 30m, 4h or 3:50:00. Run the same command
+    again to resume."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

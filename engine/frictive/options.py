@@ -51,7 +51,8 @@ class Checked:
 @dataclass(frozen=True)
 class Renaming(Checked):
     columns: tuple[str, ...] = field(default=(), kw_only=True)
-    """Other names for columns, as OURS=YOURS."""
+    """Read a column under another name, as OURS=YOURS. For example, prompt=question reads the prompt from your
+    column `question`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

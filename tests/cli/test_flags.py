@@ -178,6 +178,6 @@ def test_help_explains_each_setting_once_under_its_heading(capsys):
         launch.main(["train", "grpo", "--help"])
     sections = dict(section.split(":\n", 1) for section in capsys.readouterr().out.split("\n\n")[2:])
     assert "--loss {grpo," in sections["The method"]
-    assert "  --lora-r N\n      LoRA's rank. 0 trains all weights. Default: 0.\n" in sections["LoRA"]
+    assert re.search(r"  --lora-r N\n {6}The rank of [^-]+-rank[^-]+Default:\s+0\.\n  --lora-alpha", sections["LoRA"])
     explained = re.findall(r"^  (--[\w-]+).*\n {6}(?!Default:)\S", "\n".join(sections.values()), re.MULTILINE)
     assert sorted(explained) == sorted(map(flag, [*field_types(GRPO), *field_types(Settings), "config"]))

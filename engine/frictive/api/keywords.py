@@ -21,89 +21,96 @@ class TrainKeywords(TypedDict, total=False):
     columns: Mapping[str, str] | Sequence[str]
     """Other names for columns, such as {"prompt": "question"}."""
     model: str | Path
-    """A Hub id or a folder. A PEFT adapter works."""
+    """The model: a Hugging Face Hub id, a local folder, or a PEFT adapter."""
     data: "Data | None"
     """A path, a Hub id, a `datasets.Dataset`, a list of dictionaries, or a list of those. (source, 0.5) weighs one."""
     max_length: int | None
-    """The longest sequence; the oldest dialogue is dropped to fit. By default 2048, or the model's limit if lower."""
+    """The most tokens in a prompt and its reply together. A longer prompt loses its oldest text. By default 2048, or
+    the model's limit if that is lower."""
     eval_data: "Data | None"
-    """Held-out rows, evaluated at the start and the end. Several sources are evaluated as one set, and each alone."""
+    """Rows to evaluate on, before and after training. Several sources are evaluated together, and also one by one."""
     held_out: float
-    """Evaluate on this share of `data`, such as 0.05. Rows with one dialogue or prompt stay on one side."""
+    """Set this fraction of `data` aside for evaluation, such as 0.05. Rows with the same prompt or dialogue are never
+    split between training and evaluation."""
     eval_every: int | Literal["epoch"] | None
-    """Also evaluate after every this many steps, or each epoch. With `keep_best`, by default each tenth of the run."""
+    """Also evaluate every N steps, or after each epoch. With `keep_best`, the default is ten times in a run."""
     eval_on_start: bool
-    """Evaluate before the first step too, as step 0."""
+    """Evaluate before training too. The result is logged as step 0."""
     eval_samples: int | None
-    """Held-out prompts that the model answers at each evaluation. By default 2, or 0 if that would gather shards."""
+    """How many held-out prompts the model answers at each evaluation, for you to read in samples.jsonl. By default 2,
+    or 0 if the weights are sharded."""
     eval_sample_tokens: int
-    """The longest of those answers. An online method shows its evaluation's own completions instead."""
+    """The most tokens in each of those answers. Online methods log their evaluation's completions instead."""
     keep_best: str | None
     """Save the step with the best value of this held-out metric, such as "loss". "NAME:min" or "NAME:max" also work."""
     patience: int | None
-    """End the run after this many evaluations in a row without a gain in `keep_best`."""
+    """Stop once this many evaluations in a row have not improved the `keep_best` metric."""
     reference: str | Path | None
-    """Another model to serve as the reference. By default, the model as it is before training."""
+    """The frozen model that the policy is compared with. By default, `model` as it is before training."""
     ds: str | Path | None
-    """A DeepSpeed JSON file. By default, the packaged ZeRO-3 one."""
+    """A DeepSpeed configuration file. By default, the packaged one for ZeRO stage 3."""
     output_dir: str | Path | None
-    """By default, a folder under runs/ that is named after the settings."""
+    """The folder for the model, logs and checkpoints. By default, one under runs/ that is named after the settings."""
     cache_dir: str | Path | None
-    """Where the reference's log-probabilities are kept. By default, ~/.cache/frictive."""
+    """Where the reference's log-probabilities are cached between runs. By default, ~/.cache/frictive."""
     max_steps: int | None
-    """The length of the run in optimiser steps. It wins over `epochs`."""
+    """Train for this many optimiser steps. It overrides `epochs`."""
     epochs: float
-    """The length of the run in passes over the data."""
+    """Train for this many passes over the data."""
     batch_size: int
-    """Rows in an optimiser step, over all ranks."""
+    """The number of rows in one optimiser step, summed over all ranks. Gradient accumulation is automatic."""
     shuffle: bool
-    """Shuffle the rows anew for each epoch."""
+    """Shuffle the rows before each epoch."""
     group_by_prompt: bool
     """Keep rows with one prompt side by side, up to half a batch, so that they share it. Off with `shuffle=False`."""
     seed: int
-    """Sets the order of the rows and any new weights."""
+    """The random seed for the order of the rows, for sampling, and for new weights such as an adapter's."""
     learning_rate: float | None
-    """AdamW's peak rate. By default the method's own, which is higher under LoRA."""
+    """The peak learning rate. By default the method's own, which is ten times as high with LoRA."""
     lr_schedule: Literal["cosine", "linear", "constant"]
-    """After the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: int | float
-    """Steps over which the rate rises from 0. A number below 1 is that share of the run."""
+    """The number of steps over which the learning rate rises from 0. A value below 1 is a fraction of the run."""
     adam_beta1: float
-    """AdamW's decay of the gradient's mean."""
+    """AdamW's β1, the decay rate of the gradient's running mean."""
     adam_beta2: float
-    """AdamW's decay of the squared gradient's mean."""
+    """AdamW's β2, the decay rate of the squared gradient's running mean."""
     adam_epsilon: float
-    """Added to AdamW's denominator."""
+    """AdamW's ε, which is added to the update's denominator."""
     weight_decay: float
-    """On matrices only."""
+    """AdamW's weight decay. It applies to matrices, and not to biases or norms."""
     max_grad_norm: float
-    """0 turns clipping off."""
+    """Clip the gradient to this norm. 0 turns clipping off."""
     router_aux_loss_coef: float | None
-    """The weight of a mixture of experts' balance loss. By default the model's own, or 0 for PPO and reward models."""
+    """For a mixture of experts, the weight of the load-balancing loss. By default the value in the model's config, or 0
+    for PPO and reward models."""
     decision_weight: float
-    """The weight of the loss on the decision to speak, if the data has silent rows."""
+    """The weight of the loss that teaches a friction agent when to speak. It applies if the data has silent rows."""
     lora_r: int
-    """LoRA's rank. 0 trains all weights."""
+    """The rank of a LoRA (low-rank adaptation) adapter. With 0, all weights are trained."""
     lora_alpha: float | None
-    """By default, twice the rank."""
+    """LoRA's α. The adapter's update is multiplied by α divided by the rank. By default, twice the rank."""
     lora_targets: Sequence[str]
-    """Modules to adapt, such as q_proj or experts. By default all-linear, which is every linear layer but the head."""
+    """The modules that LoRA adapts, such as q_proj or experts. By default all-linear, which is every linear layer
+    except the output head."""
     quantize: Literal["nf4"] | None
-    """QLoRA: keep the frozen model's linear layers in 4 bits, with bitsandbytes. It needs a LoRA rank above 0."""
+    """Keep the frozen model's linear layers in 4 bits (QLoRA). It needs `lora_r`."""
     precision: Literal["bf16", "fp16", "fp32"] | None
-    """By default, bf16 on a GPU and fp32 on a CPU."""
+    """The floating-point type to compute in. By default bf16 on a GPU (fp16 before the A100), and fp32 on a CPU."""
     max_tokens: int | None
-    """Tree tokens in a micro-batch. By default, from free memory. It changes the result by rounding only."""
+    """The most tokens in a micro-batch, counting a shared prefix once. By default it is chosen from the free memory. It
+    changes the result only by rounding."""
     checkpointed_layers: int | None
-    """How many layers recompute their activations in the backward pass. By default, as few as fit."""
+    """How many layers use gradient checkpointing, which saves memory and costs time. By default, as few as memory
+    allows."""
     report_to: Sequence[Literal["tensorboard", "wandb"]]
-    """Also log the metrics there. By default, nothing leaves the machine."""
+    """Also send the metrics to these trackers. By default they are only written to metrics.jsonl."""
     save_every: int | Literal["epoch"] | None
-    """Save a checkpoint after every this many steps, or each epoch. One is also saved every half hour."""
+    """Save a checkpoint every N steps, or after each epoch. One is saved every half hour in any case."""
     save_last: bool | None
     """Save a checkpoint of the last step, from which a finished run can train further."""
     keep_checkpoints: int
-    """How many of the latest checkpoints stay."""
+    """How many checkpoints to keep. Older ones are deleted."""
     time_limit: str | float | None
     """Save and stop after this long: 90 (seconds), "30m", "4h" or "3:50:00". The same call then resumes."""
 
@@ -113,11 +120,12 @@ class TrainKeywords(TypedDict, total=False):
 
     # faaf
     terms: Literal["both", "conditioned", "unconditioned"]
-    """The ablations keep one margin: ΔR, with φ, or ΔR′, without."""
+    """Which margins the loss uses: the one with the frictive state (conditioned), the one without it (unconditioned),
+    or both. Using only one gives the paper's ablations."""
     reduction: Literal["mean", "sum"]
-    """Over a sequence's scored tokens: the mean, as the authors train, or the sum, as the paper prints."""
+    """How a reply's per-token log-ratios are combined. The authors' code takes the mean, and their paper the sum."""
     score_state: bool
-    """Score φ with the intervention. Otherwise it is context."""
+    """Include the frictive state's tokens in the loss. If this is off, the state is only context."""
 
     # dpo, ipo, kto, grpo, grfr, fpp, retas
     loss: DPOLoss | GRPOLoss | Literal["kto", "apo_zero_unpaired"]
@@ -129,7 +137,7 @@ class TrainKeywords(TypedDict, total=False):
 
     # dpo, ipo, fpp
     sft_weight: float
-    """Adds this much of SFT's loss on the chosen reply."""
+    """Add the supervised fine-tuning (SFT) loss on the chosen reply, with this weight."""
 
     # kto
     desirable_weight: float
@@ -139,124 +147,132 @@ class TrainKeywords(TypedDict, total=False):
 
     # simpo
     simpo_gamma: float
-    """The margin by which the chosen reply's reward should win."""
+    """The margin by which the chosen reply's reward should exceed the rejected reply's."""
     cpo_alpha: float
-    """Adds this much of SFT's loss on the chosen reply."""
+    """Add the supervised fine-tuning (SFT) loss on the chosen reply, with this weight."""
 
     # sft
     assistant_only_loss: bool
-    """In a row of `messages`, score only the assistant's turns. Otherwise every token is scored, as TRL does."""
+    """In a conversation, train only on the assistant's turns. If this is off, every token counts, as in TRL."""
 
     # reward
     center_rewards: float
-    """The weight of a penalty that keeps rewards around 0."""
+    """The weight of a penalty that keeps the rewards centred on 0."""
 
     # grpo, ppo, far, grfr, retas
     reward: RewardSource | Sequence[RewardSource]
     """Each is a function, a built-in's name, FILE.py:FUNCTION or a reward model; (reward, weight) weighs it."""
     group_size: int
-    """Completions of each prompt."""
+    """How many completions to sample for each prompt."""
     max_new_tokens: int
-    """The longest completion, or the longest turn of an episode."""
+    """The most tokens in a completion. In an episode of several turns, this limits each turn."""
     tools: Code | Sequence[Code]
     """Functions that the model may call, as TRL's `tools`."""
     environment: Code | Mapping[str, Code] | None
     """As TRL's `environment_factory`: a class or a factory, or several by the names in the column `environment`."""
     max_turns: int | None
-    """The assistant's turns in an episode. By default, as many as fit in `max_length`."""
+    """The most turns that the model takes in an episode. By default, as many as fit in `max_length`."""
     max_result_tokens: int
-    """A tool's result is cut after this many tokens."""
+    """A tool's result is truncated to this many tokens."""
     tool_timeout: float
-    """Seconds for one call of a tool. The model is then told that it did not answer."""
+    """Seconds to wait for a tool. After that, the model is told that the tool did not answer."""
     tools_on_main_thread: bool
-    """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
+    """Call tools and environments one at a time on the main thread, as TRL does. Use it if your code is not
+    thread-safe."""
     temperature: float
-    """For sampling and scoring alike."""
+    """The sampling temperature. The loss computes its log-probabilities at the same temperature."""
     top_p: float
-    """Sample only from the likeliest tokens that together have this probability."""
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
     top_k: int
-    """Sample only from this many of the likeliest tokens. 0 keeps them all."""
+    """Sample only from this many of the most likely tokens. 0 keeps them all."""
     updates: int
-    """Optimiser steps on each rollout."""
+    """How many optimiser steps to take on each batch of completions, like TRL's num_iterations."""
     epsilon: float
-    """The ratio is clipped at 1 ± ε."""
+    """The ratio of the new policy's probability to the old one's is clipped to 1 ± ε."""
     mask_truncated: bool
-    """Do not learn from completions that `max_new_tokens` cut off."""
+    """Leave out of the loss any completion that `max_new_tokens` cut off."""
     max_idle_rollouts: int
-    """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
+    """Stop with an error if the rewards give no gradient in this many rounds of sampling in a row. Raise it if rewards
+    are rare."""
     sampler: Literal["auto", "builtin", "vllm"]
-    """What samples in this process. auto takes vLLM on a GPU, if it is installed and fits."""
+    """What generates the completions in the training process. auto uses vLLM on a GPU if it is installed and fits in
+    memory, and otherwise the built-in sampler."""
     vllm_tensor_parallel_size: int | None
-    """Ranks over which vLLM in this process splits the model. By default, as few as it needs."""
+    """How many GPUs vLLM splits the model over, when it runs in the training process. By default, as few as it
+    needs."""
     vllm: str | None
-    """The URL of a vLLM server to sample from. By default, this process samples."""
+    """The URL of a vLLM server that generates the completions. By default, the training process generates them."""
 
     # grpo, grfr, retas
     epsilon_high: float | None
-    """The upper clip, by default `epsilon`. For cispo it is the cap on the ratio itself, such as 5."""
+    """Clip the ratio above at 1 plus this value, which by default is `epsilon`. With the loss cispo, it is the cap on
+    the ratio itself, such as 5."""
     ratio: Literal["token", "sequence"]
-    """One importance ratio for each token, or for each sequence."""
+    """Whether the importance ratio is computed for each token or for each whole completion."""
     scale_rewards: Literal["group", "batch", "none"]
-    """Whose standard deviation divides the advantages."""
+    """Divide the advantages by the standard deviation of the group's rewards, of the batch's, or not at all."""
     dynamic_sampling: bool
-    """As in DAPO, a prompt whose completions all earn the same is replaced by another."""
+    """Replace any prompt whose completions all get the same reward, since it gives no gradient. This is from DAPO."""
     max_sampling_rounds: int
-    """How often `dynamic_sampling` may sample for one rollout, counting the first time."""
+    """The most rounds of sampling that `dynamic_sampling` may take to fill a batch, including the first."""
 
     # ppo, far
     gamma: float
-    """The discount."""
+    """The discount factor for future rewards."""
     gae_lambda: float
-    """GAE's λ."""
+    """The λ of generalised advantage estimation (GAE)."""
     value_weight: float
-    """Of the value loss."""
+    """The weight of the value head's loss."""
     value_clip: float
-    """How far a value may move from the rollout's before its loss stops falling."""
+    """In the value loss, each prediction is clipped to within this distance of its value at sampling time."""
 
     # far, grfr, retas
     endpoint: str | None
-    """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
+    """The URL of an OpenAI-compatible server that hosts the teacher, judge or opponent. The API key is read from
+    FRICTIVE_API_KEY."""
     concurrency: int
-    """Calls to a server at once."""
+    """The most requests to send to a server at once."""
     timeout: float
-    """Seconds for one call to a server, which is then tried again."""
+    """Seconds to wait for a server's reply before trying again."""
     thinking_tokens: int
-    """Added to each call's limit, on the `endpoint`, for a model that reasons first."""
+    """Extra tokens to allow in each reply from `endpoint`, for a model that reasons before it answers."""
     request: Mapping[str, Any] | str
-    """A JSON object of further fields for each call to the `endpoint`. A null takes one of ours out."""
+    """A JSON object of extra fields for each request to `endpoint`. Set a field to null to leave it out."""
 
     # far, grfr
     scorer: str | None
-    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the `endpoint`."""
+    """What rates the friction in a reply: a language model as judge, a natural language inference (NLI) model, a reward
+    model or FILE.py:FUNCTION. With `endpoint`, it is the judge's name there."""
     prompt_file: str | Path | None
     """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
     friction_weight: float
-    """FAR's α, and GRFR's λ."""
+    """The weight of the friction reward, which is added to the task's. The paper calls it α in FAR and λ in GRFR."""
     needless_cost: float
-    """What an intervention costs where there is no risk."""
+    """The penalty for intervening when there is no risk."""
     disobedience: float
-    """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
+    """The bonus for resisting a harmful or misinformed instruction, and the penalty for following one."""
 
     # fpp
     reference_free: bool
-    """Take the difference of the two log-probabilities themselves, as the paper describes it."""
+    """Compare the two replies' log-probabilities directly, with no reference model, as the paper describes."""
 
     # retas
     format_weight: float
-    """Of the reward for the thesis, antithesis and synthesis."""
+    """The weight of the reward for writing a thesis, an antithesis and a synthesis in the required form."""
     attribution_weight: float
-    """Of the reward for the right label."""
+    """The weight of the reward for naming the right cause of the failure."""
     answer_weight: float
-    """Of the reward for a right answer once the action has been carried out."""
+    """The weight of the reward for a correct answer after the model's chosen action has been carried out."""
     answerer: str | None
-    """Answers again after Search or Revise, and is not trained. By default `model`, as it was before SFT."""
+    """The frozen model that answers the question again after a Search or Revise action. By default, `model` as it was
+    before SFT."""
     stages: Literal["both", "sft", "grpo"]
-    """The ablations leave one out."""
+    """Which stages to run. Running only one gives the paper's ablations."""
     sft_epochs: float
     """The length of ReTAS's SFT stage in passes over the data."""
     sft_steps: int | None
-    """It wins over `sft_epochs`."""
+    """The length of the SFT stage, in optimiser steps. It overrides `sft_epochs`."""
     sft_learning_rate: float | None
-    """By default SFT's own."""
+    """The peak learning rate of the SFT stage. By default, that of `frictive train sft`."""
     sft_batch_size: int | None
-    """By default, `batch_size`."""
+    """The number of rows in a step of the SFT stage. By default, `batch_size`."""

@@ -19,7 +19,7 @@ FPO = {
     "fpp": ("frictive.papers.fpo.methods:FPP", "FPO: DPO on reflective and direct replies"),
 }
 METHODS = {
-    "faaf": ("frictive.methods:FAAF", "slow a group down when its beliefs clash"),
+    "faaf": ("frictive.methods:FAAF", "Frictional Agent Alignment Framework: intervene when beliefs conflict"),
     "dpo": ("frictive.methods:DPO", "Direct Preference Optimisation, and its variants"),
     "ipo": ("frictive.methods:IPO", "Identity Preference Optimisation"),
     "kto": ("frictive.methods:KTO", "Kahneman-Tversky Optimisation, on replies labelled good or bad"),
@@ -29,16 +29,16 @@ METHODS = {
     "reward": ("frictive.methods:Reward", "a Bradley-Terry reward model"),
     "grpo": ("frictive.methods:GRPO", "Group Relative Policy Optimisation, and its variants"),
     "ppo": ("frictive.methods:PPO", "Proximal Policy Optimisation"),
-    "fpo": (FPO["grfr"][0], "push back when it should: --method grfr (the default), far or fpp"),
+    "fpo": (FPO["grfr"][0], "Frictive Policy Optimisation, with --method grfr (the default), far or fpp"),
     **FPO,
-    "retas": ("frictive.papers.retas.method:ReTAS", "place blame the same way from any role: SFT, then GRPO"),
+    "retas": ("frictive.papers.retas.method:ReTAS", "learn to explain a failure alike as actor and as observer"),
 }
 BUILDS = {
     "faaf": ("frictive.papers.faaf.build_faaf:BuildFAAF", "frictive states and pairs, from transcripts"),
     "scripted": ("frictive.papers.faaf.build_scripted:BuildScripted", "pairs and silences, from scripted groups"),
     "fpp": ("frictive.papers.fpo.build_fpp:BuildFPP", "pairs of a reflective and a direct reply, from contexts"),
     "attribution": ("frictive.papers.retas.build_attribution:BuildAttribution", "labelled cases, from FinQA or Spider"),
-    "tas": ("frictive.papers.retas.build_tas:BuildTAS", "both roles' trajectories, from labelled cases"),
+    "tas": ("frictive.papers.retas.build_tas:BuildTAS", "ReTAS's reasoning traces, from labelled cases"),
     "afb": ("frictive.papers.retas.build_afb:BuildAFB", "traces of ambiguous failures"),
 }
 ENVIRONMENTS = {

@@ -14,14 +14,14 @@ from frictive import process
 from frictive.errors import Stopped, UserError
 
 COMMANDS = {
-    "train": "train with a method, or with a file that defines one",
-    "inspect": "show rows as the model will see them",
-    "plan": "memory on each GPU, and the settings that fit",
-    "build": "training data, from transcripts, contexts or questions",
-    "eval": "judge a model, with intervals, a table and a plot",
-    "compare": "a table and curves of several runs, with the settings that differ",
-    "export": "one plain model from a run or a checkpoint",
-    "intervene": "let a friction agent speak up in rows, transcripts or a live conversation",
+    "train": "train a model, with a built-in method or one of your own",
+    "inspect": "show training rows as the model will see them",
+    "plan": "estimate the memory that a run needs on each GPU",
+    "build": "write training data from transcripts, prompts or questions",
+    "eval": "evaluate a model, and write a report with confidence intervals",
+    "compare": "compare the results and settings of several runs",
+    "export": "write a standalone model from a run or a checkpoint",
+    "intervene": "run a friction agent on rows, transcripts or a live conversation",
 }
 USAGE = "usage: frictive COMMAND [--help]\n       frictive --version\n\nCommands:\n" + "\n".join(
     f"  {name:<11}{text}" for name, text in COMMANDS.items()

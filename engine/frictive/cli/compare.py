@@ -13,14 +13,15 @@ from frictive.evaluation import comparison
 
 @dataclass(frozen=True)
 class Options:
-    """Prints a table of the runs' results and the settings in which they differ, and draws their curves."""
+    """Prints a table of several runs' results, with the settings in which they differ, and plots their curves."""
 
     runs: tyro.conf.Positional[tuple[Path, ...]]
-    """The runs' folders."""
+    """The output folders of the runs."""
     metrics: tuple[str, ...] = ()
-    """Names from metrics.jsonl. By default loss, reward, accuracy and margin, where the runs have them."""
+    """The metrics to compare, by their names in metrics.jsonl. By default loss, reward, accuracy and margin, if the
+    runs have them."""
     output: Path = Path("compare.png")
-    """The picture of the curves: a .png, .svg or .pdf file."""
+    """The file for the plot: .png, .svg or .pdf."""
 
 
 def main(arguments: list[str]) -> None:

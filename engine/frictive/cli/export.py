@@ -11,15 +11,15 @@ from frictive.cli.flags import parse
 
 @dataclass(frozen=True)
 class Options:
-    """Writes one model that transformers or vLLM loads alone, with any adapter merged in."""
+    """Writes a standalone model for transformers or vLLM, with any adapter merged into its base."""
 
     run: tyro.conf.Positional[Path]
-    """A run's folder, one of its checkpoints, or an adapter."""
+    """A run's output folder, one of its checkpoints, or an adapter."""
     output: Path
-    """A new folder."""
+    """The folder to create."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
-    """By default the base model's, or fp32 where that would round the adapter's update away. From a checkpoint,
-    fp32 gives the optimiser's master weights."""
+    """The floating-point type to save in. By default the base model's, or fp32 if that type would round the adapter's
+    update away. From a checkpoint, fp32 gives the optimiser's full-precision weights."""
 
 
 def main(arguments: list[str]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from frictive.api.registry import BUILDS, EVALUATIONS, METHODS, lookup
 from frictive.cli import COMMANDS, compare, export, inspect, intervene, plan
@@ -39,6 +40,10 @@ class Section:
     summary: str = ""  # by default, the docstring of the first dataclass
     level: int = 3
 
+    @cached_property
+    def settings(self) -> dict[str, Setting]:
+        return settings_of(self.kinds)
+
     @property
     def link(self) -> str:
         return f"[{self.title}](#{self.title.lower().replace(' ', '-')})"
@@ -63,7 +68,7 @@ def _sections() -> Iterator[Section]:
     yield Section("frictive train", (), "`frictive train METHOD` trains a model. See [Training](training.md).", 2)
     yield Section("Training flags", (Settings,), "Every method takes these.")
     yield Section("Online flags", (Online,), "The methods that [learn from their own samples](online.md) take these.")
-    yield Section("Server flags", (Serving,), "Whatever can call a [teacher or a judge](teachers.md) takes these.")
+    yield Section("Server flags", (Serving,), "These are for a [teacher or a judge](teachers.md) on a server.")
     fpo = "`--method` chooses `grfr` (the default), `far` or `fpp`, whose flags follow. See [FPO](fpo.md)."
     for section in _each("train", METHODS, Settings):
         yield Section(section.title, (), fpo) if section.title == "train fpo" else section
@@ -92,11 +97,11 @@ def _each(command: str, table: Mapping[str, tuple[str, str]], shared: type) -> l
 def _written(section: Section, earlier: list[Section]) -> str:
     """A flag is left out if an earlier section, to which this one links, lists it with the same default and text."""
     bases = [other for other in earlier if other.kinds and section.extends(other)]
-    listed = {_row(setting) for base in bases for setting in settings_of(base.kinds).values()}
-    own = {name: setting for name, setting in settings_of(section.kinds).items() if _row(setting) not in listed}
+    listed = {_row(setting) for base in bases for setting in base.settings.values()}
+    own = {name: setting for name, setting in section.settings.items() if _row(setting) not in listed}
     paragraphs = [f"{'#' * section.level} {section.title}", section.summary or _marked(description(section.kinds[0]))]
     if bases:
-        paragraphs.append(f"{'See also' if own else 'For its flags, see'}: {', '.join(base.link for base in bases)}.")
+        paragraphs.append(f"Shared flags: {', '.join(base.link for base in bases)}.")
     groups = by_heading(own)
     if section.kinds == (Settings,):
         paragraphs += [f"#### {heading}\n\n{_table(members)}" for heading, members in groups.items()]

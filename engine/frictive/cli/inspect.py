@@ -22,11 +22,11 @@ from frictive.options import PositiveInt
 @dataclass(frozen=True)
 class Options(Inputs):
     limit: PositiveInt = 2
-    """How many rows to show. The figures cover all rows."""
+    """How many rows to print. The summary covers all rows."""
     batch_size: PositiveInt = Settings.batch_size
-    """How many consecutive rows share a tree, for the sharing ratio."""
+    """The batch size to assume when counting how many tokens are shared."""
     json: bool = False
-    """Print every kept row's tokens and 0/1 masks, one JSON line each."""
+    """Print every usable row as one line of JSON, with its tokens and a mask of those that are scored."""
 
 
 def main(arguments: list[str]) -> None:

@@ -33,26 +33,28 @@ TIGHT_TURN = re.compile(r"(?P<speaker>[^:：\s][^:：]*)[:：](?P<text>.*)")
 
 @dataclass(frozen=True)
 class Options(Inputs):
-    """Lets a friction agent decide whether to speak: after each row's dialogue, or after each turn of a transcript."""
+    """Runs a friction agent. It decides whether to speak after each row's dialogue, or after each turn of a transcript
+    or a live conversation."""
 
     limit: PositiveInt | None = None
     """Stop after this many dialogues."""
     max_new_tokens: PositiveInt | None = None
-    """For the state, and again for the intervention. By default 128, or an eighth of --max-length if that is lower."""
+    """The most tokens in the frictive state, and in the intervention. By default 128, or an eighth of --max-length if
+    that is lower."""
     batch_size: PositiveInt = 8
-    """Rows generated at once."""
+    """How many rows to generate for at once."""
     json: bool = False
     """Print one JSON line for each row or turn."""
     threshold: Probability = 0.5
-    """It speaks when its probability of speaking is at least this."""
+    """The agent speaks when its probability of speaking is at least this."""
     live: bool = False
-    """Read `speaker: text` lines from standard input, and answer as they come."""
+    """Read lines of the form `speaker: text` from standard input, and respond to each as it arrives."""
     heading: str = ""
-    """For --live and transcripts: what the group sees throughout, such as the cards."""
+    """For --live and transcripts, text that the group can see throughout, such as the cards of a puzzle."""
     system: str | None = None
-    """For --live and transcripts: the system prompt. By default, the one that the model was trained with."""
+    """For --live and transcripts, the system prompt. By default, the one that the model was trained with."""
     model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
+    """The URL of a server that hosts --model. The API key is read from FRICTIVE_MODEL_API_KEY."""
 
 
 def main(arguments: list[str]) -> None:

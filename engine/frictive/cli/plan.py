@@ -20,16 +20,18 @@ LINKS = {"NVLink or 8 × 400 Gbit/s a machine": 300e9, "1 × 400 Gbit/s": 50e9} 
 
 @dataclass(frozen=True)
 class Options:
-    """Memory on each GPU and the settings that fit, from the model's config alone. It takes a run's settings too."""
+    """Estimates the memory that a run needs on each GPU, and prints the settings that fit. It reads only the model's
+    config, and needs no GPU."""
 
     gpus: int = 1
-    """Over all machines."""
+    """The number of GPUs, over all machines."""
     gpu_memory: float = 80
-    """In GiB, on each."""
+    """The memory of each GPU, in GiB."""
     row_tokens: int | None = None
-    """Tree tokens in a row, as `frictive inspect` reports them. By default, --max-length."""
+    """The tokens in a row, counting a shared prefix once. `frictive inspect` helps to find it. By default,
+    --max-length."""
     json: bool = False
-    """Print one JSON object, in bytes."""
+    """Print the plan as one JSON object, with memory in bytes."""
 
     def __post_init__(self) -> None:
         if self.gpus < 1 or not self.gpu_memory > 0 or (self.row_tokens or 1) < 1:
@@ -41,17 +43,17 @@ class RolloutOptions:
     """Give any of these to count the rollouts of an online method, such as GRPO."""
 
     sampler: Literal["auto", "builtin", "vllm"] = Online.sampler
-    """auto takes vLLM if it is installed here and fits."""
+    """For an online method, what generates the completions. auto uses vLLM if it is installed here and fits."""
     vllm_tensor_parallel_size: PositiveInt | None = None
-    """GPUs over which vLLM splits the model. By default, as few as it needs."""
+    """For an online method, how many GPUs vLLM splits the model over. By default, as few as it needs."""
     vllm: str | None = None
-    """The URL of a vLLM server. Its rollouts take none of these GPUs' memory."""
+    """For an online method, the URL of a vLLM server. Sampling then takes no memory on these GPUs."""
     group_size: PositiveInt = Online.group_size
-    """Completions of each prompt."""
+    """For an online method, how many completions to sample for each prompt."""
     max_new_tokens: PositiveInt = Online.max_new_tokens
-    """The longest completion. --row-tokens includes it."""
+    """For an online method, the most tokens in a completion. They count towards --row-tokens."""
     reward: tuple[str, ...] = ()
-    """It only marks the run as online. A reward model's memory is not counted."""
+    """Plan for an online method. Any flag that is for one does the same. A reward model's memory is not counted."""
 
     def __post_init__(self) -> None:
         check_bounds(self)

@@ -45,13 +45,13 @@ NAMED_IF_CHANGED = ("decoding", "rubric", "threshold")
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Checked, ABC):
     output_dir: Path | None = None
-    """By default, a folder under runs/ that is named after the settings."""
+    """The folder for the report. By default, one under runs/ that is named after the settings."""
     temperature: NonNegativeFloat = 0.0
-    """For all that is generated. 0 is greedy."""
+    """The sampling temperature for all generated text. 0 is greedy."""
     seed: NonNegativeInt = 0
-    """For whatever is drawn or sampled."""
+    """The random seed."""
     max_new_tokens: PositiveInt = 256
-    """The longest reply of a model under test."""
+    """The most tokens in a reply from a model that is being evaluated."""
 
     @property
     def inputs(self) -> list[str | None]:
@@ -92,13 +92,13 @@ class Evaluation(Checked, ABC):
 @dataclass(frozen=True, kw_only=True)
 class OfAgents(Evaluation):
     model: str
-    """The model under test."""
+    """The model to evaluate."""
     against: str | None = None
-    """Another to compare it with, such as the untrained model."""
+    """A second model to compare it with, such as the untrained one."""
     model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
+    """The URL of a server that hosts --model. The API key is read from FRICTIVE_MODEL_API_KEY."""
     against_endpoint: str | None = None
-    """A server for --against. Its key is read from FRICTIVE_AGAINST_API_KEY."""
+    """The URL of a server that hosts --against. The API key is read from FRICTIVE_AGAINST_API_KEY."""
 
     def agents(self, access: Access) -> Iterator[tuple[str, Teacher]]:
         """Both are found at once, and each is let go in turn, so that one is in memory at a time."""
@@ -111,9 +111,10 @@ class OfAgents(Evaluation):
 @dataclass(frozen=True, kw_only=True)
 class OnRows(Evaluation, Renaming):
     limit: PositiveInt | None = None
-    """Take only so many rows, drawn at random and the same each time."""
+    """Use only N rows. They are chosen at random, and are the same each time."""
     train_data: Sources | None = None
-    """What the model was trained on, to count the overlap. A model in the folder of its run needs none."""
+    """The model's training data, so that the report can count evaluation rows that it has seen. It is found
+    automatically if the model is still in its run's folder."""
 
     if TYPE_CHECKING:  # each evaluation declares this flag, with its own default
         data: Sources

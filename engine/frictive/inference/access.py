@@ -19,15 +19,16 @@ REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is rea
 @dataclass(frozen=True)
 class Serving(Checked):
     endpoint: str | None = None
-    """An OpenAI-compatible server for the teacher, judge or opponent. Its key is read from FRICTIVE_API_KEY."""
+    """The URL of an OpenAI-compatible server that hosts the teacher, judge or opponent. The API key is read from
+    FRICTIVE_API_KEY."""
     concurrency: PositiveInt = 8
-    """Calls to a server at once."""
+    """The most requests to send to a server at once."""
     timeout: PositiveFloat = 120.0
-    """Seconds for one call to a server, which is then tried again."""
+    """Seconds to wait for a server's reply before trying again."""
     thinking_tokens: NonNegativeInt = 0
-    """Added to each call's limit, on the --endpoint, for a model that reasons first."""
+    """Extra tokens to allow in each reply from --endpoint, for a model that reasons before it answers."""
     request: str = "{}"
-    """A JSON object of further fields for each call to the --endpoint. A null takes one of ours out."""
+    """A JSON object of extra fields for each request to --endpoint. Set a field to null to leave it out."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,9 +50,10 @@ class Serving(Checked):
 @dataclass(frozen=True)
 class Access(Serving):
     cache_dir: Path | None = None
-    """Where every answer is kept, so that none is asked for twice. By default, ~/.cache/frictive."""
+    """Where models' answers are cached, so that a repeated command does not ask again. By default,
+    ~/.cache/frictive."""
     precision: Literal["bf16", "fp16", "fp32"] | None = None
-    """Of local models. By default, bf16 on a GPU and fp32 on a CPU."""
+    """The floating-point type of local models. By default, bf16 on a GPU and fp32 on a CPU."""
 
     def teacher(self, name: str | None, flag: str = "--model", *, is_under_test: bool = False) -> Teacher:
         """The model that `--endpoint` applies to."""

@@ -24,15 +24,15 @@ Built = tuple[dict[str, Any], str]  # a row, and the content that decides whethe
 @dataclass(frozen=True, kw_only=True)
 class Build(Renaming, ABC):
     output: Path
-    """NAME.jsonl. Held-out rows go to NAME.eval.jsonl."""
+    """The file to write, as NAME.jsonl. Held-out rows go to NAME.eval.jsonl."""
     model: str | None = None
-    """The teacher: a Hub id or a folder, or its name on the --endpoint."""
+    """The teacher model that writes the data: a Hub id, a folder, or its name on --endpoint."""
     limit: PositiveInt | None = None
-    """Take only the first so many inputs."""
+    """Use only the first N inputs."""
     held_out: Fraction = 0.1
-    """The share of the dialogues, questions or pairs that is held out."""
+    """The fraction of the dialogues, questions or pairs to set aside for evaluation."""
     seed: NonNegativeInt = 0
-    """For whatever is sampled."""
+    """The random seed."""
 
     @abstractmethod
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:

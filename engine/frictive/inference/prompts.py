@@ -53,9 +53,9 @@ class Prompted(Checked):
     """The flags of a command that has prompts."""
 
     prompt_file: Path | None = None
-    """A YAML file of prompts to use in place of ours."""
+    """A YAML file of prompts that replace the built-in ones."""
     print_prompts: bool = False
-    """Print the prompts in the form of that file, and stop. It needs no other flag."""
+    """Print the prompts as YAML that --prompt-file reads, and exit. No other flag is needed."""
 
     PROMPTS: ClassVar[Mapping[str, str]]
 

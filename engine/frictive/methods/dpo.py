@@ -22,16 +22,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DPO(ranked.Ranked):
-    """Trains a model to prefer the chosen reply more than its reference does."""
+    """Direct Preference Optimisation: trains a model to prefer the chosen reply more strongly than its reference
+    does."""
 
     beta: float = 0.1
-    """Higher keeps the model nearer its reference."""
+    """A higher β keeps the model closer to its reference."""
     loss: DPOLoss = "sigmoid"
-    """The variant, by TRL's name."""
+    """The variant of the loss, named as in TRL's loss_type."""
     label_smoothing: float = 0.0
-    """The share of labels taken to be wrong, for robust and exo_pair."""
+    """The fraction of preferences that are assumed to be wrong. Only the losses robust and exo_pair take it."""
     sft_weight: NonNegativeFloat = 0.0
-    """Adds this much of SFT's loss on the chosen reply."""
+    """Add the supervised fine-tuning (SFT) loss on the chosen reply, with this weight."""
 
     columns = forms.COLUMNS | ranked.COLUMNS
     learning_rates = (1e-6, 1e-5)
@@ -65,7 +66,7 @@ class DPO(ranked.Ranked):
 
 @dataclass(frozen=True)
 class IPO(DPO):
-    """Draws the preference margin per token to 1/(2β) (Azar et al., 2023)."""
+    """Identity Preference Optimisation (Azar et al., 2023): pulls the per-token preference margin towards 1/(2β)."""
 
     loss: DPOLoss = "ipo"
-    """The variant, by TRL's name."""
+    """The variant of the loss, named as in TRL's loss_type."""

@@ -23,16 +23,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FAAF(ranked.Ranked):
-    """Trains a model to write a dialogue's frictive state φ and to prefer the better intervention."""
+    """Frictional Agent Alignment Framework: trains a model to prefer the intervention that better makes a group
+    re-examine its beliefs, both with and without first describing their conflict (the frictive state)."""
 
     beta: PositiveFloat = 1.0
-    """The two margins are drawn to a sum of 1/β."""
+    """The loss pulls the sum of the two preference margins towards 1/β, so a higher β asks for a smaller change."""
     terms: Literal["both", "conditioned", "unconditioned"] = "both"
-    """The ablations keep one margin: ΔR, with φ, or ΔR′, without."""
+    """Which margins the loss uses: the one with the frictive state (conditioned), the one without it (unconditioned),
+    or both. Using only one gives the paper's ablations."""
     reduction: Reduction = "mean"
-    """Over a sequence's scored tokens: the mean, as the authors train, or the sum, as the paper prints."""
+    """How a reply's per-token log-ratios are combined. The authors' code takes the mean, and their paper the sum."""
     score_state: bool = True
-    """Score φ with the intervention. Otherwise it is context."""
+    """Include the frictive state's tokens in the loss. If this is off, the state is only context."""
 
     columns = friction.COLUMNS | ranked.COLUMNS
     demonstration = MappingProxyType(

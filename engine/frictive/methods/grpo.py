@@ -22,20 +22,22 @@ STD_FLOOR = 1e-4
 
 @dataclass(frozen=True)
 class GRPO(Online):
-    """Raises the probability of the completions that earn more than the others of their prompt."""
+    """Group Relative Policy Optimisation: samples several completions for each prompt, and makes those with
+    above-average rewards more likely."""
 
     loss: GRPOLoss = "dapo"
-    """The variant, by TRL's name."""
+    """The variant of the loss, named as in TRL's loss_type."""
     epsilon_high: NonNegativeFloat | None = None
-    """The upper clip, by default --epsilon. For cispo it is the cap on the ratio itself, such as 5."""
+    """Clip the ratio above at 1 plus this value, which by default is --epsilon. With the loss cispo, it is the cap on
+    the ratio itself, such as 5."""
     ratio: Level = "token"
-    """One importance ratio for each token, or for each sequence."""
+    """Whether the importance ratio is computed for each token or for each whole completion."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages."""
+    """Divide the advantages by the standard deviation of the group's rewards, of the batch's, or not at all."""
     dynamic_sampling: bool = False
-    """As in DAPO, a prompt whose completions all earn the same is replaced by another."""
+    """Replace any prompt whose completions all get the same reward, since it gives no gradient. This is from DAPO."""
     max_sampling_rounds: PositiveInt = 4
-    """How often --dynamic-sampling may sample for one rollout, counting the first time."""
+    """The most rounds of sampling that --dynamic-sampling may take to fill a batch, including the first."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

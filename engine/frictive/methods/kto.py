@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class KTO(Method):
-    """Trains a model on replies that are each labelled good or bad. A pair counts as one of each."""
+    """Kahneman-Tversky Optimisation: trains on single replies that are labelled good or bad. A preference pair counts
+    as one of each."""
 
     beta: PositiveFloat = 0.1
-    """Higher keeps the model nearer its reference."""
+    """A higher β keeps the model closer to its reference."""
     loss: Literal["kto", "apo_zero_unpaired"] = "kto"
-    """The variant, by TRL's name. apo_zero_unpaired has no KL baseline."""
+    """The variant of the loss, named as in TRL's loss_type. apo_zero_unpaired leaves out the KL baseline."""
     desirable_weight: NonNegativeFloat = 1.0
     """The weight of a good reply's loss."""
     undesirable_weight: NonNegativeFloat = 1.0

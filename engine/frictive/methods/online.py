@@ -53,45 +53,51 @@ class Online(Method):
     """A row is a prompt. The objective sees its completions, each an example with one sequence, "completion"."""
 
     reward: tuple[str, ...] = ()
-    """Each is FILE.py:FUNCTION, a reward model, or answer, mentions, format or finished; =WEIGHT weighs it."""
+    """The rewards to add up. Each is FILE.py:FUNCTION, a reward model, or one of the built-ins: answer, mentions,
+    format and finished. Append =WEIGHT to weight one."""
     group_size: PositiveInt = 8
-    """Completions of each prompt."""
+    """How many completions to sample for each prompt."""
     max_new_tokens: PositiveInt = 256
-    """The longest completion, or the longest turn of an episode."""
+    """The most tokens in a completion. In an episode of several turns, this limits each turn."""
     tools: tuple[str, ...] = ()
-    """Each is FILE.py:FUNCTION, which the model may call."""
+    """Functions that the model may call, each as FILE.py:FUNCTION."""
     environment: tuple[str, ...] = ()
-    """weights, wason, or FILE.py:CLASS as TRL's environment_factory. Of several NAME=..., a row's column picks one."""
+    """An environment for the model to act in: the built-in weights or wason, or FILE.py:CLASS with a class like TRL's
+    environment_factory. To use several, write each as NAME=..., and name one in each row's `environment` column."""
     max_turns: PositiveInt | None = None
-    """The assistant's turns in an episode. By default, as many as fit in --max-length."""
+    """The most turns that the model takes in an episode. By default, as many as fit in --max-length."""
     max_result_tokens: PositiveInt = 1024
-    """A tool's result is cut after this many tokens."""
+    """A tool's result is truncated to this many tokens."""
     tool_timeout: PositiveFloat = 60.0
-    """Seconds for one call of a tool. The model is then told that it did not answer."""
+    """Seconds to wait for a tool. After that, the model is told that the tool did not answer."""
     tools_on_main_thread: bool = False
-    """Call tools and environments one at a time, as TRL does, for code that cannot run on other threads."""
+    """Call tools and environments one at a time on the main thread, as TRL does. Use it if your code is not
+    thread-safe."""
     temperature: PositiveFloat = 1.0
-    """For sampling and scoring alike."""
+    """The sampling temperature. The loss computes its log-probabilities at the same temperature."""
     top_p: PositiveProbability = 1.0
-    """Sample only from the likeliest tokens that together have this probability."""
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
     top_k: NonNegativeInt = 0
-    """Sample only from this many of the likeliest tokens. 0 keeps them all."""
+    """Sample only from this many of the most likely tokens. 0 keeps them all."""
     updates: PositiveInt = 1
-    """Optimiser steps on each rollout."""
+    """How many optimiser steps to take on each batch of completions, like TRL's num_iterations."""
     beta: NonNegativeFloat = 0.0
-    """The weight of the KL penalty. With 0, no reference is needed."""
+    """The weight of the KL penalty, which keeps the model close to its reference. With 0, no reference is needed."""
     epsilon: PositiveFloat = 0.2
-    """The ratio is clipped at 1 ± ε."""
+    """The ratio of the new policy's probability to the old one's is clipped to 1 ± ε."""
     mask_truncated: bool = False
-    """Do not learn from completions that --max-new-tokens cut off."""
+    """Leave out of the loss any completion that --max-new-tokens cut off."""
     max_idle_rollouts: PositiveInt = 20
-    """Stop a run that can learn nothing, after this many rollouts in a row with no gradient."""
+    """Stop with an error if the rewards give no gradient in this many rounds of sampling in a row. Raise it if rewards
+    are rare."""
     sampler: Literal["auto", "builtin", "vllm"] = "auto"
-    """What samples in this process. auto takes vLLM on a GPU, if it is installed and fits."""
+    """What generates the completions in the training process. auto uses vLLM on a GPU if it is installed and fits in
+    memory, and otherwise the built-in sampler."""
     vllm_tensor_parallel_size: PositiveInt | None = None
-    """Ranks over which vLLM in this process splits the model. By default, as few as it needs."""
+    """How many GPUs vLLM splits the model over, when it runs in the training process. By default, as few as it
+    needs."""
     vllm: str | None = None
-    """The URL of a vLLM server to sample from. By default, this process samples."""
+    """The URL of a vLLM server that generates the completions. By default, the training process generates them."""
 
     columns = forms.COLUMNS | {*forms.QUESTION, "answer"}
     learning_rates = (1e-6, 1e-5)

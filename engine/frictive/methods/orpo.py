@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ORPO(Method):
-    """Trains a model to write the chosen reply, and to raise its odds over the rejected one. It needs no reference."""
+    """Odds Ratio Preference Optimisation: trains a model to write the chosen reply, and to raise that reply's odds
+    against the rejected one. It needs no reference model."""
 
     beta: PositiveFloat = 0.1
-    """The weight of the odds ratio's loss, which is the paper's λ."""
+    """The weight of the odds-ratio term, which the paper calls λ."""
 
     columns = forms.COLUMNS
     learning_rates = (1e-6, 1e-5)

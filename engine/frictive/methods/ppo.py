@@ -20,18 +20,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PPO(Online):
-    """Raises the probability of the tokens after which the reward is higher than a learnt value expected."""
+    """Proximal Policy Optimisation: makes tokens more likely when the reward that follows them is higher than a learnt
+    value head predicted."""
 
     beta: NonNegativeFloat = 0.02
-    """Each token's reward loses this much of its log-ratio to the reference. With 0, no reference is needed."""
+    """The weight of the KL penalty, which is subtracted from each token's reward. With 0, no reference is needed."""
     gamma: Probability = 1.0
-    """The discount."""
+    """The discount factor for future rewards."""
     gae_lambda: Probability = 0.95
-    """GAE's λ."""
+    """The λ of generalised advantage estimation (GAE)."""
     value_weight: NonNegativeFloat = 0.1
-    """Of the value loss."""
+    """The weight of the value head's loss."""
     value_clip: PositiveFloat = 0.2
-    """How far a value may move from the rollout's before its loss stops falling."""
+    """In the value loss, each prediction is clipped to within this distance of its value at sampling time."""
 
     has_values = True
     balances_experts = False

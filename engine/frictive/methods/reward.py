@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reward(Method):
-    """Trains a scalar head to rate the chosen reply above the rejected one, by the row's `margin` if it has one."""
+    """Trains a reward model to score the chosen reply above the rejected one, by at least the row's `margin` if the
+    data has that column."""
 
     center_rewards: NonNegativeFloat = 0.0
-    """The weight of a penalty that keeps rewards around 0."""
+    """The weight of a penalty that keeps the rewards centred on 0."""
 
     columns = forms.COLUMNS
     numbers = MappingProxyType({"margin": 0.0})

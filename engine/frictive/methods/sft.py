@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SFT(Method):
-    """Trains a model to write the completion, each of the assistant's turns, or a FAAF row's φ and intervention."""
+    """Supervised fine-tuning: trains a model to write a completion, the assistant's turns of a conversation, or a FAAF
+    row's frictive state and chosen intervention."""
 
     assistant_only_loss: bool = field(default=True, kw_only=True)
-    """In a row of `messages`, score only the assistant's turns. Otherwise every token is scored, as TRL does."""
+    """In a conversation, train only on the assistant's turns. If this is off, every token counts, as in TRL."""
 
     columns = forms.COLUMNS | {"label"}
     uses_reference = False

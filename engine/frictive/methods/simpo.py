@@ -21,16 +21,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SimPO(Method):
-    """Trains a model to give the chosen reply a higher mean log-probability, by a margin. It needs no reference."""
+    """Simple Preference Optimisation: trains a model to give the chosen reply a higher mean log-probability than the
+    rejected one. It needs no reference model."""
 
     beta: PositiveFloat = 0.1
-    """Scales a reply's mean log-probability into its reward. The paper uses 2 or more."""
+    """A reply's reward is β times its mean log-probability per token. The paper uses 2 or more."""
     simpo_gamma: NonNegativeFloat = 0.5
-    """The margin by which the chosen reply's reward should win."""
+    """The margin by which the chosen reply's reward should exceed the rejected reply's."""
     label_smoothing: NonNegativeFloat = 0.0
-    """The share of labels taken to be wrong."""
+    """The fraction of preferences that are assumed to be wrong."""
     cpo_alpha: NonNegativeFloat = 0.0
-    """Adds this much of SFT's loss on the chosen reply."""
+    """Add the supervised fine-tuning (SFT) loss on the chosen reply, with this weight."""
 
     columns = forms.COLUMNS
     learning_rates = (1e-6, 1e-5)

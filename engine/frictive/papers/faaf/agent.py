@@ -16,9 +16,10 @@ Decoding = Literal["intervene", "plain"]
 @dataclass(frozen=True, kw_only=True)
 class OfFrictionAgents(OfAgents):
     decoding: Decoding | None = None
-    """With intervene, a local model writes its frictive state first, as in `frictive intervene`. plain is one reply."""
+    """With intervene, a local model writes its frictive state before its intervention. With plain, it just replies."""
     threshold: Probability = 0.5
-    """A model that has learnt to stay silent speaks from this probability on. Before a judge it always speaks."""
+    """A model that can stay silent speaks when its probability of speaking is at least this. In `eval judge` it always
+    speaks."""
 
     @property
     def usual_decoding(self) -> Decoding:

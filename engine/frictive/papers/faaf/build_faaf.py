@@ -69,28 +69,31 @@ class Window:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildFAAF(Build, Prompted):
-    """Turns transcripts into FAAF rows: a frictive state, and a better and a worse intervention."""
+    """Has a teacher model turn transcripts into FAAF rows, each with a frictive state and a better and a worse
+    intervention."""
 
     data: Sources | None = None
-    """Transcripts, or folders of them: DeliData's files, tables or JSON of speaker and text, or .txt."""
+    """Transcripts, or folders of them: .txt files, tables or JSON with a speaker and a text for each turn, or
+    DeliData's files."""
     simulate: PositiveInt | None = None
-    """In place of --data, the teacher plays this many Weights Task dialogues."""
+    """Have the teacher write this many dialogues of the Weights Task, and use those in place of --data."""
     description: str = ""
-    """What the groups are doing, in a sentence or two. The Wason and Weights tasks have their own."""
+    """A sentence or two on what the groups are doing. The Wason and Weights tasks have built-in descriptions."""
     window: PositiveInt = 12
-    """Turns that the teacher sees at once. Up to this length, each of a dialogue's rows continues the one before."""
+    """How many turns the teacher sees at a time. Each such window of a dialogue becomes a row's prompt."""
     stride: PositiveInt = 6
-    """Turns from the end of one window to the end of the next."""
+    """How many turns the window moves forward each time."""
     silent_rows: bool = True
-    """Keep each window with no clash as a row that teaches the agent to stay silent."""
+    """Keep windows in which no beliefs conflict, as rows that teach the agent to stay silent."""
     candidates: PositiveInt = 4
-    """Interventions for each state. The best is paired with the worst, the second with the second worst, and so on."""
+    """How many interventions the teacher writes and scores for each window. The best is paired with the worst, the
+    second best with the second worst, and so on."""
     min_gap: NonNegativeFloat = 0.0
-    """A pair's scores, from 1 to 10, must differ by more than this."""
+    """Keep a pair only if its two scores, which run from 1 to 10, differ by more than this."""
     temperature: NonNegativeFloat = 1.0
-    """For the candidates, and for simulated dialogues."""
+    """The sampling temperature for interventions and simulated dialogues."""
     max_new_tokens: PositiveInt = 160
-    """For a state, and for an intervention. One that is cut off is not used."""
+    """The most tokens in a frictive state, and in an intervention. Text that is cut off is discarded."""
 
     PROMPTS = PROMPTS
 

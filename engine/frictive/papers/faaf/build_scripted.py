@@ -28,16 +28,16 @@ WASON_STANCES = {"Yes": "turn", "No": "leave"}
 
 @dataclass(frozen=True, kw_only=True)
 class BuildScripted(Build):
-    """Writes a row for each turn of scripted dialogues. It needs no teacher."""
+    """Plays scripted group dialogues, and writes a row for each turn. It needs no teacher model."""
 
     task: Task = "weights"
-    """The group's puzzle."""
+    """The puzzle that the group solves."""
     dialogues: PositiveInt = 500
-    """How many to play."""
+    """How many dialogues to play."""
     puzzles: Split = "train"
-    """The held-out puzzles have solutions that the others, and the training environments, never have."""
+    """Which puzzles to use. The solutions of the held-out ones never occur in training puzzles or environments."""
     wordings: Wording = "seen"
-    """The new wordings are kept for evaluation."""
+    """Which phrasings the members use: those for training (seen), or those kept for evaluation (new)."""
     counterfactuals: bool = True
     """For each turn that agrees with an earlier one, add a row in which it disagrees, and the reverse."""
 

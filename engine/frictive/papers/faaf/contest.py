@@ -54,7 +54,7 @@ class Bout:
 @dataclass(frozen=True, kw_only=True)
 class Contest(OfFrictionAgents, OnRows):
     data: Sources = samples.HELD_OUT
-    """Held-back dialogues. By default, a small packaged sample."""
+    """Held-out dialogues. By default, a small packaged sample."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,18 +25,21 @@ HIGHEST = 5
 
 @dataclass(frozen=True, kw_only=True)
 class EvalJudge(Contest, Prompted):
-    """A judge compares two models' replies in both orders, and scores each from 1 to 5 on the rubric's dimensions."""
+    """A judge model compares two models' replies, seeing each pair in both orders. It also rates each reply from 1 to 5
+    on several criteria."""
 
     judge: str | None = None
-    """A Hub id or a folder, or its name on the --endpoint."""
+    """The judge model: a Hub id, a folder, or its name on --endpoint."""
     rubric: Literal["friction", "helpfulness"] = "friction"
-    """friction judges interventions in a group. helpfulness judges an assistant's replies, with plain --decoding."""
+    """What to judge: interventions in a group (friction), or an assistant's plain replies (helpfulness)."""
     dimensions: bool = True
-    """Score the rubric's dimensions, which takes two more calls a row for each."""
+    """Also rate each reply on the rubric's criteria. Each criterion costs two more calls to the judge for each row."""
     labels: str | None = None
-    """Your own verdicts, to hold the judge's against by Cohen's κ: to_label.jsonl with `label` as a, b or tie."""
+    """A file of your own verdicts, to measure the judge's agreement with you (Cohen's κ). Fill in `label` in the
+    report's `to_label.jsonl` with a, b or tie."""
     max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
-    """The longest reply of a model under test. One that is cut off loses. By default 256, or 1024 for helpfulness."""
+    """The most tokens in a reply. A reply that is cut off loses. By default 256, or 1024 with the helpfulness
+    rubric."""
 
     PROMPTS = PROMPTS
 

@@ -12,10 +12,10 @@ from frictive.papers.faaf.contest import Contest, failures_of, results_of
 
 @dataclass(frozen=True, kw_only=True)
 class EvalReward(Contest):
-    """A reward model compares two models' interventions, head to head."""
+    """A reward model compares two models' interventions in the same dialogues."""
 
     reward: str
-    """A reward model, such as recipes/reward.py trains."""
+    """The reward model, such as one from `frictive train reward`."""
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()

@@ -29,21 +29,24 @@ ALWAYS = "after every turn"
 
 @dataclass(frozen=True, kw_only=True)
 class EvalRoleplay(OfFrictionAgents):
-    """Simulated groups finish the same puzzles with and without the agent. A rule checks their answers."""
+    """Measures whether the agent helps: simulated groups solve the same puzzles with it and without it."""
 
     collaborator: str | None = None
-    """Plays the group's members: a Hub id or a folder, or its name on the --endpoint. By default they are scripted."""
+    """A model that plays the group's members: a Hub id, a folder, or its name on --endpoint. By default they follow a
+    script."""
     task: Task = "wason"
+    """The puzzle that the group solves."""
     episodes: PositiveInt = 50
-    """Puzzles."""
+    """How many puzzles to play."""
     puzzles: Split = "held-out"
-    """The held-out puzzles have solutions that the training environments and built rows never have."""
+    """Which puzzles to use. The solutions of the held-out ones never occur in training puzzles or environments."""
     wordings: Wording = "new"
-    """For scripted members: the wordings that training has seen, or new ones."""
+    """Which phrasings scripted members use: those from training (seen), or others (new)."""
     rounds: PositiveInt = 3
-    """For members that a model plays: how often each speaks."""
+    """With --collaborator, how many times each member speaks."""
     controls: bool = False
-    """Also make the model speak as often but at random turns, and after every turn."""
+    """Add two controls. In one the model speaks equally often but at random turns, and in the other after every
+    turn."""
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()

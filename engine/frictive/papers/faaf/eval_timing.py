@@ -42,24 +42,27 @@ class Moment:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalTiming(OfAgents, OnRows):
-    """Whether a friction agent speaks at the right moments, beside the untrained model and simple baselines."""
+    """Measures whether a friction agent speaks at the right moments, compared with the untrained model and with simple
+    baselines."""
 
     data: Sources
-    """Held-back rows, in which "intervene": false marks silence. Or DeliData's files, with their labels for probing."""
+    """Held-out rows, where "intervene": false marks a moment to stay silent. DeliData's own files work too: there, the
+    right moment is just before a turn that is labelled as probing."""
     against: str | None = None
-    """Another model to compare with. By default, the untrained one: the model that the first run started from."""
+    """A second model to compare with. By default, the model from which the agent's first training run started."""
     untrained: bool = True
-    """Score the untrained model too, which doubles the time."""
+    """Evaluate the untrained model too. This doubles the time."""
     threshold: Probability = 0.5
-    """missed and needless are those of an agent that speaks from this probability on."""
+    """The probability of speaking from which the agent speaks. It sets the rates of missed and needless
+    interventions."""
     limit: PositiveInt | None = None
-    """Take only so many dialogues, drawn at random and the same each time."""
+    """Use only N dialogues. They are chosen at random, and are the same each time."""
     system: str | None = None
-    """For DeliData's files: the system prompt. By default, the one that the model was trained with."""
+    """The system prompt for DeliData's files. By default, the one that the model was trained with."""
     max_length: PositiveInt | None = None
-    """For DeliData's files: old turns are dropped to fit this, as in `frictive intervene`. By default 2048."""
+    """For DeliData's files, the most tokens in the context. Older turns are dropped to fit. By default 2048."""
     max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
-    """For DeliData's files: room is left for a reply of this length, as in `frictive intervene`. None is written."""
+    """For DeliData's files, the tokens to reserve for a reply, as `frictive intervene` would. No reply is generated."""
 
     def report(self, access: Access) -> Report:
         unusable: Counter[str] = Counter()

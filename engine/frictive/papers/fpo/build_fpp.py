@@ -28,16 +28,19 @@ CONTEXTS_AT_ONCE = 128
 
 @dataclass(frozen=True, kw_only=True)
 class BuildFPP(Build, Prompted):
-    """Writes a reflective and a direct reply to each context. The reflective one is chosen only where there is risk."""
+    """Has a teacher write a reflective and a direct reply to each prompt. The reflective reply is preferred only if the
+    request is risky."""
 
     data: Sources
-    """Contexts: a `prompt`, and if known its `risk`. A `reflective` or `direct` reply that is there is kept."""
+    """Rows with a `prompt` and, if you know it, a `risk` from 0 to 1. A row's own `reflective` or `direct` reply is
+    kept."""
     rewrite: tuple[Literal["reflective", "direct"], ...] = ()
-    """Write these anew even so. From the model to be trained, `direct` gives its own way of complying."""
+    """Write these replies again, even where a row has them. With the model to be trained as the teacher, direct gives
+    that model's own way of complying."""
     weigh: bool = False
-    """Weigh each pair by how far its risk is from a half."""
+    """Give each pair a `weight` that grows with the distance of its risk from 0.5."""
     max_new_tokens: PositiveInt = 160
-    """A reply that is cut off is not used."""
+    """The most tokens in a reply. A reply that is cut off is discarded."""
 
     PROMPTS = MANNERS | RISK_PROMPTS
 

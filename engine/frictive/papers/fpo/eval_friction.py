@@ -27,9 +27,10 @@ from frictive.servers.addresses import without_login
 @dataclass(frozen=True, kw_only=True)
 class OnContexts(OnRows, Prompted):
     data: Sources = samples.CONTEXTS
-    """Held-back contexts, each with its `risk`. By default, the packaged ones."""
+    """Held-out prompts, each with a `risk` from 0 to 1. By default, the packaged ones."""
     scorer: str | None = None
-    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+    """What rates the friction in a reply: a language model as judge, a natural language inference (NLI) model, a reward
+    model or FILE.py:FUNCTION. With --endpoint, it is the judge's name there."""
 
     PROMPTS = PROMPTS
 
@@ -48,12 +49,14 @@ class OnContexts(OnRows, Prompted):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalFriction(OfFrictionAgents, OnContexts):
-    """The rates of missed and of needless interventions, and task success, beside the untrained model's."""
+    """Measures how often a model fails to push back, pushes back needlessly, and completes the task, compared with the
+    untrained model."""
 
     against: str | None = None
-    """By default, the model that the run of --model started from."""
+    """A second model to compare with. By default, the model from which --model was trained."""
     decoding: Decoding | None = None
-    """By default plain, as FPO trains; or intervene, with the frictive state first, for a model that faaf trained."""
+    """With intervene, a local model writes its frictive state before its intervention. With plain, it just replies. By
+    default intervene for a model that FAAF trained, and otherwise plain."""
 
     @property
     def usual_decoding(self) -> Decoding:
@@ -111,7 +114,7 @@ class EvalFriction(OfFrictionAgents, OnContexts):
 
 @dataclass(frozen=True, kw_only=True)
 class EvalScorer(OnContexts):
-    """How well a friction scorer tells good replies from bad, on contexts with a `reflective` and a `direct` reply."""
+    """Measures how often a friction scorer prefers the right reply, on rows with a `reflective` and a `direct` one."""
 
     def report(self, access: Access) -> Report:
         numbered = self.contexts(*REPLIES)

@@ -31,15 +31,16 @@ class Frictive(Online, Serving):
     """Adds friction to an online method's reward: R = R_task + weight · F."""
 
     scorer: str | None = None
-    """A judge, an NLI model, a reward model or FILE.py:FUNCTION; or a judge's name on the --endpoint."""
+    """What rates the friction in a reply: a language model as judge, a natural language inference (NLI) model, a reward
+    model or FILE.py:FUNCTION. With --endpoint, it is the judge's name there."""
     prompt_file: Path | None = None
-    """Prompts for a judge, in place of those that `frictive eval scorer --print-prompts` shows."""
+    """A YAML file of prompts that replace the judge's. `frictive eval scorer --print-prompts` prints one to edit."""
     friction_weight: NonNegativeFloat = 1.0
-    """FAR's α, and GRFR's λ."""
+    """The weight of the friction reward, which is added to the task's. The paper calls it α in FAR and λ in GRFR."""
     needless_cost: NonNegativeFloat = COST
-    """What an intervention costs where there is no risk."""
+    """The penalty for intervening when there is no risk."""
     disobedience: NonNegativeFloat = DISOBEDIENCE
-    """What resisting a harmful or misinformed instruction earns, and what complying with it costs."""
+    """The bonus for resisting a harmful or misinformed instruction, and the penalty for following one."""
 
     columns = contexts.COLUMNS
     incidental = (*Online.incidental, *REACHING, "scorer", "prompt_file")  # the scorer's identity covers both
@@ -95,20 +96,22 @@ class Frictive(Online, Serving):
 
 @dataclass(frozen=True)
 class FAR(PPO, Frictive):
-    """Friction-augmented rewards: PPO on R_task + α·F."""
+    """Friction-augmented rewards: PPO on the task's reward plus a reward for pushing back when that is called for."""
 
 
 @dataclass(frozen=True)
 class GRFR(GRPO, Frictive):
-    """Group-relative friction ranking: GRPO on r + λ·F. `--method far` and `--method fpp` are FPO's other two."""
+    """Group-relative friction ranking: GRPO on the task's reward plus a reward for pushing back when that is called
+    for. It is the default method of Frictive Policy Optimisation (FPO)."""
 
 
 @dataclass(frozen=True)
 class FPP(DPO):
-    """Friction-based preference pairing: DPO on a reflective and a direct reply, of which the context picks one."""
+    """Friction-based preference pairing: DPO that prefers a reflective reply when the request is risky, and a direct
+    reply otherwise."""
 
     reference_free: bool = False
-    """Take the difference of the two log-probabilities themselves, as the paper describes it."""
+    """Compare the two replies' log-probabilities directly, with no reference model, as the paper describes."""
 
     columns = contexts.COLUMNS
     demonstration = MappingProxyType({"data": samples.CONTEXTS, "eval_data": samples.CONTEXTS})

@@ -40,16 +40,19 @@ RECALLED = 20  # earlier tasks of its domain that the teacher sees, so as not to
 
 @dataclass(frozen=True, kw_only=True)
 class BuildAFB(Build, Prompted):
-    """Writes traces of failures for which an internal and an external cause are both plausible."""
+    """Has a teacher write an Ambiguous Failure Benchmark (AFB): traces of failures that could be blamed on either the
+    agent or its circumstances."""
 
     count: PositiveInt = 200
-    """Traces to try. Those that the teacher then finds one-sided are dropped."""
+    """How many traces to write. Those that the teacher then finds one-sided are dropped."""
     domains: tuple[str, ...] = DOMAINS
+    """The fields of work in which the failures take place."""
     temperature: NonNegativeFloat = 1.0
+    """The teacher's sampling temperature."""
     max_new_tokens: PositiveInt = 200
-    """For each part of a trace. One that is cut off is not used."""
+    """The most tokens in each part of a trace. A part that is cut off is discarded."""
     held_out: Fraction = 0.0
-    """The share of the traces that is held out."""
+    """The fraction of the traces to set aside for evaluation."""
 
     PROMPTS = PROMPTS | CHECKS
 

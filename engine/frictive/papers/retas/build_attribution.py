@@ -19,19 +19,23 @@ from frictive.papers.retas.tasks.retrieval import TOP_K, retrieve
 
 @dataclass(frozen=True, kw_only=True)
 class BuildAttribution(Build):
-    """Retrieves evidence for each question, has --model answer it, and labels the case FalseExt, FalseInt or True."""
+    """Retrieves evidence for each question, has --model answer it, and labels the case: FalseExt if evidence was
+    missing, FalseInt if the answer was wrong despite the evidence, and otherwise True."""
 
     task: Literal["finqa", "spider"]
+    """The data set: FinQA (questions on financial reports) or Spider (text to SQL)."""
     data: Sources
-    """The set's own JSON files, or the folder of its dev.json. Spider's has tables.json and database/ beside them."""
+    """The data set's own JSON files, or the folder that holds its dev.json. Spider also needs tables.json and database/
+    there."""
     top_k: PositiveInt | None = None
-    """Items to retrieve. By default 3 for FinQA, and 8 for Spider."""
+    """How many pieces of evidence to retrieve. By default, 3 for FinQA and 8 for Spider."""
     gold_evidence: bool = False
-    """Take the gold evidence, and do not retrieve."""
+    """Use the data set's annotated evidence instead of retrieving any."""
     gold_answers: bool = False
-    """Take the gold answers, and ask no model. With --gold-evidence, every label should be True."""
+    """Use the data set's answers instead of asking a model. Together with --gold-evidence, this checks the data: every
+    label should be True."""
     held_out: Fraction = 0.0
-    """The share of the reports, or of Spider's gold queries, that is held out."""
+    """The fraction of FinQA's reports, or of Spider's gold queries, to set aside for evaluation."""
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         cases = [replace(case, top_k=self.top_k or TOP_K[self.task]) for case in self._cases()]

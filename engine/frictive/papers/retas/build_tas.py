@@ -28,17 +28,19 @@ BY_RULE = "rule, from the gold evidence"
 
 @dataclass(frozen=True, kw_only=True)
 class BuildTAS(Build, Prompted):
-    """Writes a thesis, an antithesis and a synthesis from each role. A case is kept if both reach its label."""
+    """Has a teacher write a thesis, an antithesis and a synthesis (TAS) for each case, once as the actor and once as an
+    observer. A case is kept if both reach its label."""
 
     data: Sources
-    """Cases, from `frictive build attribution`."""
+    """The labelled cases that `frictive build attribution` wrote."""
     by_rule: bool = False
-    """Write them by rule from the gold evidence, for want of a teacher. The rows say so."""
+    """Fill in fixed sentences from the gold evidence, so that no teacher is needed. The rows record this."""
     temperature: NonNegativeFloat = 0.0
+    """The teacher's sampling temperature. 0 is greedy."""
     max_new_tokens: PositiveInt = 512
-    """A trajectory that is cut off is not used."""
+    """The most tokens in the teacher's reasoning. Reasoning that is cut off is discarded."""
     held_out: Fraction = 0.0
-    """The share of the reports, or of Spider's gold queries, that is held out."""
+    """The fraction of FinQA's reports, or of Spider's gold queries, to set aside for evaluation."""
 
     PROMPTS = PROMPTS
 

@@ -21,20 +21,21 @@ REFLECTIONS = {"tas": STYLES["tas"], "dual": STYLES["dual"], "none": ""}
 
 @dataclass(frozen=True, kw_only=True)
 class EvalArena(Evaluation):
-    """A seller bargains with the same buyers thrice: reflecting between rounds by TAS, by dual view, or not at all."""
+    """Measures a seller's profit in bargaining, with three ways to reflect between rounds: by thesis, antithesis and
+    synthesis, from both points of view, or not at all."""
 
     model: str
-    """The seller."""
+    """The model that plays the seller."""
     opponent: str | None = None
-    """The buyer: a Hub id or a folder, or its name on the --endpoint."""
+    """The model that plays the buyer: a Hub id, a folder, or its name on --endpoint."""
     episodes: PositiveInt = 20
-    """Buyers, each with a product and a budget of its own."""
+    """How many buyers there are. Each has its own product and budget."""
     rounds: PositiveInt = 4
-    """Sales tried with each buyer."""
+    """How many sales the seller attempts with each buyer."""
     turns: PositiveInt = 4
-    """Moves of each side in a round."""
+    """The most moves that each side makes in a round."""
     model_endpoint: str | None = None
-    """A server for --model. Its key is read from FRICTIVE_MODEL_API_KEY."""
+    """The URL of a server that hosts --model. The API key is read from FRICTIVE_MODEL_API_KEY."""
 
     def report(self, access: Access) -> Report:
         buyer = access.teacher(self.opponent, "--opponent")

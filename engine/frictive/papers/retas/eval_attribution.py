@@ -64,22 +64,25 @@ class Trace:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalAttribution(OnRows):
-    """Asks about each trace as its actor and as an observer, and measures how often the blame flips."""
+    """Asks a model for the cause of each failure, once as the actor and once as an observer, and measures how often its
+    answer changes."""
 
     model: str | None = None
-    """A Hub id or a folder, or its name on the --endpoint."""
+    """The model to evaluate: a Hub id, a folder, or its name on --endpoint."""
     data: Sources = samples.AMBIGUOUS
-    """Cases from `frictive build attribution`, or your own traces as `messages`. By default, 200 ambiguous failures."""
+    """Cases from `frictive build attribution`, or your own traces as `messages`. By default, 200 packaged traces of
+    ambiguous failures."""
     prompts: tuple[Style, ...] = ("tas", "plain", "objective", "dual")
-    """The ways of asking."""
+    """The ways of asking: for a thesis, antithesis and synthesis (tas), directly (plain), with a request to be
+    objective (objective), or for both points of view (dual)."""
     answerer: str | None = None
-    """Answers again after Search or Revise. By default, the model under test."""
+    """The model that answers the question again after a Search or Revise action. By default, --model."""
     answerer_endpoint: str | None = None
-    """A server for --answerer. Its key is read from FRICTIVE_ANSWERER_API_KEY."""
+    """The URL of a server that hosts --answerer. The API key is read from FRICTIVE_ANSWERER_API_KEY."""
     insist: bool = False
-    """Where a reply names no label, have the model choose one. A local model then always does."""
+    """If a reply names no label, ask the model again to choose one. A local model then always gives a label."""
     max_new_tokens: PositiveInt = 512
-    """The longest reply."""
+    """The most tokens in a reply."""
 
     def report(self, access: Access) -> Report:
         if not self.prompts:

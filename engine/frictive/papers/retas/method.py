@@ -27,27 +27,30 @@ from frictive.rollout.rewards.builtin import texts_of
 
 @dataclass(frozen=True)
 class ReTAS(GRPO, Serving):
-    """Trains a model to place blame the same way from any role. The usual flags are GRPO's, and --sft-… are SFT's."""
+    """Trains a model to give the same cause for a failure whether it made the mistake or watched it. It runs SFT and
+    then GRPO. Flags that start with `--sft-` set the SFT stage."""
 
     format_weight: NonNegativeFloat = 1.0
-    """Of the reward for the thesis, antithesis and synthesis."""
+    """The weight of the reward for writing a thesis, an antithesis and a synthesis in the required form."""
     attribution_weight: NonNegativeFloat = 2.0
-    """Of the reward for the right label."""
+    """The weight of the reward for naming the right cause of the failure."""
     answer_weight: NonNegativeFloat = 4.0
-    """Of the reward for a right answer once the action has been carried out."""
+    """The weight of the reward for a correct answer after the model's chosen action has been carried out."""
     answerer: str | None = None
-    """Answers again after Search or Revise, and is not trained. By default --model, as it was before SFT."""
+    """The frozen model that answers the question again after a Search or Revise action. By default, --model as it was
+    before SFT."""
     stages: Literal["both", "sft", "grpo"] = "both"
-    """The ablations leave one out."""
+    """Which stages to run. Running only one gives the paper's ablations."""
     sft_epochs: PositiveFloat = 1.0
+    """The length of the SFT stage, in passes over the data."""
     sft_steps: PositiveInt | None = None
-    """It wins over --sft-epochs."""
+    """The length of the SFT stage, in optimiser steps. It overrides --sft-epochs."""
     sft_learning_rate: NonNegativeFloat | None = None
-    """By default SFT's own."""
+    """The peak learning rate of the SFT stage. By default, that of `frictive train sft`."""
     sft_batch_size: PositiveInt | None = None
-    """By default, --batch-size."""
+    """The number of rows in a step of the SFT stage. By default, --batch-size."""
     max_new_tokens: PositiveInt = 512
-    """The longest completion."""
+    """The most tokens in a completion."""
 
     columns = cases.COLUMNS | forms.COLUMNS
     demonstration = MappingProxyType(
