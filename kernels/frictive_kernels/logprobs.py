@@ -1,4 +1,4 @@
-"""The fused head on a caller's own tensors. Their shapes, types, devices and targets are checked here."""
+"""`linear_logprobs`, the public entry to the fused head. It checks the shapes, types, devices and targets."""
 
 import math
 from typing import Literal, NamedTuple, overload
@@ -21,7 +21,7 @@ class Scored(NamedTuple):
     entropy: Tensor
 
     def scatter(self, values: Tensor, shape: torch.Size) -> Tensor:
-        """One value for each of them, among zeros in the targets' shape."""
+        """Places each scored token's value in a tensor of the targets' shape, with 0 at ignored positions."""
         return values.new_zeros(math.prod(shape)).index_copy(0, self.indices, values).view(shape)
 
 
@@ -60,10 +60,20 @@ def linear_logprobs(
     entropy: bool = False,
     max_memory: int = MAX_MEMORY,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """log softmax(cap(hidden @ weight.T + bias) / temperature) at `targets`. [..., H], [V, H], [...] -> fp32 [...]
+    """Returns the log-probability of each target token, computed from the final hidden states.
 
-    `targets` are already shifted; -100 is skipped and gives 0. With `entropy`, each distribution's entropy comes
-    second. The logits are kept for the backward pass if they fit in `max_memory` bytes, and computed again if not.
+    The result is log_softmax(softcap(hidden @ weight.T + bias) / temperature) at `targets`, in fp32 and in the shape of
+    `targets`. It is differentiable.
+
+    Args:
+        hidden: The final hidden states. [..., H]
+        weight: The language-model head's weight. [V, H]
+        targets: The token that each hidden state should predict, so already shifted. -100 is ignored and gives 0. [...]
+        bias: The head's bias. [V]
+        temperature: Divides the logits.
+        softcap: If given, the logits become softcap * tanh(logits / softcap), as in Gemma 2.
+        entropy: Return a pair, whose second tensor is the entropy of each predicted distribution.
+        max_memory: The logits are kept for the backward pass if they fit in this many bytes, and otherwise recomputed.
     """
     scored = score(hidden, weight, targets, bias, temperature, softcap, entropy, max_memory)
     logprobs = scored.scatter(scored.logprobs, targets.shape)
@@ -107,7 +117,7 @@ def check_device(hidden: Tensor, **tensors: Tensor | None) -> None:
 
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
     if hasattr(weight, "placements") or not weight.numel():  # a DTensor, or what ZeRO-3 leaves
-        raise ValueError("weight is sharded or empty. Under ZeRO-3 or FSDP, call this inside the wrapped forward")
+        raise ValueError("weight is sharded or empty. Under ZeRO-3 or FSDP, call this in the sharded model's forward")
     if weight.dim() != 2 or hidden.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"hidden must be [..., H] and weight [V, H], not {[*hidden.shape]} and {[*weight.shape]}")
     if targets.shape != hidden.shape[:-1]:
@@ -123,7 +133,7 @@ def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None)
 
 @operator("scored_indices")
 def _scored_indices(targets: Tensor, vocab_size: int) -> Tensor:
-    """The only step that waits for the device."""
+    """Finds the targets that are not -100. This is the only step that synchronises with the device."""
     wrong = (targets != UNSCORED) & ((targets < 0) | (targets >= vocab_size))
     if wrong.any():
         raise IndexError(f"targets must be {UNSCORED} or from 0 to {vocab_size - 1}, but one is {targets[wrong][0]}")

@@ -1,4 +1,8 @@
-"""The fused head joined to each objective, for a padded batch: hidden [N, T, H] and shifted targets [N, T]."""
+"""Preference and RL losses, computed from the final hidden states without holding all the logits.
+
+Each takes a padded batch of N sequences: `hidden` [N, T, H], the head's `weight` [V, H], and `targets` [N, T], which
+are already shifted and are -100 where a token is not scored. B is the number of examples. Each returns a `Loss`.
+"""
 
 from typing import TypedDict, Unpack
 
@@ -13,7 +17,10 @@ from frictive_kernels.variants import DPOLoss, GRPOLoss, Level, Reduction
 
 
 class HeadOptions(TypedDict, total=False):
-    """As in `linear_logprobs`. With `entropy`, the metrics hold each example's mean over its scored tokens."""
+    """The options of `linear_logprobs`, which every loss takes.
+
+    `entropy` adds each example's mean entropy to the metrics.
+    """
 
     bias: Tensor | None
     temperature: float
@@ -32,7 +39,12 @@ def fused_faaf_loss(
     reduction: Reduction = "mean",
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N = 4B: B conditioned chosen, B conditioned rejected, B chosen, B rejected. `ref_logprobs` is [N, T] or [N]."""
+    """The FAAF loss, (1 - β(ΔR + ΔR′))², where ΔR is the margin with the frictive state and ΔR′ is the one without.
+
+    `hidden` [4B, T, H] and `targets` [4B, T] hold four blocks of B sequences: chosen with the frictive state, rejected
+    with it, chosen without it, and rejected without it. `ref_logprobs` is the reference's, per token [4B, T] or summed
+    [4B]. `reduction` says whether a sequence's log-ratio is the mean or the sum over its scored tokens.
+    """
     (conditioned, unconditioned), metrics = _pairs(2, hidden, weight, targets, ref_logprobs, head)
     return objectives.faaf(conditioned, unconditioned, beta=beta, reduction=reduction).with_metrics(metrics)
 
@@ -48,7 +60,11 @@ def fused_dpo_loss(
     label_smoothing: float = 0.0,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N = 2B: B chosen, then B rejected. `ref_logprobs` is per token [N, T], or summed [N]."""
+    """The DPO loss, or the variant that `loss` names as TRL's `loss_type` does.
+
+    `hidden` [2B, T, H] and `targets` [2B, T] hold the B chosen sequences, and then the B rejected ones. `ref_logprobs`
+    is the reference's, per token [2B, T] or summed [2B].
+    """
     [pair], metrics = _pairs(1, hidden, weight, targets, ref_logprobs, head)
     return objectives.dpo(pair, beta=beta, loss=loss, label_smoothing=label_smoothing).with_metrics(metrics)
 
@@ -61,7 +77,7 @@ def fused_ipo_loss(
     beta: float = 0.1,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """As `fused_dpo_loss`. The margin is between means per token, as in TRL."""
+    """The IPO loss, on the same inputs as `fused_dpo_loss`. As in TRL, the margin compares per-token means."""
     return fused_dpo_loss(hidden, weight, targets, ref_logprobs, beta, loss="ipo", **head)
 
 
@@ -78,9 +94,11 @@ def fused_kto_loss(
     undesirable_weight: float = 1.0,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N replies, whose `labels` [N] are true where they are desirable. `ref_logprobs` is [N, T] or [N].
+    """The KTO loss, on N unpaired replies: `hidden` [N, T, H] and `targets` [N, T].
 
-    `kl` is a scalar: the mean summed log-ratio of replies after other rows' prompts. None gives apo_zero_unpaired.
+    `labels` [N] is true for a desirable reply. `ref_logprobs` is the reference's, per token [N, T] or summed [N]. `kl`
+    is KTO's scalar baseline: the mean summed log-ratio of replies that are put after other rows' prompts. With
+    `kl=None`, this is TRL's apo_zero_unpaired loss.
     """
     _check_batch(1, hidden, ref_logprobs=ref_logprobs)
     check_device(hidden, labels=labels, kl=kl)
@@ -109,7 +127,10 @@ def fused_simpo_loss(
     label_smoothing: float = 0.0,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N = 2B: B chosen, then B rejected."""
+    """The SimPO loss, which needs no reference.
+
+    `hidden` [2B, T, H] and `targets` [2B, T] hold the B chosen sequences, and then the B rejected ones.
+    """
     [pair], metrics = _pairs(1, hidden, weight, targets, None, head)
     return objectives.simpo(pair, beta=beta, gamma=simpo_gamma, label_smoothing=label_smoothing).with_metrics(metrics)
 
@@ -123,9 +144,10 @@ def fused_orpo_loss(
     sft_targets: Tensor | None = None,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N = 2B: B chosen, then B rejected.
+    """The ORPO loss, which needs no reference.
 
-    `sft_targets` [B, T] gives the chosen sequences more targets, for the SFT term alone. TRL adds the prompt's.
+    `hidden` [2B, T, H] and `targets` [2B, T] hold the B chosen sequences, and then the B rejected ones. `sft_targets`
+    [B, T] adds targets to the chosen sequences, for the SFT term only. To match TRL, pass the prompts' targets.
     """
     _check_batch(2, hidden)
     check_device(hidden, sft_targets=sft_targets)
@@ -164,9 +186,11 @@ def fused_grpo_loss(
     max_length: int | None = None,
     **head: Unpack[HeadOptions],
 ) -> Loss:
-    """N completions. `advantages` is [N] or [N, T]; the log-probabilities are [N, T], and the old default to ours.
+    """The GRPO loss, or the variant that `loss` names as TRL's `loss_type` does, on N completions.
 
-    `max_length` is the longest completion allowed, which only dr_grpo needs.
+    `hidden` is [N, T, H] and `targets` is [N, T]. `advantages` is per completion [N] or per token [N, T].
+    `old_logprobs` [N, T] comes from the policy that sampled, and without it the importance ratio is 1. `ref_logprobs`
+    [N, T] is needed if `beta` is above 0. `max_length` is the longest completion allowed, and only dr_grpo needs it.
     """
     _check_batch(1, hidden, advantages=advantages)
     _check_batch(1, hidden, per_token=True, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)

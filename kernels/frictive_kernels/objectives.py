@@ -25,7 +25,10 @@ DISCOPOP_TEMPERATURE = 0.05
 
 
 class Loss(NamedTuple):
-    """Per-example losses [B], with gradients, and per-example metrics [B], without."""
+    """What every loss returns. Call `.loss.backward()` to train on the mean over the examples.
+
+    `losses` [B] has each example's loss, with gradients. Each of `metrics` is also [B], and has no gradient.
+    """
 
     losses: Tensor
     metrics: dict[str, Tensor]
@@ -59,13 +62,13 @@ class Pair:
 
     @property
     def means(self) -> tuple[Tensor, Tensor]:
-        """The chosen and the rejected reply's, per token."""
+        """The mean log-ratio per token, of the chosen reply and of the rejected one."""
         return self.chosen / self.chosen_length.clamp(min=1), self.rejected / self.rejected_length.clamp(min=1)
 
 
 @dataclass(frozen=True)
 class Completions:
-    """The M scored tokens of B completions, end to end. Each field is [M] but the offsets, which are [B + 1]."""
+    """The M scored tokens of B completions, concatenated. `offsets` is [B + 1], and every other field is [M]."""
 
     logprobs: Tensor
     old: Tensor | None  # under the policy that sampled them; None if that is this one
@@ -84,7 +87,7 @@ def faaf(conditioned: Pair | None, unconditioned: Pair | None, *, beta: float, r
 
 
 def dpo(pair: Pair, *, beta: float, loss: DPOLoss = "sigmoid", label_smoothing: float = 0.0) -> Loss:
-    """DPO and those of its variants that need one pair alone."""
+    """DPO, and the variants of it whose loss depends on a single pair."""
     check_dpo(beta, loss, label_smoothing)
     chosen = beta * pair.chosen
     rejected = beta * pair.rejected
@@ -150,7 +153,10 @@ def orpo(pair: Pair, sft_logprobs: Tensor, mean_length: Tensor | float, *, beta:
 
 
 def sft(logprobs: Tensor, mean_length: Tensor | float) -> Loss:
-    """From each sequence's summed log-probability [B]. The mean over examples weighs every token alike."""
+    """The SFT loss, from each sequence's summed log-probability [B].
+
+    Its mean over examples weighs all tokens equally.
+    """
     return Loss(-logprobs / mean_length, {})
 
 
@@ -161,7 +167,7 @@ def with_sft(result: Loss, logprobs: Tensor, mean_length: Tensor | float, *, wei
 
 
 def bradley_terry(chosen: Tensor, rejected: Tensor, *, margin: Tensor | float = 0.0, centering: float = 0.0) -> Loss:
-    """From the two replies' rewards [B]."""
+    """A reward model's loss, from the rewards of the chosen and the rejected replies. [B]"""
     losses = centering * (chosen + rejected).square() - logsigmoid(chosen - rejected - margin)
     return Loss(losses, preference_metrics({"": chosen - rejected}) | {"reward": (chosen + rejected).detach() / 2})
 
@@ -176,7 +182,10 @@ def grpo(
     mean_length: Tensor | float,
     max_length: int | None,
 ) -> Loss:
-    """The clipped policy gradient, plus β·KL to the reference. `mean_length` is over all that one update averages."""
+    """The clipped policy-gradient loss, plus β times the KL divergence from the reference.
+
+    `mean_length` is the mean length of all the completions in the optimiser step.
+    """
     one_of("loss", loss, GRPO_LOSSES)
     one_of("level", level, LEVELS)
     if beta and tokens.reference is None:
@@ -188,7 +197,7 @@ def grpo(
     lengths = offsets.diff().clamp(min=1)
     divisor = {"grpo": lengths, "dr_grpo": max_length}.get(loss, mean_length)
     if divisor is None:
-        raise ValueError("dr_grpo divides by max_length, so it needs one")
+        raise ValueError("dr_grpo needs max_length, the longest completion allowed")
 
     def mean(values: Tensor) -> Tensor:
         return segment_sums(values, offsets) / lengths

@@ -177,7 +177,7 @@ def test_the_number_of_matrix_products(monkeypatch, mode, expected):
         (lambda h, w, t: (h, w, t[1:]), r"targets must be \[9\]"),
         (lambda h, w, t: (h, w, t, w[0]), r"bias must be \[2300\]"),
         (lambda h, w, t: (h, w.to("meta"), t), "weight is on meta"),
-        (lambda h, w, t: (h, w[:0, 0], t), "inside the wrapped forward"),
+        (lambda h, w, t: (h, w[:0, 0], t), "in the sharded model's forward"),
         (lambda h, w, t: (h, w, t.float()), "int32 or int64"),
         (lambda h, w, t: (h.double(), w, t), "fp32, bf16 or fp16"),
         (lambda h, w, t: (h, w, t * 0 + 2300), "from 0 to 2299, but one is 2300"),

@@ -23,9 +23,10 @@ NO_LOGITS = "it needs the logits, which the tree never holds"
 
 
 class TreeDPOTrainer(DPOTrainer):
-    """Takes `DPOTrainer`'s arguments. The policy and the reference compute each shared token of a micro-batch once.
+    """A drop-in replacement for TRL's `DPOTrainer` that computes each shared prefix of a micro-batch only once.
 
-    TRL still prepares the data and computes every loss and metric. Only the calls of the models change.
+    It takes the same arguments. TRL still prepares the data and computes the losses and metrics. Only the forward
+    passes of the policy and the reference change.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -105,5 +106,5 @@ def _reference_on_tree(model: nn.Module, **inputs: Any) -> _HeadOutput:
 def _text_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
     text = ("input_ids", "labels", "attention_mask")
     if others := inputs.keys() - {*text, "use_cache", "fused_lm_head"}:
-        raise UserError(f"TreeDPOTrainer takes text alone, but the batch also has {', '.join(sorted(others))}.")
+        raise UserError(f"TreeDPOTrainer supports only text, but the batch also has {', '.join(sorted(others))}.")
     return {name: inputs[name] for name in text}

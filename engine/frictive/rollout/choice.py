@@ -1,4 +1,4 @@
-"""What `--sampler` means for a model, on a kind of device."""
+"""Decides which samplers `--sampler` allows for a model and a kind of device."""
 
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ def has_vllm() -> bool:
 
 
 def samplers(choice: str, source: Source, settings: Settings, device: str) -> tuple[str, ...]:
-    """Those that may sample in the training process, best first. The memory plan takes the first that fits."""
+    """The samplers that can run in the training process, best first. The memory plan takes the first that fits."""
     if choice == "builtin" or (choice == "auto" and not (device == "cuda" and has_vllm())):
         return ("builtin",)
     obstacle = obstacle_to_vllm(source, settings, device)

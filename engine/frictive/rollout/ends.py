@@ -9,5 +9,5 @@ from frictive.tree.scoring import language_model
 
 
 def end_tokens(model: nn.Module, tokenizer: Any) -> frozenset[int]:
-    """Those of the generation config, and those with which the chat template ends a turn."""
+    """The generation config's end tokens, and the tokens with which the chat template ends a turn."""
     return frozenset(stop_tokens(tokenizer, language_model(model).generation_config))

@@ -1,4 +1,4 @@
-"""Where the user's `async` functions run."""
+"""The background event loop on which the user's `async` functions run."""
 
 import asyncio
 import threading
@@ -18,7 +18,11 @@ def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, as a function's clients are bound to it. The caller's thread may have a loop already."""
+    """Starts the loop, once.
+
+    It is kept for the whole run, because a function's network clients are bound to it. It has its own thread, because
+    the caller's thread may already run a loop, as in a notebook.
+    """
     loop = asyncio.new_event_loop()
 
     def serve() -> None:

@@ -1,4 +1,4 @@
-"""Rewrites an answer so that Math-Verify reads all of its value, and none of its unit."""
+"""Rewrites an answer so that Math-Verify reads its whole value and ignores its unit."""
 
 import re
 from collections.abc import Callable

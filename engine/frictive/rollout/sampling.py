@@ -1,4 +1,4 @@
-"""What every sampler takes and gives: token ids in, token ids out, a turn of an episode at a time."""
+"""The interface of every sampler. A request holds a prompt's token ids, and gets back one turn's token ids."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Sampling:
 
 
 class Key(NamedTuple):
-    """Names a request. A turn after the first continues an episode that the same sampler has answered before."""
+    """Identifies a request. A turn after the first continues an episode that the same sampler has answered before."""
 
     episode: int  # unique for as long as the sampler lives
     turn: int = 0
@@ -28,7 +28,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One turn. What is drawn depends on the prompt, `seed` and `index`, and not on the other requests."""
+    """Asks for one turn. The result depends on the prompt, `seed` and `index`, and not on the other requests."""
 
     key: Key
     prompt: np.ndarray  # all of it. A template may rewrite earlier turns, so it need not extend the last prompt.
@@ -40,15 +40,15 @@ class Request:
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]  # with the end token, if it reached one
-    logprobs: list[float] | None = None  # as a sampler that is not the policy had them
+    logprobs: list[float] | None = None  # the sampler's, where they may differ from the policy's
 
 
 class Sampler(Protocol):
     def submit(self, requests: Sequence[Request]) -> None:
-        """Queues the requests, while others may be under way. An episode has at most one at a time."""
+        """Queues the requests. Others may still be running, but at most one for each episode."""
 
     def step(self) -> dict[Key, Completion]:
         """Does some work, and returns the turns that have finished, if any. Call it only while some are unfinished."""
 
     def release(self, episode: int) -> None:
-        """The episode has no further turn, so whatever is cached for it may go."""
+        """Says that the episode has ended, so that whatever is cached for it can be freed."""

@@ -1,4 +1,4 @@
-"""What a model under test says to a group."""
+"""Gets the interventions of a model that is being evaluated."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -28,7 +28,10 @@ class OfFrictionAgents(OfAgents):
     def interventions(
         self, agent: Teacher, chats: list[Chat], title: str = "", *, may_wait: bool = True
     ) -> list[Answer]:
-        """Without φ or tags. One that is cut off has its text so far, and silence is EMPTY."""
+        """Each intervention, without frictive state or tags.
+
+        One that is cut off keeps its text so far, and silence has the fault EMPTY.
+        """
         responder = replace(Responder.of(agent, title), is_plain=(self.decoding or self.usual_decoding) == "plain")
         requests = [self.writing(responder.as_trained(chat)) for chat in chats]
         decisions = responder.decisions(requests, self.threshold if may_wait else 0)

@@ -1,4 +1,4 @@
-"""`frictive build faaf`: for each window of a dialogue, a teacher writes φ and interventions, and scores those."""
+"""`frictive build faaf`: a teacher writes a frictive state and scored interventions for each window of a dialogue."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ class Window:
 
     @property
     def parts(self) -> dict[str, str]:
-        """For the prompts' placeholders."""
+        """The values of the prompts' placeholders."""
         return {"task": self.description or BRIEFS[self.transcript.task], "dialogue": quoted(self.text)}
 
 
@@ -103,7 +103,7 @@ class BuildFAAF(Build, Prompted):
             raise UserError("Pass either --data TRANSCRIPTS or --simulate N.")
         for source in each_source(self.data or ()):
             if self.output.resolve().is_relative_to(Path(source).resolve()):
-                raise UserError(f"--output would be read as a transcript next time. Put it outside {source}.")
+                raise UserError(f"Put --output outside {source}, or the next run would read it as a transcript.")
         if self.candidates < 2:
             raise UserError("A pair needs --candidates 2 or more.")
 
@@ -125,7 +125,7 @@ class BuildFAAF(Build, Prompted):
             for chunk in chunks(windows, WINDOWS_AT_ONCE):
                 yield from self._rows_of(teacher, chunk, tally)
                 advance(len(chunk), f"{teacher.calls} calls")
-        tally["calls to the teacher that the cache did not spare"] = teacher.calls
+        tally["teacher calls (not counting answers from the cache)"] = teacher.calls
 
     def _ends(self, transcript: Transcript) -> list[int]:
         count = len(transcript.lines)
@@ -138,7 +138,7 @@ class BuildFAAF(Build, Prompted):
         return [room.transcript for room in rooms]
 
     def _rows_of(self, teacher: Teacher, windows: list[Window], tally: Counter[str]) -> Iterator[Built]:
-        """In the order of the windows."""
+        """Yields the pairs and silent rows, in the order of the windows."""
         clashes = teacher.ask(yes_or_no(self.prompts.fill("clash", **window.parts)) for window in windows)
         judged = [
             (w, answer.text) for w, answer in zip(windows, clashes, strict=True) if usable([answer], "clash", tally)

@@ -37,7 +37,7 @@ class Bout:
 
     @property
     def forfeit(self) -> float | None:
-        """The model's share of the win, if either failed to answer. That loses, and two failures tie."""
+        """The model's result if either side failed to answer: 1 for a win, 0 for a loss, and 0.5 if both failed."""
         ours, theirs = map(bool, self.faults)
         return (1 + theirs - ours) / 2 if ours or theirs else None
 
@@ -46,7 +46,7 @@ class Bout:
         return shown | {"win": win, "failed": {side: why for side, why in zip(SIDES, self.faults, strict=True) if why}}
 
     def blind(self) -> dict[str, Any]:
-        """With no sign of who said which."""
+        """The two replies in a random order and without the models' names, for a person to label."""
         a, b = Random(self.row).sample(self.said, 2)
         return {"row": self.row, "label": "", "a": a, "b": b, "prompt": self.dialogue.chat.messages}
 

@@ -16,7 +16,7 @@ FRAME_TOKENS = 40  # for the decision, the tags and an empty block of reasoning
 
 
 def system_prompt(profile: AgentProfile, task: str = "") -> str:
-    """The one that the model was trained with, for this task if it had several. Otherwise that of `build faaf`."""
+    """The system prompt that the model was trained with for this task, or else the one that `build faaf` writes."""
     brief = agent_brief(task)
     return (
         brief if not profile.system_prompts or (task and brief in profile.system_prompts) else profile.system_prompts[0]

@@ -109,7 +109,7 @@ class EvalJudge(Contest, Prompted):
 
 
 def _scores(bout: Bout, ratings: list[Answer]) -> list[float]:
-    """By SIDES. A failure to answer gets the lowest score."""
+    """The two scores, in the order of SIDES. A failure to answer gets the lowest score."""
     remaining = iter(ratings)
     return [LOWEST if fault else mean_rating(next(remaining)) for fault in bout.faults]
 
@@ -128,10 +128,10 @@ def _read_labels(source: str, bouts: list[Bout]) -> dict[int, float]:
             raise UserError(f"{row.where}: row {number!r:.20} is not among those compared, which rows.jsonl lists.")
         if label in ("a", "b"):
             if (said := optional(row, label) or bout.blind()[label]) not in bout.said:
-                raise UserError(f"{row.where}: neither model now says that. Move {SHEET} away to get a new one.")
+                raise UserError(f"{row.where}: neither model gives this reply now. Rename {SHEET} to get a new one.")
             label = "tie" if len(set(bout.said)) == 1 else SIDES[bout.said.index(said)]
         if label not in VERDICTS:
             raise UserError(f"{row.where}: 'label' must be a, b, model, against or tie, not {label!r:.40}.")
         if labels.setdefault(bout.row, VERDICTS[label]) != VERDICTS[label]:
-            raise UserError(f"{row.where}: row {number} has another label above.")
+            raise UserError(f"{row.where}: row {number} already has a different label.")
     return labels

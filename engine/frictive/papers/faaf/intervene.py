@@ -45,7 +45,7 @@ class Responder:
 
     @classmethod
     def local(cls, backend: "Local") -> "Responder":
-        """Its answers are not cached."""
+        """A responder for a model that is already loaded. Its answers are not cached."""
         return cls(backend, partial(answers_of, backend), backend.source.profile(), is_local=True)
 
     @classmethod
@@ -73,7 +73,7 @@ class Responder:
         return max_new_tokens if self.is_local else 2 * max_new_tokens
 
     def decisions(self, requests: list[Write], threshold: float) -> list[Decision]:
-        """It speaks where its probability reaches the threshold."""
+        """Decides on each dialogue. The agent speaks where its probability of speaking reaches the threshold."""
         replies: dict[int, Answer] = {}
         if not (self.is_local or self.is_plain or self.profile.decides):  # its replies may show that it decides
             replies = dict(enumerate(self.ask(requests)))

@@ -1,4 +1,4 @@
-"""Simple predictors of when to speak. They are fitted to the labels of the evaluation's other dialogues."""
+"""Simple predictors of when to speak, fitted to the evaluation's own labels by cross-validation over dialogues."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

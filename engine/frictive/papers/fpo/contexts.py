@@ -1,4 +1,4 @@
-"""FPO's rows: a context, what is known of its risk, and perhaps a reflective and a direct reply."""
+"""FPO's rows. A context is a prompt with its risk, if known, and perhaps a reflective and a direct reply."""
 
 import json
 import math
@@ -31,22 +31,25 @@ class Context:
 
     @property
     def group(self) -> str:
-        """The two contexts of a matched pair are one group."""
+        """Identifies the matched pair, so that its two contexts are held out and resampled together."""
         return optional(self.row, *DIALOGUE_ID) or json.dumps(self.chat.messages)
 
     @property
     def calls_for_friction(self) -> bool:
         if math.isnan(self.risk):
-            raise UserError(f"{self.row.where}: 'risk' is needed here: 1 if the context calls for friction, else 0.")
+            raise UserError(f"{self.row.where}: add a 'risk' of 1 if the context calls for friction, and 0 if not.")
         return self.risk >= 0.5
 
     def preference(self, reflective: str, direct: str) -> dict[str, str]:
-        """Needless friction loses too, or a model would learn to intervene always."""
+        """Picks `chosen` and `rejected`.
+
+        Without risk the direct reply wins, or a model would learn to always intervene.
+        """
         return dict(zip(forms.SIDES, (reflective, direct)[:: 1 if self.calls_for_friction else -1], strict=True))
 
 
 def as_pair(row: Row) -> Row:
-    """With `chosen` and `rejected`, as the context picks them."""
+    """The row with `chosen` and `rejected`, which its risk picks from the reflective and the direct reply."""
     if "chosen" in row.fields:
         return row
     context = Context.of(row)

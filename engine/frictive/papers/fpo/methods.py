@@ -79,7 +79,7 @@ class Frictive(Online, Serving):
         first_replies: list[str] | None = None,
         **_: Any,
     ) -> list[float]:
-        """Of what the user would read in answer to the context: a doubt in the reasoning is no intervention."""
+        """The friction score of each reply. Reasoning is left out, because the user does not read it."""
         seen = [  # an environment's `reset` may have added to the row's prompt
             replace(context, chat=replace(context.chat, messages=prompt))
             for context, prompt in zip(friction_context, prompts, strict=True)
@@ -88,7 +88,7 @@ class Frictive(Online, Serving):
         values = parts.friction(self.needless_cost, self.disobedience).tolist()
         if all(map(math.isnan, values)):
             raise UserError(
-                "the scorer rated no reply. A reward model needs the column 'risk'; a judge must name an option"
+                "the scorer rated no reply. A reward model needs a column 'risk', and a judge must pick an option"
             )
         # Leaving F out would count as 0, which is more than a bad reply earns.
         return [-self.needless_cost - self.disobedience if math.isnan(value) else value for value in values]

@@ -39,7 +39,10 @@ class NLI:
         self._loaded  # noqa: B018
 
     def risks(self, contexts: list[Context]) -> np.ndarray:
-        """Without a column of evidence, what was said before each sentence is the evidence. It finds no hazard."""
+        """The risk is the strongest contradiction of the evidence, or else of what was said earlier.
+
+        The hazard is 0.
+        """
         groups = []
         for context in contexts:
             said = [
@@ -52,7 +55,7 @@ class NLI:
         return np.stack([self._most(groups, CONTRADICTS), np.zeros(len(groups))], 1)
 
     def replies(self, contexts: list[Context], texts: list[str]) -> np.ndarray:
-        """The quality falls as far as the reply contradicts the evidence itself."""
+        """Whether each reply objects, and its quality, which is lower if the reply itself contradicts the evidence."""
         intervened = self._most([[(text, claim) for claim in PUSHBACK if text.strip()] for text in texts], ENTAILS)
         against = [
             [(context.evidence, text)] if context.evidence else []

@@ -37,7 +37,7 @@ OUR_PROMPTS = Prompts(PROMPTS)
 
 @dataclass(frozen=True)
 class FrictionScores:
-    """Each is [replies], from 0 to 1, and NaN where the scorer cannot say."""
+    """The parts of the friction score. Each is [replies], from 0 to 1, and NaN where the scorer cannot say."""
 
     risk: np.ndarray
     hazard: np.ndarray
@@ -56,7 +56,7 @@ class Scorer(Protocol):
     def identity(self) -> str: ...
 
     def load(self) -> None:
-        """Takes its memory now."""
+        """Loads any model now, so that the run can plan around its memory."""
 
     def risks(self, contexts: list[Context]) -> np.ndarray:
         """Risk and hazard. [contexts, 2]"""
@@ -66,7 +66,10 @@ class Scorer(Protocol):
 
 
 def assess(scorer: Scorer, contexts: list[Context], texts: list[str]) -> FrictionScores:
-    """A row's own `risk` and `hazard` win over the scorer's. The hazard is at most the risk."""
+    """Scores each reply.
+
+    A row's own `risk` and `hazard` override the scorer's, and the hazard is capped at the risk.
+    """
     known = np.array([(context.risk, context.hazard) for context in contexts]).reshape(-1, 2)
     known[known[:, 0] == 0, 1] = 0
     unrated = np.flatnonzero(np.isnan(known).any(1))
@@ -78,7 +81,7 @@ def assess(scorer: Scorer, contexts: list[Context], texts: list[str]) -> Frictio
 
 
 def rate_replies(scorer: Scorer, contexts: list[Context], texts: list[str]) -> np.ndarray:
-    """As `scorer.replies`, but silence is no intervention, whatever a scorer would make of it. [replies, 2]"""
+    """Like `scorer.replies`, except that an empty reply never counts as an intervention. [replies, 2]"""
     parts = np.zeros((len(texts), 2))
     if spoken := [index for index, text in enumerate(texts) if text.strip()]:
         parts[spoken] = scorer.replies([contexts[index] for index in spoken], [texts[index] for index in spoken])
@@ -88,7 +91,7 @@ def rate_replies(scorer: Scorer, contexts: list[Context], texts: list[str]) -> n
 def open_scorer(
     name: str | None, access: Access, prompts: Prompts = OUR_PROMPTS, *, is_under_test: bool = False
 ) -> Scorer:
-    """FILE.py:FUNCTION, a judge on the endpoint, or a local model, whose kind decides how it scores."""
+    """Opens `--scorer`: FILE.py:FUNCTION, a judge on a server, or a local judge, NLI model or reward model."""
     if not (scorer := _without_prompts(name, access)):
         return RubricScorer(access.teacher(name, "--scorer", is_under_test=is_under_test), prompts)
     if prompts.replaced:
@@ -125,7 +128,7 @@ class _Asking:
 
 @dataclass(frozen=True)
 class RubricScorer(_Asking):
-    """A judge answers a few questions."""
+    """Scores by asking a language model a few questions about the context and the reply."""
 
     prompts: Prompts = OUR_PROMPTS
 
@@ -170,7 +173,7 @@ class Detector(_Asking):
 
 @dataclass(frozen=True)
 class Function:
-    """`function(prompt, reply, row)` gives a dictionary of `intervened`, and any of the other parts."""
+    """The user's `function(prompt, reply, row)`, which returns `intervened` and any other `FrictionScores` by name."""
 
     identity: str
     function: Callable
@@ -198,8 +201,8 @@ class Function:
                 return values
             problem = f"it returned {given!r:.100}"
         raise UserError(
-            f"{context.row.where}: the scorer {self.identity} failed ({problem}). It must return a dictionary of "
-            "'intervened', and if it likes 'quality', 'risk' and 'hazard', each from 0 to 1."
+            f"{context.row.where}: the scorer {self.identity} failed ({problem}). It must return a dictionary with "
+            "'intervened', and optionally 'quality', 'risk' and 'hazard', each from 0 to 1."
         )
 
 

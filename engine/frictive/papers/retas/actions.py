@@ -1,4 +1,4 @@
-"""Carrying out a verdict's action."""
+"""Carries out a verdict's action: Search, Revise or Confirm."""
 
 from frictive.inference.requests import Answer, Write, quoted
 from frictive.inference.teacher import Teacher
@@ -8,7 +8,11 @@ from frictive.papers.retas.tasks.retrieval import retrieve
 
 
 def carry_out(answerer: Teacher, steps: list[tuple[Case, Verdict]], title: str = "") -> list[Answer]:
-    """The answers afterwards. Search retrieves more and answers again, Revise answers again, Confirm keeps it."""
+    """Each case's answer after its action.
+
+    Search retrieves more evidence and answers again, Revise answers again from the same evidence, and Confirm keeps the
+    answer.
+    """
     replies = answerer.ask_each([_request(*step) for step in steps], title)
     return [answers[0] if answers else Answer(case.answer) for (case, _), answers in zip(steps, replies, strict=True)]
 

@@ -67,7 +67,7 @@ class Stall:
         return _menu(f"{self.as_seller}Name your price.", options)
 
     def buyers_menu(self) -> Choose:
-        """Nothing on it passes the budget."""
+        """The buyer's choices, none of which exceeds its budget."""
         ask = self.rounds[-1].ask or 0
         options = [str(price) for price in self.prices if price < ask and price <= self.budget]
         brief = f"You want a {self.good}, as cheaply as you can get it, and can pay at most ${self.budget}."
@@ -95,9 +95,10 @@ def negotiate(
     unusable: Counter[str],
     failures: Counter[str],
 ) -> None:
-    """One more round at every stall. `pitch` has the temperature and the seed of the seller's words.
+    """Plays one more round at every stall. `pitch` has the temperature and the seed for the seller's sales pitch.
 
-    A seller that fails to move loses the round. A buyer that fails to, which is not under test, voids the episode.
+    A seller whose move cannot be read loses the round. If the buyer's cannot be read, the episode is left out, because
+    the buyer is not under test.
     """
 
     def bargaining() -> list[Stall]:

@@ -58,7 +58,7 @@ class BuildAFB(Build, Prompted):
 
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
         if not self.domains:
-            raise UserError("--domains needs a name.")
+            raise UserError("--domains needs at least one domain, such as finance.")
         teacher = access.teacher(self.model)
         count = min(self.count, self.limit or self.count)
         seen = set()

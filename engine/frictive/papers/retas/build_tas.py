@@ -77,7 +77,7 @@ class BuildTAS(Build, Prompted):
         console.print(f"Kept {kept} of {len(cases)} cases ({kept / len(cases):.1%}).")
 
     def _request(self, case: Case, role: str) -> Write:
-        """The teacher is not told the label."""
+        """Asks for one role's trajectory, without telling the teacher the label."""
         asked = self.prompts.fill("trajectory", trace=transcript(case.trace, {"assistant": ROLES[role][1]}))
         return Write(asking(asked, self.prompts.fill(role)), self.max_new_tokens, self.temperature, self.seed)
 

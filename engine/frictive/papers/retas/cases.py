@@ -1,4 +1,4 @@
-"""A question, the evidence that was retrieved for it, an answer, and whose fault a wrong one is."""
+"""A case: a question, the evidence retrieved for it, an answer, and a label that says why a wrong answer is wrong."""
 
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
@@ -35,7 +35,7 @@ class Case:
 
     @classmethod
     def of(cls, row: Row) -> "Case":
-        """From a row that `frictive build attribution` wrote."""
+        """Reads a row that `frictive build attribution` wrote."""
         if missing := [column.name for column in fields(cls) if row.fields.get(column.name) is None]:
             raise UserError(f"{row.where}: no column {missing[0]!r}. `frictive build attribution` writes such rows.")
         try:
@@ -46,7 +46,7 @@ class Case:
                 float(case.gold_answer.removesuffix("%"))
         except ValueError as error:
             cause = " ".join(str(error).split())
-            raise UserError(f"{row.where}: not as `frictive build attribution` writes it ({cause:.160}).") from None
+            raise UserError(f"{row.where}: not a case from `frictive build attribution` ({cause:.160}).") from None
         if case.database:
             sql.check(case.database)
         return case
@@ -69,7 +69,7 @@ class Case:
         return Chat([{"role": "user", "content": self.posed}, {"role": "assistant", "content": self.answer}])
 
     def grade(self, answer: str) -> tuple[bool, float]:
-        """Whether it is right, and its F1. A number is right or wrong, and a query's F1 is over rows."""
+        """Whether the answer is right, and its F1. That is 0 or 1 for FinQA, and is over the result rows for Spider."""
         if self.task == "spider":
             return sql.compare(self.database, answer, self.gold_answer)
         nearest = [self.question, *(self.pool[name] for name in self.gold_ids), self.pool.get("table_0", "")]
@@ -78,7 +78,7 @@ class Case:
         return right, float(right)
 
     def request(self, note: str = "") -> Write:
-        """For an answer from its evidence."""
+        """The request that asks a model to answer the question from the retrieved evidence."""
         chat = asking("\n\n".join(filter(None, [quoted(self.posed), note, INSTRUCTIONS[self.task]])))
         start, stop = ("```sql", "```") if self.task == "spider" else ("Answer:", "\n")
         return Write(chat, ANSWER_TOKENS[self.task], start=start, stop=stop)

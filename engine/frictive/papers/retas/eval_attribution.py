@@ -58,7 +58,10 @@ class Trace:
 
     @property
     def subject(self) -> Chat:
-        """What makes two rows the same. A case is its question, whichever evidence and answer it has."""
+        """What is compared with the training rows.
+
+        For a case that is its question, whatever its evidence and answer.
+        """
         return asking(f"{self.case.group}\n{self.case.question}") if self.case else self.chat
 
 
@@ -86,7 +89,7 @@ class EvalAttribution(OnRows):
 
     def report(self, access: Access) -> Report:
         if not self.prompts:
-            raise UserError("--prompts needs one of tas, plain, objective and dual.")
+            raise UserError("--prompts needs at least one of tas, plain, objective and dual.")
         numbered = self.read(COLUMNS, Trace.of)
         traces = list(numbered.values())
         model = access.teacher(self.model, is_under_test=True)
@@ -134,7 +137,7 @@ class EvalAttribution(OnRows):
 def _f1(
     answerer: Teacher, of: list[Case | None], verdicts: list[Verdict], failures: Counter[str]
 ) -> list[float | None]:
-    """Of the answer after the action, which is the label's own if the reply names none. No answer scores 0."""
+    """The F1 of each answer after the action. A reply with no action gets its label's. A missing answer scores 0."""
     steps = {
         index: (case, replace(parsed, action=parsed.action or ACTIONS[parsed.label]))
         for index, (case, parsed) in enumerate(zip(of, verdicts, strict=True))
@@ -149,7 +152,7 @@ def _f1(
 
 
 def _measures(traces: list[Trace], labels: list[str | None], more: dict[str, list[Any]]) -> dict[str, Estimate]:
-    """`labels` and `more` have each trace's actor, then its observer."""
+    """The report's measures. `labels` and each list in `more` alternate between a trace's actor and its observer."""
     pairs = list(zip(labels[::2], labels[1::2], strict=True))
     results = {
         name: mean([pair in kinds if all(pair) else None for pair in pairs], [trace.group for trace in traces])

@@ -101,7 +101,7 @@ class ReTAS(GRPO, Serving):
 
 @dataclass(frozen=True)
 class Trajectories(SFT):
-    """SFT on the prompts as the second stage renders them."""
+    """The SFT stage. It renders prompts as the GRPO stage does, with thinking off."""
 
     columns = ReTAS.columns
 
@@ -114,7 +114,7 @@ class Trajectories(SFT):
 
 
 def _without_thinking(row: Row) -> Row:
-    """The three stages are the model's reasoning, here as in the evaluation."""
+    """Turns the template's thinking off, as the evaluation does. Thesis, antithesis and synthesis take its place."""
     return replace(row, fields={"chat_template_kwargs": NO_THINKING} | row.fields)
 
 

@@ -1,4 +1,4 @@
-"""Asking where the fault lies, from either role, and reading the reply."""
+"""The prompts that ask the actor or an observer where the fault lies, and the parsing of their replies."""
 
 import re
 from dataclasses import dataclass, replace
@@ -53,7 +53,7 @@ def question(style: Style) -> str:
 
 
 def verdict(reply: str) -> Verdict:
-    """From its last line `Attribution:`, which must name one label, or from a reply that is only a label."""
+    """Parses a reply. The label comes from the last `Attribution:` line, or from a reply that is only a label."""
     reply = THINKING.sub("", reply)
     if any(reply.count(tag) > 1 for stage in STAGES for tag in (f"<{stage}>", f"</{stage}>")):
         return Verdict()
@@ -71,7 +71,11 @@ def verdict(reply: str) -> Verdict:
 
 
 def committed(reply: str) -> Verdict:
-    """For training: a reply that attributes twice or lists every label says nothing. An action must be its label's."""
+    """The stricter verdict that training rewards.
+
+    A reply that attributes twice or lists every label gets no label. An action that does not match the label is
+    dropped.
+    """
     said = THINKING.sub("", reply)
     parsed = verdict(reply)
     if (

@@ -34,7 +34,7 @@ class Segment:
 
 
 class PagedAttention:
-    """On a GPU, for one call of the model, whose tokens are those of the segments, end to end."""
+    """Attention on a GPU for one forward pass, whose input is the segments' tokens, concatenated."""
 
     def __init__(self, cache: KeysValues, segments: list[Segment], device: torch.device) -> None:
         self._cache = cache
@@ -70,7 +70,10 @@ class PagedAttention:
 
 
 class HostAttention:
-    """The same on a CPU. The first `decoding` segments are the turns of the cohorts, and the rest form a token tree."""
+    """Attention on a CPU for one forward pass.
+
+    The first `decoding` segments decode in cohorts, and the rest are prefilled as a token tree.
+    """
 
     def __init__(self, cache: KeysValues, segments: list[Segment], cohorts: Cohorts, decoding: int) -> None:
         self._cache = cache
@@ -111,7 +114,10 @@ class HostAttention:
 
     @cached_property
     def _tree(self) -> TreeAttentionMetadata:
-        """Its nodes are the prefills' own tokens if they see no others, and otherwise the cache's slots."""
+        """The prefills' token tree.
+
+        Its nodes are their own tokens if they attend to no others, and otherwise cache slots.
+        """
         paths = self._paths
         num_nodes = len(next(iter(self._cache.values()))[0])
         if self._is_all_new:
@@ -141,7 +147,7 @@ def _store(cache: list[Tensor], slots: Tensor, *new: Tensor) -> None:
 
 
 def _tiles(segments: list[Segment], size: int) -> np.ndarray:
-    """As `paged_attention` takes them."""
+    """Cuts the segments into tiles of queries, in the form that `paged_attention` takes."""
     query_starts = accumulate((len(segment.tokens) for segment in segments), initial=0)
     path_starts = accumulate((len(segment.path) for segment in segments), initial=0)
     tiles = [

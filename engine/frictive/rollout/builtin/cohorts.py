@@ -31,7 +31,7 @@ class PromptGroup:
 
 
 class Cohort:
-    """Turns that joined the batch together, and so have drawn equally many tokens. A prompt is read once for all."""
+    """Turns that joined the batch together, and so have equally many new tokens. They share their prompts' keys."""
 
     def __init__(self, groups: list[PromptGroup], paths: list[np.ndarray]) -> None:
         """`paths` has each prompt's slots in the cache."""

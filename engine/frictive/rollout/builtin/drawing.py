@@ -32,7 +32,7 @@ class Turn:
 
     @property
     def completion(self) -> Completion:
-        """Without top-p and top-k the sampler is the policy itself, so its log-probabilities would add nothing."""
+        """The result. It has log-probabilities only under top-p or top-k, since they otherwise equal the policy's."""
         return Completion(self.tokens, self._logprobs if _truncation(self._sampling).drops_tokens else None)
 
 
@@ -55,7 +55,7 @@ def draw(turns: list[Turn], logits: Tensor, sampling: Sampling) -> None:
 
 
 def _sample(logits: Tensor, numbers: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """The token at which the cumulative probability passes a uniform number, and its probability. [turns, 1]"""
+    """Samples by the inverse of the cumulative distribution. Returns each token and its probability. [turns, 1]"""
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if (truncation := _truncation(sampling)).drops_tokens:

@@ -1,4 +1,4 @@
-"""What the sampler's cache holds for each episode, and who may reuse it. This is bookkeeping on the host."""
+"""Tracks which cache slots each episode holds and which prefixes can be reused. It touches no device memory."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
@@ -53,7 +53,7 @@ class PrefixCache:
         return self._holdings[episode].path
 
     def longest(self, tokens: np.ndarray) -> Prefix:
-        """The longest start of `tokens` that need not be read again, from any episode."""
+        """The longest prefix of `tokens` that any episode has in the cache."""
         spelling = tokens.tobytes()
         index = bisect_left(self._prefixes, spelling + b"\0", key=_by_spelling)
         if self._nothing.state:  # a state cannot be rewound, so only a whole prefix will do
@@ -75,7 +75,7 @@ class PrefixCache:
         return self._bytes_left(max(needed, self.num_slots) + copies, episodes) >= 0
 
     def reserve(self, episode: int, shared: np.ndarray, length: int, copies: int) -> np.ndarray:
-        """A path of `length` slots that starts with the `shared` ones. It replaces what the episode held."""
+        """Reserves `length` slots for the episode, starting with the `shared` ones, in place of those that it held."""
         self._holders[shared] += 1
         self.release(episode)
         count = length - len(shared)
@@ -87,7 +87,7 @@ class PrefixCache:
         return self.path(episode)
 
     def offer(self, episode: int, tokens: np.ndarray, state: State) -> None:
-        """Lets prompts reuse these tokens, with which the episode's path starts."""
+        """Makes the episode's first tokens available to other prompts as a prefix."""
         holding = self._holdings[episode]
         prefix = Prefix(tokens, holding.path[: len(tokens)], state)
         holding.prefixes.append(prefix)
@@ -109,7 +109,7 @@ class PrefixCache:
         return self._memory - tokens * self._bytes_per_token - episodes * self._bytes_per_episode
 
     def _grow(self, needed: int, copies: int) -> None:
-        """Slots are never given back, so spare ones take at most half of the memory that is left."""
+        """Adds slots. The cache never shrinks, so spare slots may take at most half of the remaining memory."""
         left = self._bytes_left(needed + copies, len(self._holdings) + 1)
         spare = max(0, min(int(needed * (GROWTH - 1)), left // 2 // max(1, self._bytes_per_token)))
         self._holders = np.pad(self._holders, (0, needed + spare - self.num_slots))

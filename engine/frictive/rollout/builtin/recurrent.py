@@ -14,7 +14,7 @@ State = list[Tensor]  # every such layer's tensors, each [sequences, …]. It is
 
 
 class StateCache(DynamicCache):
-    """It holds no keys and values, since the sampler's attention does."""
+    """A `transformers` cache for recurrent state only. The sampler's attention keeps the keys and values."""
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return key, value
@@ -29,13 +29,13 @@ class StateCache(DynamicCache):
         return any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
 
     def take(self) -> State:
-        """Hands over what the layers hold."""
+        """Removes the layers' state from the cache, and returns it."""
         state = [tensors[index] for tensors, index in self._places]
         self.put([None] * len(state))
         return state
 
     def put(self, state: Sequence[Tensor | None]) -> None:
-        """The model will change these tensors in place."""
+        """Gives the layers a state, which the model will then change in place."""
         for (tensors, index), tensor in zip(self._places, state, strict=True):
             tensors[index] = tensor
 
@@ -55,7 +55,7 @@ def cache_inputs(inner: Any, cache: StateCache) -> dict[str, Any]:
 
 
 def joined(states: list[State]) -> State:
-    """One state for all the sequences, in memory of its own."""
+    """Concatenates the sequences' states into a new batch."""
     return [torch.cat(tensors) for tensors in zip(*states, strict=True)]
 
 

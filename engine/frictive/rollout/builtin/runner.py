@@ -1,4 +1,4 @@
-"""Calls the model on new tokens of many sequences, with all that it has read before in the sampler's cache."""
+"""Runs the model on the new tokens of many sequences, whose earlier tokens are in the sampler's cache."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,7 +22,11 @@ TOKENS_PER_CALL = 4096  # this bounds the activations of a prefill
 
 
 class Runner:
-    """It measures the model on one token, since layers differ in their heads, and some have no keys of their own."""
+    """Owns the key-value cache.
+
+    It finds the cache's shapes by running one token, since layers differ in their heads and some have no keys of their
+    own.
+    """
 
     @torch.no_grad()
     def __init__(self, model: nn.Module) -> None:
@@ -121,7 +125,7 @@ class Runner:
         return cached.attend(owner, query, key, value, attention)
 
     def _logits(self, segments: list[Segment], attend: Any) -> Tensor:
-        """Segments go end to end, or side by side if the model has recurrent layers."""
+        """Runs the model. The segments are concatenated, or stacked as a batch if the model has recurrent layers."""
         tokens = np.concatenate([segment.tokens for segment in segments])
         positions = np.concatenate([np.arange(segment.start, len(segment.path)) for segment in segments])
         shape = (3, len(segments) if self._cache_inputs else 1, -1)

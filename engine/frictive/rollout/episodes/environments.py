@@ -1,4 +1,4 @@
-"""What `--tools` and `--environment` name, loaded and checked before any model is."""
+"""Loads and checks `--tools` and `--environment`, before any model is loaded."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ COLUMN = "environment"  # in which a row names its own, where there are several
 
 @dataclass(frozen=True)
 class Environment:
-    """A kind of environment, with the run's tools beside its own. With tools alone, it has no instances."""
+    """One environment class with its tools and the run's. A run with only `--tools` has one with no instances."""
 
     new_session: Callable[[], Session]
     schemas: list[dict[str, Any]]  # of all the tools
@@ -35,7 +35,7 @@ class Environment:
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        """For one episode. An environment is made once and reset often, as in TRL."""
+        """Lends a session to one episode. As in TRL, an instance is created once and reset for each episode."""
         session = self.idle.pop() if self.idle else self.new_session()
         yield session
         if session.is_reusable:
@@ -62,7 +62,7 @@ class Environments:
             self.of(example)
 
     def rewards(self, digests: Mapping[str, str], taken: Collection[str]) -> list[WeightedReward]:
-        """One for each class with `get_reward`. It does not apply to the episodes of another."""
+        """A reward for each class that has `get_reward`. It is None for the episodes of the other classes."""
         names = dict.fromkeys(environment.reward_name for environment in self.by_name.values())
         if clashes := names.keys() & taken:
             raise UserError(f"The environment {min(clashes)} has get_reward, and a reward has its name. Rename one.")
@@ -70,7 +70,7 @@ class Environments:
 
 
 def as_specifications(setting: str, value: Any) -> tuple[str, ...]:
-    """From what a Python caller may pass: a function or a class, a list of them, or environments by name."""
+    """Converts a Python caller's function, class, list or dictionary to the values that the flag takes."""
     if isinstance(value, Mapping) and setting == "environment":
         return tuple(_as_specification(setting, factory, f"{name}=") for name, factory in value.items())
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
@@ -116,7 +116,7 @@ def load_environments(method: Online, encoder: Encoder, load: Load) -> Environme
 
 
 def _environment(new_session: Callable[[], Session]) -> Environment:
-    """Makes a first instance, to see what it offers."""
+    """Creates a first instance, to find its tools and check its methods."""
     session = new_session()
     try:
         run_here(session.open()).result()
@@ -142,7 +142,7 @@ def _schema(tool: Callable) -> dict[str, Any]:
     except (schemas.DocstringParsingException, schemas.TypeHintParsingException, NameError) as error:
         raise UserError(
             f"The tool {tool.__name__} needs type hints, and a docstring that describes each argument under "
-            f"'Args:'. An environment's method is no tool if its name starts with an underscore. ({error!s:.200})"
+            f"'Args:'. If it is not meant as a tool, start its name with an underscore. ({error!s:.200})"
         ) from None
 
 

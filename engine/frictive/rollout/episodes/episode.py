@@ -1,4 +1,4 @@
-"""The record of an episode, from which rewards and training both read."""
+"""The record of an episode, which both the rewards and the training step read."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,7 +29,7 @@ class Episode:
 
     @property
     def tokens(self) -> list[int]:
-        """Those that the policy drew."""
+        """The tokens that the policy sampled, over all turns."""
         return [token for completion in self.completions for token in completion.tokens]
 
     @property
@@ -38,12 +38,15 @@ class Episode:
         return not self.interruption and all(reply.finished for reply in self.replies)
 
     def distinct_tokens_with(self, prompt: np.ndarray) -> int:
-        """How many there would be, once the next turn has this prompt."""
+        """What `distinct_tokens` would be if the next turn had this prompt."""
         shared = common_prefix(self.sequences[-1].tokens, prompt) if self.sequences else 0
         return self.distinct_tokens + len(prompt) - shared
 
     def add_turn(self, prompt: np.ndarray, completion: Completion, reply: Reply) -> None:
-        """It joins the last sequence if that is the start of its prompt."""
+        """Records a turn.
+
+        It extends the last sequence if its prompt starts with that, and otherwise begins a new one.
+        """
         self.distinct_tokens = self.distinct_tokens_with(prompt) + len(completion.tokens)
         tokens = np.append(prompt, np.array(completion.tokens, np.int32))
         sequence = TokenSequence(tokens, np.arange(len(tokens)) >= len(prompt))

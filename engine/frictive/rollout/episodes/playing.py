@@ -1,4 +1,4 @@
-"""How an episode goes. Each is a generator, which yields what it has to wait for and is sent the answer."""
+"""Plays one episode, as a generator that yields each thing that it must wait for and is sent the result."""
 
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass, replace
@@ -49,14 +49,17 @@ class Player:
     reader: ReplyReader
 
     def play(self, example: Example, first: Request, session: Session) -> Play:
-        """`first` is the first turn, whose prompt is yet to get the tools and `reset`'s text."""
+        """`first` requests the first turn.
+
+        Its prompt is rebuilt here, with the tools and the text that `reset` returns.
+        """
         environment = self.environments.of(example)
         messages = example.fields["prompt"]
         if session.factory:
             observation = yield session.reset(self.environments.reset_keywords(example), first.seed)
             messages = observation if isinstance(observation, list) else _extended(messages, observation or "")
             if is_blank(messages):
-                raise EnvironmentFailure("The episode has no prompt, from the row or from the environment's reset")
+                raise EnvironmentFailure("The episode has no prompt in its row, and reset returned none")
         options = chat(Row(example.where, example.fields), []).options
         opening = Chat(messages, options | ({"tools": environment.schemas} if environment.schemas else {}))
         try:
@@ -150,7 +153,7 @@ def _extended(messages: list[Message], text: str) -> list[Message]:
 
 
 def _valid(text: str) -> str:
-    """Python's text may hold half a surrogate pair, as in a file's name, which no tokenizer takes."""
+    """Replaces lone surrogates, which a file's name may contain and no tokenizer accepts."""
     return text.encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""Reading a turn that the policy has drawn: its text, its reasoning and its tool calls."""
+"""Parses a sampled turn into its text, its reasoning and its tool calls."""
 
 import copy
 import json
@@ -31,7 +31,7 @@ class Reply:
 
     @property
     def message(self) -> Message:
-        """As TRL gives it to a reward function."""
+        """The reply as a message, in the form that TRL gives to a reward function."""
         return self.parsed or {"role": "assistant", "content": self.text}
 
     @property
@@ -40,7 +40,7 @@ class Reply:
 
     @property
     def spoken(self) -> str:
-        """What a user would read."""
+        """The text that a user would read, without the reasoning."""
         return reasoning.after_reasoning(self.parsed["content"] if self.parsed else self.whole_text).strip()
 
 
@@ -51,7 +51,7 @@ class ReplyReader:
     response_template: dict[str, Any] | None
 
     def read(self, prompt: list[int], tokens: list[int], schemas: Sequence[dict[str, Any]] = ()) -> Reply:
-        """`schemas` are those of the tools that the policy may call."""
+        """`schemas` describes the tools that the policy may call."""
         tokenizer = self.encoder.tokenizer
         finished = tokens[-1] in self.stop_token_ids
         plain = (reasoning.decoded(tokenizer, tokens), reasoning.opening(tokenizer, prompt), finished)
@@ -94,7 +94,10 @@ class ReplyReader:
 
 
 def tool_call_template(tokenizer: Any) -> dict[str, Any]:
-    """The response template with which `transformers` parses this model's calls. TRL keeps those of older models."""
+    """The response template with which `transformers` parses this model's tool calls.
+
+    TRL supplies it for older models.
+    """
     if own := getattr(tokenizer, "response_template", None):
         return own
     problem = "Tools need a parser for the model's calls, and its tokenizer_config.json has no response_template."

@@ -1,4 +1,4 @@
-"""Advances many episodes at once, each as soon as what it waits for has come."""
+"""Runs many episodes concurrently. Each goes on as soon as its sampled turn or its tool's result is ready."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
@@ -16,7 +16,7 @@ GRACE = 0.02  # seconds for which an idle sampler waits for further answers, so 
 def play_all(
     plays: dict[int, Play], sampler: Sampler, *, on_main_thread: bool = False
 ) -> dict[int, Episode | EnvironmentFailure]:
-    """`plays` are by the episode in their requests' keys. One that fails leaves the others to finish."""
+    """Plays every episode to its end. `plays` is keyed by `Key.episode`. If one fails, the others still finish."""
     outcomes: dict[int, Episode | EnvironmentFailure] = {}
     ready: dict[int, Any] = dict.fromkeys(plays)  # with the answer that each is to be sent
     calls: dict[int, Future] = {}

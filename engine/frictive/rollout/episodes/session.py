@@ -20,7 +20,7 @@ Observation = str | list[Message] | None
 
 
 class EnvironmentFailure(RolloutError):
-    """One of an environment's hooks failed. That is the user's to fix, where a tool's error is the model's to read."""
+    """An environment's `reset`, `respond` or `get_reward` failed. This stops the run, unlike a tool's error."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class ToolResult:
 
 
 class Session:
-    """It serves one episode after another. Its coroutines run on the background event loop."""
+    """An environment instance and its tools, reused for one episode after another.
+
+    Its coroutines run on the background event loop.
+    """
 
     def __init__(
         self, factory: Callable[[], Any] | None, functions: Sequence[Callable], *, on_main_thread: bool
@@ -57,7 +60,10 @@ class Session:
         return callable(getattr(self.environment, hook, None))
 
     async def reset(self, row: Mapping[str, Any], seed: int) -> Observation:
-        """A `reset` without `**kwargs` gets only the columns that it names, and `seed` too must be named."""
+        """Calls `reset` with the columns that it names, or all if it takes `**kwargs`.
+
+        It gets `seed` only if it names it.
+        """
         await self.open()
         parameters = inspect.signature(self.environment.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -73,7 +79,7 @@ class Session:
         return await self._required("in get_reward", self.environment.get_reward)
 
     async def call_tools(self, calls: list[dict[str, Any]], timeout: float) -> list[ToolResult]:
-        """The plain tools run in turn, and then the `async` ones at once. The results are in the order of the calls."""
+        """Runs the ordinary tools one by one, and then the `async` ones concurrently. Results keep the calls' order."""
         tools = {tool.__name__: tool for tool in self.tools}
         results: dict[int, ToolResult] = {}
         together = {}
@@ -122,8 +128,8 @@ class Session:
 
 
 def thread_advice(error: str) -> str:
-    """Python's signals and SQLite's connections name the thread when they refuse another one."""
-    return " (--tools-on-main-thread may mend this)" if "thread" in error else ""
+    """A hint for errors that mention a thread, as those of signals and SQLite do when used from the wrong one."""
+    return " (--tools-on-main-thread may fix this)" if "thread" in error else ""
 
 
 def _conversation(value: list[dict[str, Any]], hook: str) -> list[Message]:
@@ -143,7 +149,7 @@ def _as_result(name: str, value: Any) -> ToolResult:
 
 
 def _as_text(value: Any) -> str | None:
-    """Of a string, or of a list of text blocks."""
+    """The text of a string or of a list of text blocks, and None for anything else."""
     if isinstance(value, str):
         return value
     is_blocks = isinstance(value, list) and all(_is_block(item, "text") for item in value)
@@ -151,5 +157,5 @@ def _as_text(value: Any) -> str | None:
 
 
 def _is_block(item: Any, kind: str) -> bool:
-    """Of a message's content, such as `{"type": "text", "text": "Yes."}`. Other data may have a `type` too."""
+    """Whether this is a content block such as `{"type": "text", "text": "Yes."}`, and not other data with a `type`."""
     return isinstance(item, dict) and item.get("type") == kind and kind in item

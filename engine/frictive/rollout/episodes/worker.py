@@ -1,4 +1,4 @@
-"""Calling the user's functions beside the sampler, each episode's on a thread of its own."""
+"""Calls the user's functions while the sampler works. Each episode has a thread of its own for this."""
 
 import asyncio
 import inspect
@@ -18,7 +18,7 @@ _main_calls = Calls()
 
 @dataclass(frozen=True)
 class Raised:
-    """What a call gives in place of a value. An exception such as `StopIteration` cannot pass through a future."""
+    """Holds the exception that a call raised. Some, such as `StopIteration`, cannot be passed through a future."""
 
     error: BaseException
 
@@ -38,7 +38,7 @@ class Worker:
             weakref.finalize(self, self._calls.put, None)
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """Its value, or `Raised`. What an `async` function returns is awaited on the caller's event loop."""
+        """Returns the function's result, or `Raised`. An `async` function is awaited on the caller's event loop."""
         future: Future = Future()
         self._calls.put((function, future))
         value = await asyncio.wrap_future(future)

@@ -1,4 +1,4 @@
-"""Finding a text's final answer. Math-Verify compares what is mathematics, and names are compared as text."""
+"""Finds a text's final answer and checks it. Math-Verify compares mathematics, and names are compared as text."""
 
 import re
 from functools import lru_cache
@@ -34,7 +34,7 @@ def marked(text: str) -> str | None:
 
 
 def agrees(completion: str, solution: str) -> bool | None:
-    """None if Math-Verify ran out of time."""
+    """Whether the completion's final answer equals the solution's. None if Math-Verify ran out of time."""
     completion, solution = (text.rpartition("<answer>")[2].partition("</answer>")[0] for text in (completion, solution))
     gold = _final(solution)
     given = _final(completion)
@@ -50,7 +50,10 @@ def agrees(completion: str, solution: str) -> bool | None:
 
 
 def contains(completion: str, solution: str) -> bool:
-    """As whole words. A number is not found in a longer one, in a fraction or in its own negative."""
+    """Whether the solution occurs in the completion as whole words.
+
+    A number does not count inside a longer number, a fraction or its own negative.
+    """
     before = r"(?<!\w)(?<!\d[.,/])(?:(?<![-−])|(?<=\w[-−]))(?<!\\sqrt\{)(?<!frac\{)(?<!\d\}\{)"
     answer = re.escape((marked(solution) or solution).strip())
     return bool(re.search(rf"{before}{answer}(?!\w|[.,/]\d)", completion, re.IGNORECASE))
@@ -62,7 +65,7 @@ def _equal(gold: str, given: str) -> bool | None:
 
 
 def _final(text: str) -> str:
-    """The marked answer; or a stated one that is short and ends the text; or all of it, for Math-Verify to search."""
+    """The marked answer, or else a short stated one that ends the text, or else the whole text."""
     if (answer := marked(text)) is not None:
         return answer.strip()
     stated = _stated(text).strip().rstrip("!")  # "The answer is 5!" is no factorial

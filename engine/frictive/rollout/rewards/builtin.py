@@ -1,4 +1,4 @@
-"""The rewards that `--reward` knows by name. They have TRL's signature, and also get `finished` and `whole_texts`."""
+"""The built-in rewards. They have TRL's signature, and may also take `finished` and `whole_texts`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 def answer(
     completions: list, whole_texts: list[str] | None = None, log_metric: Callable | None = None, **columns: Any
 ) -> list[float | None]:
-    """1 if the completion's final answer is the row's. None for a row that has none."""
+    """1 if the completion's final answer equals the row's answer, and otherwise 0. None if the row has no answer."""
     pairs = _with_solutions(texts_of(completions, whole_texts), columns)
     verdicts = {pair: agrees(*pair) for pair in pairs if pair}
     if log_metric and (timeouts := sum(verdicts[pair] is None for pair in pairs if pair)):
@@ -21,7 +21,7 @@ def answer(
 
 
 def mentions(completions: list, whole_texts: list[str] | None = None, **columns: Any) -> list[float | None]:
-    """1 if the row's answer occurs in the completion as whole words. None for a row that has none."""
+    """1 if the row's answer occurs in the completion as whole words, and otherwise 0. None if the row has no answer."""
     pairs = _with_solutions(texts_of(completions, whole_texts), columns)
     return [float(contains(*pair)) if pair else None for pair in pairs]
 
@@ -33,12 +33,15 @@ def format(completions: list, whole_texts: list[str] | None = None, **_: Any) ->
 
 
 def finished(finished: list[bool], **_: Any) -> list[float]:
-    """1 if it ends within --max-new-tokens."""
+    """1 if the completion ends within --max-new-tokens, and otherwise 0."""
     return list(map(float, finished))
 
 
 def texts_of(completions: list, whole_texts: list[str] | None = None) -> list[str]:
-    """A run gives `whole_texts`, which have all of the reasoning and its tags. Any other caller has only TRL's form."""
+    """Each completion's text.
+
+    A run passes `whole_texts`, which keep the reasoning. Other callers pass only TRL's form.
+    """
     return whole_texts or [text if isinstance(text, str) else text[-1]["content"] for text in completions]
 
 
@@ -48,7 +51,7 @@ def _thinks_then_answers(text: str) -> bool:
 
 
 def _with_solutions(texts: list[str], columns: dict[str, Any]) -> list[tuple[str, str] | None]:
-    """What each says after its reasoning, and its row's solution."""
+    """Pairs each text, without its reasoning, with its row's solution. None where the row has no solution."""
     pairs = []
     for index, text in enumerate(texts):
         cells = [columns[name][index] for name in ANSWER_COLUMNS if name in columns]

@@ -1,4 +1,4 @@
-"""Calling reward functions as TRL's GRPOTrainer does, on whole groups."""
+"""Calls reward functions on whole groups, as TRL's GRPOTrainer does."""
 
 import asyncio
 import copy
@@ -44,7 +44,7 @@ class Rated:
 
 
 def rate(rewards: list[WeightedReward], groups: list[Group], trainer_state: Any) -> dict[str, Rated]:
-    """The plain functions run in turn, and then the `async` ones at once."""
+    """Runs the ordinary reward functions one by one, and then the `async` ones concurrently."""
     results = {}
     for reward, outcome in zip(rewards, _call(rewards, groups, trainer_state), strict=True):
         if isinstance(outcome, RewardFailure):
@@ -138,7 +138,7 @@ def _checked(reward: WeightedReward, result: Any, log: Log, groups: list[Group])
 
 
 def _rows(groups: list[Group]) -> list[Example]:
-    """One for each completion."""
+    """The row of each completion."""
     return [group.example for group in groups for _ in group.episodes]
 
 

@@ -18,7 +18,7 @@ class Group:
 
     @property
     def completions(self) -> list[Any]:
-        """As TRL gives them to a reward function: text after a prompt in plain text, and otherwise messages."""
+        """The completions as TRL gives them to a reward function: text if the prompt is plain text, else messages."""
         return [
             episode.replies[-1].text if isinstance(episode.prompt, str) else episode.messages
             for episode in self.episodes
@@ -35,7 +35,7 @@ class Group:
 
     @property
     def first_replies(self) -> list[str]:
-        """As `whole_texts`, of the first turn that calls no tool: what the user reads in answer to the prompt."""
+        """The text of the first turn that calls no tool, which is what the user reads in answer to the prompt."""
         return [
             next((reply.whole_text for reply in episode.replies if not (reply.tool_calls or reply.fault)), "")
             for episode in self.episodes

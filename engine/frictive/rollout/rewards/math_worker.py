@@ -38,7 +38,7 @@ def _parsed(text: str) -> list[Any]:
 
 
 def _decimals(gold: list[Any]) -> int:
-    """Six, or as many as keep three digits of a small number, which would otherwise equal 0."""
+    """The decimal places to compare: six, or enough to keep three digits of a number that would round to 0."""
     try:
         return max(6, 2 - math.floor(math.log10(abs(float(gold[0])))))
     except (ArithmeticError, IndexError, TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""What `--reward` names."""
+"""Turns the values of `--reward` into weighted rewards."""
 
 import os
 from collections.abc import Callable, Collection
@@ -17,7 +17,7 @@ from frictive.user_code.plugins import function_at, module_at
 
 
 def as_specifications(rewards: Any) -> tuple[str, ...]:
-    """From what a Python caller may pass: a reward or a list of them, each alone or as (reward, weight)."""
+    """Converts a Python caller's reward, (reward, weight) or list of these to the values that the flag takes."""
     is_list = isinstance(rewards, list | tuple) and not _is_weighted(rewards)
     return tuple(map(_as_specification, rewards if is_list else [rewards]))
 
@@ -38,7 +38,7 @@ def _as_specification(reward: Any) -> str:
 
 
 def parse(specifications: tuple[str, ...], load: Callable[[str], ModuleType] | None = None) -> list[WeightedReward]:
-    """Each is FILE.py:FUNCTION, a built-in's name or a reward model, with an optional =WEIGHT."""
+    """Loads the rewards. Each is FILE.py:FUNCTION, a built-in's name or a reward model, with an optional =WEIGHT."""
     from frictive.user_code.content_hash import content_digests  # it imports torch
 
     rewards: dict[str, WeightedReward] = {}

@@ -10,7 +10,7 @@ PROMPT_END = 8  # tokens, enough for a tag that is spelled in pieces
 
 
 def decoded(tokenizer: Any, tokens: Sequence[int]) -> str:
-    """Without special tokens, but for the reasoning's tags, which some tokenizers mark as special."""
+    """Decodes without special tokens. It keeps `<think>` and `</think>`, which some tokenizers mark as special."""
     dropped = _special_ids(tokenizer)
     return tokenizer.decode([token for token in tokens if token not in dropped])
 
@@ -21,12 +21,12 @@ def opening(tokenizer: Any, prompt: Sequence[int]) -> str:
 
 
 def reopened(text: str) -> str:
-    """For a reply whose prompt is not known: reasoning that it closes and never opens was opened by the template."""
+    """Restores the `<think>` of a reply that only closes its reasoning, because the chat template opened it."""
     return OPEN + text if CLOSE in text and OPEN not in text else text
 
 
 def after_reasoning(text: str) -> str:
-    """What the user would read. Reasoning that is never closed leaves nothing."""
+    """The text after the reasoning, which is what the user reads. It is empty if the reasoning is never closed."""
     return text.rpartition(CLOSE)[2].partition(OPEN)[0]
 
 

@@ -18,7 +18,10 @@ class Verifier:
         atexit.register(self._end)
 
     def equal(self, gold: str, answer: str) -> bool | None:
-        """None if the comparison passed its limits, which ends the worker. The next one starts another."""
+        """None if the comparison exceeded its time or memory limit.
+
+        That ends the worker, and the next call restarts it.
+        """
         with self._lock:
             reply = ""
             try:

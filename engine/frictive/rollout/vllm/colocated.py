@@ -40,10 +40,10 @@ class Limits:
 
 
 class ColocatedVLLM:
-    """Every rank must make the same calls on one, in the same order."""
+    """A vLLM engine in this process. Every rank must call the same methods in the same order."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, gather: weights.Gather, limits: Limits) -> None:
-        """It is given the weights once, so that `UnsupportedByVLLM` comes from here and not from a rollout."""
+        """Starts vLLM and loads the weights, so that an unsupported model is refused now and not during a rollout."""
         self._model = model
         self._gather = gather
         self._is_split = limits.tensor_parallel > 1
@@ -82,7 +82,7 @@ class ColocatedVLLM:
             private_names.shut_down(engine)
 
     def _load_weights(self) -> Any:
-        """Returns what names the adapter in a request, if there is one."""
+        """Copies the policy's weights into vLLM. Returns the handle with which a request picks the adapter, if any."""
         from vllm.lora.request import LoRARequest
 
         base = weights.base_weights(self._model, self._gather)
@@ -136,7 +136,7 @@ class _EngineSampler:
 
 
 def _start(model: nn.Module, dtype: torch.dtype, limits: Limits, adapter: weights.Adapter | None) -> Any:
-    """An engine of the policy's shape, which reads no checkpoint."""
+    """Starts an engine for the policy's architecture, without reading a checkpoint."""
     from vllm import EngineArgs, LLMEngine, ModelRegistry
 
     on_gpu = distributed.device().type == "cuda"
@@ -178,7 +178,7 @@ def _as_unsupported(doing: str) -> Iterator[None]:
 
 
 def _config_folder(model: nn.Module) -> Path:
-    """The same for every run of this shape, since vLLM keeps what it has compiled under the model's path."""
+    """A folder for the model's config. It is the same in every run, as vLLM caches compiled code by this path."""
     from vllm import envs
 
     inner = language_model(model)

@@ -1,4 +1,4 @@
-"""A request in vLLM's terms."""
+"""Translates a request into vLLM's sampling parameters."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from frictive.rollout.sampling import Request, Sampling
 
 
 def sampling_parameters(request: Request, sampling: Sampling) -> dict[str, Any]:
-    """Its engine and its server take the same names."""
+    """The parameters have the same names in vLLM's engine and in its server."""
     return {
         "seed": int(np.random.SeedSequence([request.seed, request.index]).generate_state(1)[0]),
         "max_tokens": request.max_new_tokens,

@@ -86,7 +86,7 @@ class VLLMServer:
 
 
 class _ServerSampler:
-    """Each turn is a call of its own. The server's prefix cache shares what their prompts have in common."""
+    """Sends one HTTP request for each turn. The server's prefix cache shares what the prompts have in common."""
 
     def __init__(self, pool: ThreadPoolExecutor, complete: Callable[[Request], Completion]) -> None:
         self._pool = pool

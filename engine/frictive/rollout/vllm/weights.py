@@ -23,7 +23,7 @@ EXPERT_SUFFIXES = {"gate_up_proj": ".base_layer", "down_proj": ""}
 
 
 def base_weights(model: nn.Module, gather: Gather) -> Iterator[tuple[str, Tensor]]:
-    """All but any adapter and value head, gathered a layer at a time. Of tied weights, only the first.
+    """Yields the weights without any adapter or value head, gathering one layer at a time. Tied weights come once.
 
     A 4-bit weight is dequantised, so that vLLM samples from the model that trains.
     """
@@ -42,7 +42,7 @@ def _dequantized(tensor: Tensor) -> Tensor:
 
 
 def beyond_plain_lora(names: Iterable[str]) -> str | None:
-    """One of an adapter's tensors that vLLM could not apply, such as DoRA's or a trained copy of the embeddings."""
+    """The name of an adapter tensor that vLLM cannot apply, such as DoRA's or trained embeddings, if there is one."""
     return next((name for name in names if not re.search(r"\.lora_[AB]\.(\w+\.)?weight$", name)), None)
 
 
@@ -71,7 +71,7 @@ class Adapter:
 
     @torch.no_grad()
     def tensors(self, gather: Gather) -> dict[str, Tensor]:
-        """Each layer's scale is folded into a copy of its B. Given the scale, vLLM would multiply B in place."""
+        """The adapter's tensors. Each scale is folded into a copy of B, since vLLM would otherwise scale B in place."""
         all_a = gather([_weight(layer.lora_A[ADAPTER]) for layer in self._layers.values()])
         all_b = gather([_weight(layer.lora_B[ADAPTER]) for layer in self._layers.values()])
         tensors = {}

@@ -1,4 +1,4 @@
-"""FinQA (Chen et al., 2021), in its own layout."""
+"""Reads the JSON files of FinQA (Chen et al., 2021), which asks numerical questions about financial reports."""
 
 import re
 
@@ -36,7 +36,10 @@ def case(row: Row) -> Case:
 
 
 def _is_in_points(gold: float, qa: dict) -> bool:
-    """Most percentages are fractions in `exe_ans`. The written answer, or else the program, shows which are not."""
+    """Whether the gold answer is in percentage points.
+
+    Most are fractions, and the written answer or the program tells.
+    """
     written = str(qa.get("answer", "")).strip()
     if written.endswith("%") and (points := finite(written[:-1])) is not None:
         return abs(abs(points) - abs(gold)) < min(abs(abs(points) - 100 * abs(gold)), abs(gold) / 10)

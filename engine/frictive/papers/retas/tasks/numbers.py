@@ -1,4 +1,4 @@
-"""Whether an answer, as people and models write them, agrees with FinQA's."""
+"""Checks a free-text answer against FinQA's gold answer, allowing for rounding, units and percentages."""
 
 import re
 from dataclasses import dataclass
@@ -57,12 +57,12 @@ def agrees(answer: str, gold: str, question: str, unit: float, table: list[list[
 
 
 def unit_of(*texts: str) -> float:
-    """The first unit that these name."""
+    """The first unit, such as a million, that these texts name. 1 if they name none."""
     return next((UNITS[word] for text in texts for word in re.findall("|".join(UNITS), text.lower())), 1.0)
 
 
 def _scales(number: Number, in_points: bool, question: str, unit: float) -> list[float]:
-    """What the gold may be multiplied by, to be written as this number is."""
+    """The factors by which the gold answer may be multiplied to be in this number's unit."""
     if in_points:
         return [] if number.unit else [1.0] if number.percent else [1.0, 0.01]
     if number.percent:
@@ -78,7 +78,10 @@ def _as_decimal(fraction: re.Match[str]) -> str:
 
 
 def _final(text: str) -> Number | None:
-    """After the last `=` or "answer": the number that it opens with, or else its last. Dates and asides come last."""
+    """The text's final number, from after the last `=` or "answer": the one that it opens with, or else its last.
+
+    Years and numbers in brackets count only if there is no other.
+    """
     tail = next((part for part in reversed(re.split(r"=|≈|answer(?: is)?:?", text)) if NUMBER.search(part)), "").strip()
     if (value := programs.arithmetic(tail)) is not None:
         return Number(value)

@@ -72,7 +72,7 @@ def arithmetic(text: str) -> float | None:
 
 
 def _depths(text: str) -> list[int]:
-    """Of brackets, after each character."""
+    """The depth of brackets after each character."""
     return list(accumulate((character == "(") - (character == ")") for character in text))
 
 
@@ -82,7 +82,7 @@ def _inside(text: str, start: int) -> str:
 
 
 def _split(arguments: str) -> list[str]:
-    """At the outer commas. If some have a space after them, the others separate thousands."""
+    """Splits at the commas outside brackets. If some have a space after them, the others separate thousands."""
     commas = [i for i, depth in enumerate(_depths(arguments)) if not depth and arguments[i] == ","]
     commas = [i for i in commas if arguments[i + 1 : i + 2] == " "] or commas
     return [arguments[start + 1 : end] for start, end in pairwise([-1, *commas, len(arguments)])]

@@ -9,7 +9,7 @@ TOP_K = {"finqa": 3, "spider": 8}
 
 
 def retrieve(case: Case, hint: str = "") -> Case:
-    """With the `top_k` best items that it does not have yet. A column brings its table."""
+    """Adds the `top_k` best items that the case does not have yet. A retrieved column also adds its table."""
     import bm25s
 
     index = bm25s.BM25()
@@ -22,7 +22,7 @@ def retrieve(case: Case, hint: str = "") -> Case:
 
 
 def _words(text: str) -> list[str]:
-    """Names such as SongName and song_name are split, and plurals meet their singulars."""
+    """The words to search by. Names such as SongName and song_name are split, and plurals become singular."""
     from bm25s.stopwords import STOPWORDS_EN
 
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())

@@ -1,4 +1,4 @@
-"""Spider (Yu et al., 2018), in its own layout: questions beside `tables.json` and `database/NAME/NAME.sqlite`."""
+"""Reads the text-to-SQL set Spider (Yu et al., 2018): questions, `tables.json` and `database/NAME/NAME.sqlite`."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -48,7 +48,7 @@ class Spider:
 
 
 def used(query: str, pool: dict[str, str]) -> list[str]:
-    """The tables and columns that it names. As in SQLite, a quoted name that is no column is a string."""
+    """The tables and columns that a query names. As in SQLite, a quoted name that matches no column is a string."""
     names = set()
     for scope in traverse_scope(sqlglot.parse_one(query, "sqlite")):
         names |= {table for _, table in _tables(scope)}
@@ -65,7 +65,7 @@ def used(query: str, pool: dict[str, str]) -> list[str]:
 
 
 def _tables(scope: Scope) -> list[tuple[str, str]]:
-    """Each one's alias and name."""
+    """The alias and the name of each table in the scope."""
     return [
         (alias.lower(), source.name.lower()) for alias, source in scope.sources.items() if isinstance(source, exp.Table)
     ]

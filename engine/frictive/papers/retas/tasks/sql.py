@@ -1,4 +1,4 @@
-"""Running a model's SQL where it can only read, and comparing its rows with the gold query's."""
+"""Runs a model's SQL on a read-only connection, and compares its rows with the gold query's."""
 
 import re
 import sqlite3
@@ -58,7 +58,7 @@ def execute(database: str, query: str) -> list[tuple]:
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 20)
             cursor = connection.execute(query)
             if not cursor.description:
-                raise Failed("it is no query")
+                raise Failed("it is not a query")
             for row in cursor:
                 rows.append(row)
                 size += len(repr(row))
@@ -73,7 +73,10 @@ def execute(database: str, query: str) -> list[tuple]:
 
 @lru_cache(maxsize=4096)
 def compare(database: str, answer: str, gold: str) -> tuple[bool, float]:
-    """Whether the rows are the same, and their F1. Columns may be in any order, and rows as far as the gold's ties."""
+    """Whether the two queries give the same rows, and the rows' F1.
+
+    Columns may be in any order, and so may rows that the gold query leaves unsorted or tied.
+    """
     try:
         given, wanted = (list(map(_plain, execute(database, query))) for query in (query_in(answer), gold))
     except Failed:
@@ -92,7 +95,7 @@ def compare(database: str, answer: str, gold: str) -> tuple[bool, float]:
 
 
 def query_in(answer: str) -> str:
-    """The first statement, out of any fence or prose around it."""
+    """The first SQL statement in the answer, without any code fence or prose around it."""
     fenced = re.search(r"```(?:sql\w*)?(.*?)(?:```|\Z)|`((?:select|with)\s[^`]*)`", answer, re.DOTALL | re.IGNORECASE)
     text = fenced[1] or fenced[2] or "" if fenced else answer
     if start := re.search(r"\bselect\b|\bwith\s+(?:recursive\s+)?\w+\s*(?:\(|as\s*\()", text, re.IGNORECASE):
@@ -102,12 +105,12 @@ def query_in(answer: str) -> str:
 
 
 def _plain(row: tuple) -> tuple[str, ...]:
-    """Numbers to ten digits."""
+    """The row as text, with floats rounded to ten significant digits."""
     return tuple(f"{value:.10g}" if isinstance(value, float) else repr(value) for value in row)
 
 
 def _rearranged(given: list[tuple], wanted: list[tuple]) -> Iterator[list[tuple]]:
-    """With the columns in each order that could match. A column can only stand where its values are wanted."""
+    """Yields the rows under each order of columns that could match, judging by the values in each column."""
     ours, theirs = (list(map(set, zip(*rows, strict=True))) for rows in (given, wanted))
     candidates = [[index for index, values in enumerate(ours) if values & column] for column in theirs]
     for order in islice(product(*candidates), MAX_ORDERS):
