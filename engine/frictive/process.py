@@ -21,6 +21,11 @@ def started_at() -> float:
     return _started_at.get() or psutil.Process().create_time()
 
 
+def collect_rarely() -> None:
+    """Importing the libraries makes a million objects that never die, and each full collection walks them all."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+
+
 @contextmanager
 def owned() -> Iterator[None]:
     """For a process that ends with the work, so that nothing needs to be put back."""
@@ -39,10 +44,20 @@ def borrowed() -> Iterator[None]:
         return
     token = _started_at.set(time.time())
     try:
-        with _keeping_environment(), _keeping_torch(), _keeping_progress_bars():
+        with _collecting_rarely(), _keeping_environment(), _keeping_torch(), _keeping_progress_bars():
             yield
     finally:
         _started_at.reset(token)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    collect_rarely()
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 @contextmanager

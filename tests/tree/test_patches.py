@@ -6,7 +6,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import tiny
 from frictive.errors import UserError
-from frictive.tree.patches import eval_mode, is_checkpointed, replaced, tree_attention
+from frictive.overrides import replaced
+from frictive.tree.patches import eval_mode, is_checkpointed, tree_attention
 
 
 @pytest.mark.parametrize("name", ["in_features", "forward", "weight"])  # the instance's, the class's, a parameter

@@ -1,7 +1,6 @@
 """The `frictive` command. A subcommand's module, and with it torch, is imported only once it is called."""
 
 import errno
-import gc
 import importlib
 import os
 import sys
@@ -12,6 +11,7 @@ from importlib.metadata import version
 
 from frictive import process
 from frictive.errors import Stopped, UserError
+from frictive.process import collect_rarely
 
 COMMANDS = {
     "train": "train a model, with a built-in method or one of your own",
@@ -56,11 +56,6 @@ def _no_command(word: str) -> str:
         return "Name a command."
     advice = f" Did you mean frictive train {word}?" if word in METHODS else nearest(word, COMMANDS)
     return f"There is no command {word!r:.60}.{advice}"
-
-
-def collect_rarely() -> None:
-    """Importing the libraries makes a million objects that never die, and each full collection walks them all."""
-    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def use_expandable_segments() -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -37,16 +37,13 @@ from frictive.inference.requests import (
     written,
 )
 from frictive.methods.reward import reward_model_input
-from frictive.models import loading
-from frictive.models.layers import cpu
 from frictive.models.source import Source
 from frictive.rollout import sampling
-from frictive.rollout.builtin.choice import builtin_sampler, complete
-from frictive.rollout.ends import end_tokens
 from frictive.rollout.rewards import reasoning
-from frictive.tree.batch import collate, pack
-from frictive.tree.probe import probe
-from frictive.tree.scoring import ModelScorer
+
+# What runs a model takes seconds to import, so it is imported only once the cache of answers has missed.
+if TYPE_CHECKING:
+    from frictive.tree.scoring import ModelScorer
 
 MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
 WRITTEN_AT_ONCE = {"cpu": 32, "cuda": 128}
@@ -124,8 +121,12 @@ class Local:
         return json.dumps(unusual, sort_keys=True, default=str) if unusual else ""
 
     @cached_property
-    def _loaded(self) -> tuple[Any, ModelScorer]:
+    def _loaded(self) -> tuple[Any, "ModelScorer"]:
         """Only once the cache has missed."""
+        from frictive.models import loading
+        from frictive.models.layers import cpu
+        from frictive.tree.probe import probe
+
         gc.collect()  # an earlier model may be held by cycles alone
         pad = self.encoder.pad if self.source.is_reward_model else None
         model = loading.load(self.source, loading.DTYPES[self._precision], reward_pad=pad).requires_grad_(False)
@@ -168,6 +169,8 @@ class Local:
 
     def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
         """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
+        from frictive.tree.batch import collate, pack
+
         if not groups:
             return
         model, scorer = self._loaded
@@ -219,6 +222,8 @@ class Local:
         return [sequence]
 
     def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
+        from frictive.rollout.ends import end_tokens
+
         model, _ = self._loaded
         tokenizer = self.encoder.tokenizer
 
@@ -245,6 +250,8 @@ class Local:
         return 1 if self.source.profile().decides else AT_LEAST
 
     def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+        from frictive.rollout.builtin.choice import builtin_sampler, complete
+
         return complete(builtin_sampler(*self._loaded, drawing), turns)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from frictive.errors import UserError
-from frictive.tree.patches import REPACKS, replaced
+from frictive.overrides import replaced
 
 
 def require(library: str, owner: object, name: str) -> None:
@@ -124,6 +124,8 @@ def forget_4_bit_layout(model: Any) -> None:
 
 
 def forbid_repacking(layer: Any) -> None:
+    from frictive.tree.patches import REPACKS
+
     require("bitsandbytes", layer, REPACKS)
     setattr(layer, REPACKS, False)
 

@@ -9,7 +9,7 @@ from pickle import UnpicklingError
 from typing import Any, Literal
 
 import xxhash
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor
@@ -50,7 +50,7 @@ class Source:
         if Path(name, "run.json").exists() and not any(Path(name).glob("*config.json")):
             raise UserError(f"{name} is a run's folder. A finished run has its model in {Path(name, 'model')}.")
         try:
-            if adapter := _file(name, "adapter_config.json"):
+            if adapter := _file(name, "adapter_config.json", is_first=True):
                 base = cls.find(json.loads(adapter.read_text())["base_model_name_or_path"])
                 if base.adapter:
                     raise UserError(f"{name} is an adapter on the adapter {base.adapter}. Export that one first.")
@@ -241,11 +241,16 @@ def _with_content(digest: xxhash.xxh3_128, files: Iterable[Path]) -> xxhash.xxh3
     return digest
 
 
-def _file(model: str, name: str) -> Path | None:
-    """A file of a model's folder or Hub repository, or None if it has no such file."""
+def _file(model: str, name: str, *, is_first: bool = False) -> Path | None:
+    """A file of a model's folder or Hub repository, or None if it has no such file.
+
+    `Source.find` asks the Hub for the latest commit. After that, the Hub's local cache answers where it can.
+    """
     if Path(model).is_dir():
         path = Path(model, name)
         return path if path.is_file() else None
+    if not is_first and (cached := try_to_load_from_cache(model, name)):
+        return Path(cached) if isinstance(cached, str) else None  # the cache also records which files do not exist
     try:
         return Path(hf_hub_download(model, name))
     except EntryNotFoundError:  # offline, this also means that the cache does not have it

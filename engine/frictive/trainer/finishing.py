@@ -10,7 +10,6 @@ from frictive.models import saving
 from frictive.trainer.checkpointer import Checkpointer
 from frictive.trainer.job import Job
 from frictive.trainer.loop import Loop
-from frictive.trainer.storage import curves
 from frictive.trainer.storage.atomic import write_atomically
 from frictive.trainer.storage.best import BestModel
 from frictive.trainer.storage.card import CARD, model_card
@@ -40,6 +39,8 @@ def finish(loop: Loop, checkpointer: Checkpointer, best: BestModel | None, recor
 
 
 def _describe(job: Job, folder: Folder, record: dict[str, Any]) -> None:
+    from frictive.trainer.storage import curves  # matplotlib is slow to import, and only the first rank needs it
+
     lines = folder.lines(METRICS)
     write_atomically(folder.model / CARD, model_card(job, record, lines).encode())
     curves.plot(lines, f"{job.method.name} on {Path(job.settings.model).name}", folder.path / "curves.png")

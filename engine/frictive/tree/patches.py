@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from frictive.errors import UserError
+from frictive.overrides import replaced, require_attribute
 from frictive.tree.interface import IMPLEMENTATION_NAME
 
 # Models may share a config, so threads take turns to patch any of them.
@@ -25,28 +24,6 @@ PATCH_LOCK = threading.RLock()
 # With this set, as on some CPUs, a 4-bit layer of bitsandbytes in evaluation mode repacks its weight for good at the
 # first input without a gradient. The kernel that it then uses has no backward pass.
 REPACKS = "support_avx512bf16_for_cpu"
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Overrides an attribute that the instance or its class has, then leaves the instance as it was.
-
-    A missing attribute raises an error, with two exceptions. None hides an attribute, so none need be there. A Python
-    module may define a name only if an optional package is installed, so the caller checks a module's names.
-    """
-    if value is not None and not isinstance(owner, ModuleType):
-        _require(owner, name)
-    attributes = vars(owner)
-    was_on_instance = name in attributes
-    original = attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if was_on_instance:
-            attributes[name] = original
-        else:
-            del attributes[name]
 
 
 def replaced_forward(module: nn.Module, forward: Callable) -> AbstractContextManager[None]:
@@ -216,9 +193,9 @@ def _checkpoint_attribute(module: nn.Module) -> str | None:
     in_torch = "checkpoint_fn"
     in_transformers = "_gradient_checkpointing_func"
     if isinstance(module, CheckpointWrapper):
-        _require(module, in_torch)
+        require_attribute(module, in_torch)
     if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
-        _require(module, in_transformers)
+        require_attribute(module, in_transformers)
     return next((name for name in (in_transformers, in_torch) if name in vars(module)), None)
 
 
@@ -228,11 +205,3 @@ def modules_outside_lora(module: nn.Module) -> Iterator[nn.Module]:
     if "base_layer" not in module._modules:
         for child in module.children():
             yield from modules_outside_lora(child)
-
-
-def _require(owner: object, name: str) -> None:
-    if not hasattr(owner, name):
-        raise UserError(
-            f"Frictive relies on `{type(owner).__name__}.{name}`, which is gone from the installed library. "
-            "Install a version that Frictive's requirements allow."
-        )

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -27,19 +27,18 @@ class Tokens:
         self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
-        rest = [backend.normalizer] if backend.normalizer else []
         added = backend.get_added_tokens_decoder()
         control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in frame)}
-        self._lenient = Tokenizer.from_str(backend.to_str())
-        # A token that is matched after normalising would be found once BREAK is gone.
-        self._lenient.add_tokens([_unnormalized(token) for token in control.values() if token.normalized])
-        self._lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *rest])
-
+        self._normalized_control = [token for token in control.values() if token.normalized]
         self._control_ids = [i for i in control if i != tokenizer.unk_token_id]
         self._control = any_of([token.content for token in control.values()])
         self._is_counted = {added[i].content for i in self._control_ids}.__contains__
         # No merge crosses these, so the text from one to the next is tokenised once for all branches and rows.
-        seams = [t.content for t in control.values() if not (t.lstrip or t.single_word or (t.normalized and rest))]
+        seams = [
+            token.content
+            for token in control.values()
+            if not (token.lstrip or token.single_word or (token.normalized and backend.normalizer))
+        ]
         self._seams = any_of([*seams, SPLIT])
         self._seam = next(iter(seams), "")
         self._piece = lru_cache(maxsize=256)(self._encode)
@@ -78,6 +77,16 @@ class Tokens:
         ids = encoding.ids
         added = encoding.special_tokens_mask
         return np.array(ids[1:] if len(ids) > 1 and added[0] and ids[0] == ids[1] else ids, np.int32)
+
+    @cached_property
+    def _lenient(self) -> Tokenizer:
+        """For text with a BREAK. Most data has none, and a large tokenizer takes a while to copy."""
+        lenient = Tokenizer.from_str(self._backend.to_str())
+        # A token that is matched after normalising would be found once BREAK is gone.
+        lenient.add_tokens([*map(_unnormalized, self._normalized_control)])
+        own = [self._backend.normalizer] if self._backend.normalizer else []
+        lenient.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
+        return lenient
 
     def _encode(self, text: str) -> np.ndarray:
         if text.startswith(SPLIT):  # read after a control token, as the start of a text may get a space

@@ -19,7 +19,7 @@ from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 from torch import Tensor, nn
 
 from frictive.models import private_names
-from frictive.tree.patches import replaced
+from frictive.overrides import replaced
 
 PARTS = ("RMSNorm", "RoPE", "gated MLP")
 SIZE = 16  # of the random inputs' last dimension

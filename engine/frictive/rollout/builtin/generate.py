@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from frictive.data.chunks import chunks
+from frictive.overrides import replaced
 from frictive.rollout.builtin.drawing import Turn, draw
 from frictive.rollout.sampling import Completion, Key, Request, Sampling
-from frictive.tree.patches import replaced
 from frictive.tree.scoring import language_model
 
 # In `transformers`, these model types mix up the rows of a batch when they decode from their cache.

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from frictive import distributed
+from frictive.overrides import replaced
 from frictive.rollout.vllm import private_names
-from frictive.tree.patches import replaced
 
 DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR"}  # at every reload it would warn of the buffers that no checkpoint holds
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
-from frictive.tree.patches import replaced
+from frictive.overrides import replaced
 
 
 def config_classes_kept() -> AbstractContextManager[Any]:
