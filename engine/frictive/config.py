@@ -138,14 +138,14 @@ class Settings(Inputs):
         if self.patience and not self.keep_best:
             raise UserError("--patience needs a metric to watch, such as --keep-best loss.")
         if self.warmup_steps > 1 and self.warmup_steps % 1:
-            raise UserError(f"--warmup-steps takes a whole number, or a share below 1, not {self.warmup_steps}.")
+            raise UserError(f"--warmup-steps takes a whole number, or a fraction below 1, not {self.warmup_steps}.")
         if not self.lora_r and (self.lora_alpha or self.lora_targets):
             raise UserError("--lora-alpha and --lora-targets need a --lora-r above 0.")
         if self.quantize and not self.lora_r:
             raise UserError("--quantize needs a --lora-r above 0, such as 16, because 4-bit weights cannot train.")
 
     def num_warmup_steps(self, steps: int) -> int:
-        """In a run of this many steps."""
+        """The length of the warm-up in a run of `steps` steps."""
         return math.ceil(self.warmup_steps * steps if self.warmup_steps < 1 else self.warmup_steps)
 
     @property

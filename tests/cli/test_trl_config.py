@@ -249,7 +249,7 @@ def test_what_cannot_be_translated_is_named(read, method, keys, message):
 def test_a_flag_of_trls_is_answered_with_ours(capsys):
     message = launch.refusal(capsys, "train", "grpo", "--max_tool_calling_iterations", 2, "--gradient_checkpointing")
     assert "Here, see --max-turns." in message
-    assert "--gradient_checkpointing. That is TRL's. Leave it out" in message
+    assert "--gradient_checkpointing. That is TRL's option. Leave it out" in message
 
 
 def test_a_file_of_keys_that_both_have_keeps_our_meaning_unless_a_flag_is_trls(llama, capsys):

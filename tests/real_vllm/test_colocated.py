@@ -78,7 +78,7 @@ def test_the_gap_shows_weights_that_are_one_update_old(model, monkeypatch, capsy
         return iter(first)
 
     monkeypatch.setattr(weights, "base_weights", stale)
-    assert "a token from ours" in launch.refusal(capsys, "train", "grpo", **runs.flags(model, sampler="vllm"))
+    assert "differ from the policy" in launch.refusal(capsys, "train", "grpo", **runs.flags(model, sampler="vllm"))
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_password_reaches_the_server_and_no_file_or_log(server, monkeypatch, c
         ({"busy": True}, "prefix cache of the old weights"),
         ({"changes": {"logprobs": {"token_logprobs": [None]}}}, "no valid choices.0.logprobs"),
         ({"changes": {"token_ids": [5, 6]}}, "one log-probability for each token"),
-        ({"offset": 1.0}, "1.00 a token from ours"),
+        ({"offset": 1.0}, "by 1.00 per token"),
         ({"changes": {"finish_reason": "abort"}}, "no valid choices.0.finish_reason"),
     ],
 )

@@ -30,7 +30,7 @@ def test_metrics_go_to_tensorboard_and_wandb_on_request_only(llama, friction_fil
 def test_a_bf16_run_reports_its_noise_speed_and_memory(llama, friction_file, capsys):
     run = launch.train(model=llama, data=friction_file, precision="bf16", beta=4, max_tokens=1)
     first, second = tiny.read(run / "metrics.jsonl")
-    assert "the aim is 0.25" in capsys.readouterr().out
+    assert "a margin of 0.25" in capsys.readouterr().out
     # The loss is the mean of (1 - β·margin)².
     assert first["loss"] == pytest.approx(1 - 8 * first["margin"] + 16 * first["margin_noise"] ** 2, abs=1e-5)
     assert "margin_noise" not in second

@@ -1,4 +1,4 @@
-"""The `frictive` command. A subcommand's module, and with it torch, is imported only once it is called."""
+"""The `frictive` command. A subcommand's module is imported only when it runs, because it may import torch."""
 
 import errno
 import importlib
@@ -59,9 +59,9 @@ def _no_command(word: str) -> str:
 
 
 def use_expandable_segments() -> None:
-    """The plan fills most of a GPU with tensors whose shapes change, which would fragment fixed segments.
+    """Turns on the CUDA allocator's `expandable_segments`, since tensors of changing shapes would fragment memory.
 
-    torch reads this when it first uses the GPU. The user's own settings of the allocator stay.
+    torch reads this when it first uses the GPU. Any value that the user has set is kept.
     """
     names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch takes the first that is set
     name = next((name for name in names if name in os.environ), names[0])
@@ -72,7 +72,7 @@ def use_expandable_segments() -> None:
 
 @contextmanager
 def reporting_mistakes() -> Iterator[None]:
-    """Ends the process with one message and the right status, where there is no bug to trace."""
+    """Turns an expected failure into one message and an exit status, with no traceback."""
     try:
         yield
     except UserError as mistake:

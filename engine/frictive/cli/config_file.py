@@ -1,6 +1,6 @@
-"""The YAML file of `--config`. A value is read as the text that was typed, and its setting's type gives it a meaning.
+"""Reads the YAML file of `--config`. Each value is kept as text, and then parsed by the type of its setting.
 
-YAML's own guesses would make 8 of `010`, 90 of `1:30`, and 1.1 of a folder named `1.10`.
+YAML's own rules would read `010` as 8, `1:30` as 90, and a folder named `1.10` as the number 1.1.
 """
 
 import re
@@ -20,7 +20,7 @@ TYPO = 0.75  # how alike two names must be, for one to be offered in place of th
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves every scalar but a null as text, and finds the keys that are given twice."""
+    """Keeps every scalar except null as text, and reports repeated keys."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
@@ -59,12 +59,12 @@ def read_config(path: Path, mistakes: Mistakes) -> dict[str, Any]:
 
 
 def spelling(key: str) -> str:
-    """With underscores: `Learning Rate` is learning_rate."""
+    """The key as a field's name: `Learning Rate` becomes learning_rate."""
     return re.sub(r"[\s-]+", "_", key.lower().lstrip("-"))
 
 
 def as_flags(content: Mapping[str, Any], settings: Mapping[str, Setting], mistakes: Mistakes) -> dict[str, Given]:
-    """For each setting in the file, the command-line words that say the same."""
+    """Converts each setting in the file to the equivalent flag and its arguments."""
     flags: dict[str, Given] = {}
     keys: dict[str, str] = {}
     for key, value in content.items():

@@ -1,4 +1,4 @@
-"""Frozen dataclasses from flags and from a YAML file. One message names all the mistakes in both."""
+"""Parses flags and a YAML file into frozen dataclasses. All mistakes are reported together, in one message."""
 
 import re
 import sys
@@ -55,7 +55,7 @@ def parse(program: str, arguments: list[str], *kinds: type, others: Iterable[typ
 
 
 def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, str]) -> str:
-    """The first argument, which is one of the `choices`. Their values describe them."""
+    """Returns the first argument, which must be a key of `choices`. Its values are the descriptions for `--help`."""
     name = arguments[0] if arguments else ""
     usage = listing(program, what, choices)
     if name in ("-h", "--help"):
@@ -69,7 +69,7 @@ def pick(program: str, what: str, arguments: list[str], choices: Mapping[str, st
 
 
 def _by_setting(arguments: list[str], settings: Mapping[str, Setting], mistakes: Mistakes) -> dict[str, Given]:
-    """Each flag with the words after it. A list that is given twice adds up, and any other flag is refused."""
+    """Groups the arguments by flag. Repeating a flag extends a list, and is a mistake for any other setting."""
     positional = next((setting for setting in settings.values() if setting.is_positional), None)
     loose: list[str] = []
     flags: dict[str, Given] = {}
@@ -100,7 +100,7 @@ def _by_setting(arguments: list[str], settings: Mapping[str, Setting], mistakes:
 def _with_file(
     path: Path, flags: Mapping[str, Given], kinds: Sequence[type], others: Sequence[type], mistakes: Mistakes
 ) -> tuple[dict[str, Given], str]:
-    """The flags over the file's settings, and what to tell the user of how it was read."""
+    """Merges the file's settings with the flags, which override them. Also returns a note on how it was read."""
     settings = settings_of(kinds)
     known = settings_of([*others, *kinds])
     in_file = Mistakes()
@@ -133,7 +133,7 @@ def _with_file(
 
 
 def _overridden(content: Mapping[str, Any], flags: Sequence[Given]) -> dict[str, Any]:
-    """A file of TRL's, with the flags that have TRL's names."""
+    """The content of a TRL file, overridden by the flags that use TRL's names."""
     overrides: dict[str, Any] = {}
     for given in flags:
         switch = str(not given.is_negated)
@@ -144,7 +144,7 @@ def _overridden(content: Mapping[str, Any], flags: Sequence[Given]) -> dict[str,
 
 
 def _instance(kind: type, values: Mapping[str, Any], unreadable: Collection[str], mistakes: Mistakes) -> Any:
-    """A dataclass refuses one mistake at a time, so it is tried again without the settings that a refusal names."""
+    """Builds the dataclass. To find all mistakes, it is tried again without the settings that each error names."""
     settings = settings_of([kind])
     values = {name: value for name, value in values.items() if name in settings}
     left_out = {name for name in unreadable if name in settings}

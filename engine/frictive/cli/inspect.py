@@ -92,7 +92,7 @@ def _show(example: Example, tokenizer: Any) -> None:
 
 
 def _highlighted(sequence: TokenSequence, tokenizer: Any) -> Text:
-    """Scored tokens stand in ⟦brackets⟧, which survive a pipe where colour does not."""
+    """Marks scored tokens with ⟦brackets⟧ as well as colour, since colour is lost in a pipe."""
     text = Text()
     for scored, span in groupby(zip(sequence.tokens.tolist(), sequence.scored, strict=True), key=lambda pair: pair[1]):
         decoded = tokenizer.decode([token for token, _ in span])

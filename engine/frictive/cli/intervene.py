@@ -132,7 +132,7 @@ def _agent(options: Options) -> FrictionAgent:
 
 
 def _typed_turns() -> Iterator[tuple[str, str]]:
-    """A line that is no turn does not end the conversation."""
+    """Reads turns from standard input. A malformed line is reported and skipped."""
     if sys.stdin.isatty():
         print("Write each turn as `speaker: text`. Ctrl-D ends the conversation.", file=sys.stderr)
     if isinstance(sys.stdin, io.TextIOWrapper):

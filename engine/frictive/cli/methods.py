@@ -15,7 +15,7 @@ def every_method() -> list[type]:
 
 
 def method_named(program: str, arguments: list[str]) -> tuple[type["Method"], list[str]]:
-    """A built-in method, or the one that a Python file defines; and the arguments that are left."""
+    """Returns the method's class, built in or from a Python file, and the remaining arguments."""
     if arguments and arguments[0].endswith(".py"):
         return method_class(arguments[0]), arguments[1:]
     choices = {name: text for name, (_, text) in METHODS.items()} | {"FILE.py": "a method of your own"}

@@ -1,4 +1,4 @@
-"""A field of a command's dataclass, as a flag: how it is written, and what its words mean."""
+"""A dataclass field as a command-line flag: how it is shown, and how its arguments are parsed."""
 
 import io
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Commands that ask models. Each is a dataclass of flags with a method `run(access)`."""
+"""Runs `build` and `eval`. Each of their kinds is a dataclass of flags with a method `run(access)`."""
 
 import argparse
 import signal
@@ -15,7 +15,7 @@ from frictive.signals import handling
 
 
 def run_task(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, str]], call: Callable) -> None:
-    """`tasks` gives each name's dataclass, and what it does. `call` is the library's function that runs one."""
+    """`tasks` maps each kind to its dataclass and description. `call` is the library function that runs it."""
     name = pick(program, "kind", arguments, {name: text for name, (_, text) in tasks.items()})
     kind = lookup(name, tasks, "kind")
     if issubclass(kind, Prompted) and "--print-prompts" in arguments:
@@ -27,12 +27,12 @@ def run_task(program: str, arguments: list[str], tasks: Mapping[str, tuple[str, 
 
 
 def _prompt_file(arguments: list[str]) -> Path | None:
-    """Without parsing the rest, whose required flags are not needed to print prompts."""
+    """Parses only `--prompt-file`, because printing the prompts needs none of the required flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--prompt-file", type=Path)
     return parser.parse_known_args(arguments)[0].prompt_file
 
 
 def _stop(number: int, _: object) -> None:
-    """As an exception, so that calls under way are finished and kept."""
+    """Turns a signal into an exception, so that requests in flight are finished and cached."""
     raise Stopped(signal.Signals(number).name, 128 + number)

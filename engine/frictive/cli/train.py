@@ -71,7 +71,7 @@ def show_agent(model: Path) -> None:
 
 
 def _demonstration(method: Method, settings: Settings, given: set[str]) -> dict[str, Any]:
-    """The settings of a short run. They give way to the user's flags, and to the DeepSpeed file."""
+    """The settings of the short demonstration run. The user's flags and the DeepSpeed file override them."""
     from frictive import distributed
     from frictive.parallel import deepspeed_config
 

@@ -1,4 +1,4 @@
-"""Mistakes in a method of one's own, which would otherwise give wrong numbers or an error from deep in the engine."""
+"""Checks a user's method for mistakes that would otherwise give wrong numbers or an obscure error."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def checked_definition(method_class: type[Method]) -> type[Method]:
 
 
 def check_objective(result: Any, num_rows: int, *, learn: bool) -> None:
-    """Of what an objective returned for a micro-batch. It reads no value, so it does not wait for the device."""
+    """Checks the type and shapes of an objective's result. It reads no values, so it does not wait for the device."""
     if not isinstance(result, kernels.Loss):
         raise UserError(f"The objective must return Loss(losses, metrics), not {type(result).__name__}.")
     if (shape := _shape(result.losses)) != [num_rows]:

@@ -1,4 +1,4 @@
-"""Trains a friction agent's decision to speak or to stay silent, beside any method that learns from fixed replies."""
+"""Trains a friction agent's decision to speak or to stay silent, alongside any offline method."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Deciding:
     """A row's loss is the method's, if it has a reply, plus `weight` times the cross-entropy of its decision.
 
-    The method never sees a silent row, and to it the decision is unscored context.
+    The method never sees a silent row, and it treats the decision as unscored context.
     """
 
     method: Method
@@ -68,14 +68,14 @@ class Deciding:
 
 
 def _over_speaking_rows(scores: Scores) -> Scores:
-    """With the mean lengths that the step would have without its silent rows."""
+    """Rescales the mean lengths to those that the step would have without its silent rows."""
     share = scores.mean_numbers[friction.INTERVENE]
     lengths = {name: length / share if share else 1.0 for name, length in scores.mean_lengths.items()}
     return replace(scores, mean_lengths=lengths)
 
 
 def _decision_loss(scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each decision's preamble ends with the first token in which the two differ."""
+    """The cross-entropy and its metrics. Each decision's preamble ends at the first token where the two differ."""
     speaks = scores.numbers[friction.INTERVENE] > 0
     cross_entropy = -scores.logprob(SPEAKS).where(speaks, scores.logprob(WAITS))
     would_speak = scores.preamble_logratio(SPEAKS) >= scores.preamble_logratio(WAITS)

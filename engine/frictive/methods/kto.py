@@ -52,7 +52,7 @@ class KTO(Method):
         return encoder.replies(read.completion(row, "chosen" if read.label(row) else "rejected"))
 
     def baseline_sequences(self, examples: list[Example], max_length: int) -> list[TokenSequence]:
-        """Each row's prompt with the replies of the row before it, for an estimate of KL(π ‖ π_ref)."""
+        """Joins each row's prompt to the previous row's replies, to estimate KL(π ‖ π_ref)."""
         rows = [replies for example in examples if (replies := _replies(example))]  # a silent row has none
         return [
             _mismatched(own[0], reply, max_length)
@@ -77,7 +77,7 @@ def _replies(example: Example) -> list[TokenSequence]:
 
 
 def _mismatched(prompt: TokenSequence, reply: TokenSequence, max_length: int) -> TokenSequence:
-    """The prompt of one sequence with the reply of another. As in TRL, the end goes if it is too long."""
+    """The prompt of one sequence with the reply of another. As in TRL, it is truncated if too long."""
     prompt_length = prompt.scored.argmax()
     reply_start = reply.scored.argmax()
     tokens = np.concatenate([prompt.tokens[:prompt_length], reply.tokens[reply_start:]])

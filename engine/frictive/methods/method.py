@@ -1,4 +1,4 @@
-"""What every method says: which sequences a row becomes, and what the loss is."""
+"""The base class of every method, which defines the sequences that a row becomes and the loss on them."""
 
 from __future__ import annotations
 
@@ -49,16 +49,16 @@ class Method(ABC):
 
     @property
     def aimed_margin(self) -> float | None:
-        """The size of `margin` at which the loss has done its work, to hold rounding noise against."""
+        """The `margin` that the loss aims for. The log compares rounding noise with it."""
         return None
 
     @property
     def first_stage(self) -> tuple[Method, dict[str, Any]] | None:
-        """A run to come first, on the same rows: its method, and where its settings differ."""
+        """A run to do first on the same rows, if any: its method, and the settings that differ."""
         return None
 
     def second_stage(self, start: str) -> Method | None:
-        """The method that goes on from there, if any. `start` is the model that the first stage began with."""
+        """The method that follows the first stage, if any. `start` is the model that the first stage began with."""
         return self
 
     @property
@@ -73,11 +73,11 @@ class Method(ABC):
 
     @property
     def uses_baseline(self) -> bool:
-        """Whether `scores.numbers["baseline"]` is to hold the mean log-ratio of a step's `baseline_sequences`."""
+        """Whether `scores.numbers["baseline"]` holds the mean log-ratio of a step's `baseline_sequences`."""
         return False
 
     def baseline_sequences(self, examples: list[Example], max_length: int) -> list[TokenSequence]:
-        """Made from all of a step's rows, and scored without a gradient before that step."""
+        """Sequences made from all of a step's rows. They are scored without a gradient before the step."""
         return []
 
     @property
@@ -87,12 +87,12 @@ class Method(ABC):
 
     @property
     def sampled_per_row(self) -> SampledPerRow:
-        """What the policy adds to a row by sampling."""
+        """How many completions the policy samples for each row, and how long they may be."""
         return SampledPerRow()
 
     @property
     def makes_prompts(self) -> bool:
-        """Whether it can do without rows."""
+        """Whether it generates its own prompts, and so needs no data."""
         return False
 
     @property
@@ -110,14 +110,17 @@ class Method(ABC):
 
     @abstractmethod
     def sequences(self, row: Row, encoder: Encoder) -> dict[str, TokenSequence]:
-        """The same names in the same order for every row, or any of `sequence_names`. `UnusableRow` skips a row."""
+        """The row's token sequences by name. Raise `UnusableRow` to skip the row.
+
+        Every row must give the same names in the same order, unless the method sets `sequence_names`.
+        """
 
     @abstractmethod
     def objective(self, scores: Scores) -> Loss:
         """One loss for each example. A step minimises their mean."""
 
     def row_numbers(self, row: Row) -> Mapping[str, float | list[float]]:
-        """More for `scores.numbers`, under the same names for every row. A list has a value for each sequence."""
+        """Extra values for `scores.numbers`. All rows use the same names, and a list has a value for each sequence."""
         return {}
 
     def encode(self, row: Row, encoder: Encoder) -> Example:
@@ -142,7 +145,7 @@ def row_weight(row: Row) -> float:
 
 
 def _in_order(example: Example, names: tuple[str, ...]) -> Example:
-    """With its sequences in the order of `names`, each followed by those that continue it."""
+    """Sorts the example's sequences into the order of `names`. Each is followed by those that continue it."""
     branches = example.branches
     if unknown := [name for name in branches if name not in names]:
         raise UserError(f"{example.where}: the sequence {unknown[0]!r} is not in the method's `sequence_names`.")
@@ -152,7 +155,7 @@ def _in_order(example: Example, names: tuple[str, ...]) -> Example:
 
 
 def _aligned(example: Example, name: str, value: float | list[float]) -> float | list[float]:
-    """A list has a value for each sequence that the row has. It gains a 0 for each that the row lacks."""
+    """Pads a list of per-sequence values with a 0 for each sequence that the row lacks."""
     if not isinstance(value, list | tuple):
         return float(value)
     present = [bool(sequences) for sequences in example.branches.values()]

@@ -133,7 +133,7 @@ class Online(Method):
 
     @property
     def sampling_rounds(self) -> int:
-        """With more than one, a group that has no advantages gives way to another prompt's."""
+        """The most rounds of sampling for a rollout. Later rounds replace the groups whose advantages are all 0."""
         return 1
 
     @property
@@ -179,7 +179,7 @@ class Online(Method):
         return forms.episode_prompt(row, optional=self.makes_prompts) if self.has_turns else forms.prompt(row)
 
     def own_rewards(self, model: str, cache_dir: Path) -> list[WeightedReward]:
-        """Those that the method adds to `--reward`, for a run that starts from `model`."""
+        """The rewards that the method adds to `--reward`, for a run that starts from `model`."""
         return []
 
     @abstractmethod
@@ -187,7 +187,7 @@ class Online(Method):
         """Each completion's advantage, which is `numbers["advantage"]`, and whether it has a gradient. [prompts, G]"""
 
     def targets(self, scores: Scores) -> dict[str, Tensor]:
-        """With values: constants for each token, from the policy that sampled. `advantages` are then whitened."""
+        """With a value head, per-token targets from the policy that sampled. The caller whitens `advantages`."""
         raise NotImplementedError
 
     def policy_metrics(self, scores: Scores) -> dict[str, Tensor]:
@@ -197,7 +197,7 @@ class Online(Method):
         return {"entropy": entropy / scores.numbers["mean_scored"]} | self.sampler_metrics(scores)
 
     def sampler_metrics(self, scores: Scores) -> dict[str, Tensor]:
-        """How far the sampler's log-probabilities lie from ours, a token."""
+        """The mean absolute difference between the sampler's log-probabilities and the policy's, per token."""
         if "sampled" not in scores.per_token:
             return {}
         gaps = _log_ratio_to_sampler(scores).abs()

@@ -23,7 +23,7 @@ class Ranked(Method):
 
 
 def spread(row: Row) -> tuple[Row, dict[str, float]]:
-    """The row with a column for each reply, and their ratings under those names. A pair stays as it is.
+    """Gives each ranked reply its own column, and returns the row and each column's rating. A pair is unchanged.
 
     The best of the `completions` is `chosen` and the worst `rejected`. The rest are `middle_1`, `middle_2` and so on.
     """

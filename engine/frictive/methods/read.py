@@ -1,4 +1,4 @@
-"""Reads a row's columns for a method of your own. A mistake in the data raises `UserError` with the row's place."""
+"""Reads a row's columns for a method of your own. A mistake in the data raises `UserError` with the row's location."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Plans memory for a model and makes a `Policy` of it: the one that is trained, or a frozen one that only scores."""
+"""Plans a model's memory and wraps it in a `Policy`, either to train it or only to score with it."""
 
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from frictive.tree.scoring import is_reward_model, language_model
 
 
 def plan_memory(job: Job, size: Size, rollouts: Rollouts | None = None) -> Plan:
-    """For the memory that is free now."""
+    """Plans for the memory that is free now."""
     machine = Machine(distributed.world_size(), distributed.free_bytes(), distributed.device().type)
     blank = Plan(size, machine, job.ds, loading.DTYPES[str(job.settings.precision)].itemsize, rollouts=rollouts)
     tokens = job.tokens
@@ -50,7 +50,7 @@ def load_frozen(job: Job, source: Source, reward_pad: int | None = None) -> Poli
 
 
 def assemble_policy(job: Job, engine: ScoringEngine, plan: Plan) -> tuple[Policy, Plan]:
-    """Probes the model and fuses its layers. The plan is then made again for what they turned out to be."""
+    """Probes the model and fuses its layers. The plan is then revised for what the probe found."""
     with torch.no_grad():
         scorer = engine.run(partial(probe, longest=job.tokens.per_sequence, device=distributed.device()))
     engine.release()

@@ -1,4 +1,4 @@
-"""The caller's functions that watch a run's metrics."""
+"""Calls the user's callbacks with each line of a run's metrics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -27,7 +27,7 @@ class Checkpointer:
     _is_due: bool = False
 
     def save_if_due(self, step: int, *, resumable: bool) -> None:
-        """One that falls due within a rollout's updates waits for the last of them."""
+        """A checkpoint that is due between two updates on one rollout waits until the last of them."""
         every = self.job.steps_in(self.job.settings.save_every)
         is_overdue = step < len(self.job.steps) and time.monotonic() - self._saved_at > SAVE_INTERVAL
         self._is_due |= any(distributed.all_gather(is_overdue)) or bool(every and step % every == 0)
@@ -35,7 +35,7 @@ class Checkpointer:
             self.save(step)
 
     def save_last(self, step: int) -> None:
-        """Of a finished run. One of all the weights is seven times the model's size, so a short run must ask for it."""
+        """Saves the final checkpoint. Without LoRA it is seven times the model's size, so short runs skip it."""
         settings = self.job.settings
         is_usual = settings.lora_r > 0 or self.saved_step > 0
         if is_usual if settings.save_last is None else settings.save_last:

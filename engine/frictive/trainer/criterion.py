@@ -1,4 +1,4 @@
-"""What `--keep-best` compares evaluations by."""
+"""The metric by which `--keep-best` ranks evaluations, and whether higher is better."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,7 @@ class Criterion:
 
 
 def _known_direction(name: str, reward_weights: Mapping[str, float]) -> str:
-    """Empty where either may be meant. FAAF's margin can overshoot, and a reward model's `reward` is only an offset."""
+    """Empty if unclear. For example, FAAF's margin can overshoot, and a reward model's `reward` is only an offset."""
     weights = {f"reward_{reward}": weight for reward, weight in reward_weights.items()}
     if name in weights:
         return "max" if weights[name] > 0 else "min" if weights[name] < 0 else ""

@@ -1,4 +1,4 @@
-"""When a run evaluates, and what follows from an evaluation: its line, its samples, the best model and patience."""
+"""Schedules evaluations, logs their metrics and samples, and tracks the best model and early stopping."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What a run leaves once its last step is done: the model with its card, the curves and the finished record."""
+"""Writes a finished run's outputs: the model and its card, the curves and the final run.json."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Settles and checks everything that can be, before a weight is loaded."""
+"""Resolves the settings, reads the data and checks all that can be checked, before any weights are loaded."""
 
 import json
 import math
@@ -72,7 +72,7 @@ class TokenBounds:
 
 @dataclass(frozen=True)
 class Job:
-    """What `prepare` has settled: all that a run needs but the weights."""
+    """Everything that a run needs except the weights. `prepare` makes it."""
 
     method: Method
     settings: Settings  # with defaults and the DeepSpeed file's values filled in
@@ -126,7 +126,7 @@ class Job:
 
     @property
     def digests(self) -> Digests:
-        """What else decides it. Two jobs with one identity and the same digests are one run."""
+        """Hashes of the code and tokens. Two jobs with the same identity and digests are the same run."""
         flags = {"--data": self.data, "--eval-data": self.eval_data}
         return self.file_digests | {"the tokens": {flag: data.token_digest for flag, data in flags.items() if data}}
 
@@ -166,7 +166,7 @@ class Job:
         return order.batches_per_epoch(self.split.mixture, self.settings) * self.method.steps_per_batch
 
     def used_examples(self) -> Iterator[Example]:
-        """Each that a step trains on, once, and then the held-out ones."""
+        """Yields each example that some step trains on, once, and then the held-out examples."""
         yield from (self.data[row] for row in np.unique(np.concatenate(self.steps)))
         yield from self.eval_data or ()
 
@@ -294,5 +294,5 @@ def _reference(method: Method, settings: Settings, encoder: Encoder) -> Source |
         raise UserError(f"{method.name} uses no reference here, so --reference would do nothing.")
     source = quantization.for_run(Source.find(settings.reference), settings)
     if source.encoder(encoder.max_length).tokenizer.get_vocab() != encoder.tokenizer.get_vocab():
-        raise UserError(f"--reference {settings.reference} has another vocabulary than --model {settings.model}.")
+        raise UserError(f"--reference {settings.reference} has a different vocabulary from --model {settings.model}.")
     return source

@@ -35,7 +35,7 @@ class Step:
 
     @property
     def examples(self) -> list[Example]:
-        """This rank's."""
+        """The examples on this rank."""
         return [example for batch in self.batches for example in batch.examples]
 
 
@@ -47,7 +47,7 @@ class Evaluation:
 
     @property
     def line(self) -> Metrics:
-        """As metrics.jsonl has it: `eval_loss`, and `eval_loss/SOURCE`."""
+        """The line for metrics.jsonl, with names such as `eval_loss` and `eval_loss/SOURCE`."""
         parts = {"": self.metrics} | {f"/{source}": metrics for source, metrics in self.by_source.items()}
         return {f"eval_{name}{suffix}": value for suffix, metrics in parts.items() for name, value in metrics.items()}
 
@@ -57,10 +57,10 @@ class Feed(Protocol):
 
     @property
     def policy(self) -> Policy:
-        """What scores its micro-batches."""
+        """The policy that scores this feed's micro-batches."""
 
     def steps(self, done: int) -> Iterator[Step]:
-        """Those after the first `done`."""
+        """Yields the steps that follow the first `done`."""
 
     def evaluate(self, data: Dataset, loop: "Loop") -> Evaluation: ...
 
@@ -130,7 +130,7 @@ class Loop:
             self.engine.backward(torch.cat([output for output in outputs if output is not None]).sum() * 0)
 
     def dummy_step(self) -> None:
-        """A step with no gradient, after which the optimiser has state for a checkpoint to replace."""
+        """Takes a step with no gradient, so that the optimiser creates the state that a checkpoint will overwrite."""
         self.dummy_pass()
         self.engine.step()
 
@@ -143,9 +143,10 @@ class Loop:
         return totals.means | {name: totals.counts[name] for name in ("tokens_flat", "tokens_computed")}
 
     def means_over(self, steps: Iterable[Mapping[str, Step]]) -> tuple[Metrics, dict[str, Metrics]]:
-        """The loss and metrics of all the rows, and of each source's. Each step comes in a part for each source.
+        """The loss and metrics of all the rows, and of each source's. Each step is split into one part for each source.
 
-        A row goes through the model once. Its loss may depend on means over its step, so it is taken with both.
+        A row goes through the model once. Its loss may depend on means over its step, so the loss is computed twice:
+        with its own source's means, and with those of all sources.
         """
         overall = _Totals()
         by_source: dict[str, _Totals] = defaultdict(_Totals)

@@ -11,7 +11,7 @@ from frictive.data.mixture import Mixture
 
 
 def steps(prompts: np.ndarray, mixture: Mixture, settings: Settings, repeats: int = 1) -> list[np.ndarray]:
-    """`prompts` names each row's prompt. The last step of an epoch takes what is left of the rows that it draws."""
+    """The rows of each step. `prompts` identifies each row's prompt. An epoch's last step may be smaller."""
 
     def order(epoch: int) -> np.ndarray:
         rows, times_before = mixture.draw(epoch)
@@ -47,7 +47,7 @@ def replacements(taken: np.ndarray, mixture: Mixture, seed: int, step: int) -> I
 
 
 def _grouped(prompts: np.ndarray, most: int) -> np.ndarray:
-    """An order in which rows move up behind an earlier one with their prompt, in groups of at most `most`."""
+    """A permutation that moves each row next to an earlier one with the same prompt, in groups of at most `most`."""
     by_prompt = prompts.argsort(kind="stable")
     positions = np.arange(len(prompts))
     within = positions - np.searchsorted(prompts[by_prompt], prompts[by_prompt])

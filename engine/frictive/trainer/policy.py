@@ -1,4 +1,4 @@
-"""Scoring examples with the engine's model, a step's worth at a time."""
+"""Splits a step's examples into micro-batches, and scores them with the engine's model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -126,7 +126,7 @@ class Policy:
         return scores, self.balance(router_logits, batch.token_index, len(batch.examples))
 
     def _inputs(self, examples: list[Example]) -> list[TokenSequence]:
-        """The balance loss counts a sequence's last token, which only a sequence that is scored alone has read."""
+        """The model's inputs. A sequence's last token is usually left out, but the balance loss needs it."""
         sequences = sequences_of(examples)
         if self.balance and self.scorer.layout != "alone":
             return [with_last_token_read(sequence) for sequence in sequences]

@@ -171,5 +171,8 @@ def _rounding_noise(job: Job, noise: float) -> Metrics:
     if job.settings.precision == "fp32" or job.reference or not aimed:
         return {}
     advice = " Lower --beta, or use --precision fp32." if noise > aimed / 5 else ""
-    console.print(f"{job.settings.precision} rounding moves a margin by {noise:.2g}; the aim is {aimed:.2g}.{advice}")
+    console.print(
+        f"{job.settings.precision} rounding moves a margin by {noise:.2g}, and the loss aims for a margin of "
+        f"{aimed:.2g}.{advice}"
+    )
     return {"margin_noise": noise, "margin_aimed_at": aimed}

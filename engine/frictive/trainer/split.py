@@ -72,7 +72,7 @@ def _divided(data: Dataset, is_held_out: np.ndarray) -> tuple[Dataset, Dataset]:
     is_held_out = is_held_out[data.row_numbers]
     if is_held_out.all() or not is_held_out.any():
         raise UserError(
-            "--held-out leaves no usable row on one side, because rows with one first prompt, one dialogue or one id "
+            "--held-out leaves no usable row on one side, because rows with the same first prompt, dialogue or id "
             "stay together. Add data, or pass --eval-data instead."
         )
     return data.subset(np.flatnonzero(~is_held_out)), data.subset(np.flatnonzero(is_held_out))

@@ -1,4 +1,4 @@
-"""A method that starts with a run of another. Each stage is a run of its own, so the same command resumes either."""
+"""Runs a method that has two stages, such as SFT and then GRPO. Each is a separate run, and can be resumed."""
 
 import gc
 from collections.abc import Collection, Sequence

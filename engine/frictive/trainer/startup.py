@@ -1,4 +1,4 @@
-"""From a prepared job to a loop that is ready for its first step."""
+"""Turns a prepared job into a training loop that is ready for its first step."""
 
 import time
 from contextlib import ExitStack

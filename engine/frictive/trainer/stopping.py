@@ -1,4 +1,4 @@
-"""Stopping early, at a signal or a time limit, with all ranks at the same place."""
+"""Stops a run at a signal or a time limit, with all ranks at the same step."""
 
 import signal
 import time

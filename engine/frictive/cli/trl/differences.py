@@ -1,4 +1,4 @@
-"""Where a run differs from TRL's even though its file names nothing that we lack, as with some of TRL's defaults."""
+"""Notes on how a run will differ from TRL's although every key is supported, for example through a default."""
 
 from collections.abc import Collection, Iterator
 
@@ -16,7 +16,7 @@ def differences(keys: Trainer, written: Collection[str]) -> Iterator[str]:
     if keys.save_strategy != "no" and not keys.save_total_limit and {"save_strategy", "save_steps"} & {*written}:
         yield "save_total_limit: without it, the last two checkpoints stay. TRL would keep them all."
     if isinstance(keys, KTO):
-        yield "A pair counts as one row, where TRL makes two. The KL baseline is a whole step's, not a device's."
+        yield "A pair counts as one row, where TRL makes two. The KL baseline covers the whole step."
     if isinstance(keys, GRPO) and keys.use_vllm:
         if keys.vllm_mode == "colocate":
             yield "use_vllm: vLLM samples if it is installed and fits. --sampler vllm insists on it."

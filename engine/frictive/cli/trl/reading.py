@@ -1,4 +1,4 @@
-"""Whether a file is TRL's, and the flags that say what it says."""
+"""Detects a YAML file that was written for TRL, and translates it into flags."""
 
 import os
 import shlex
@@ -38,7 +38,7 @@ class Translation:
 
 
 def only_in_trl(names: Iterable[str], settings: Collection[str]) -> list[str]:
-    """Those that no method of ours has, nor the command's `settings`. One of them marks a file as TRL's."""
+    """The keys that only TRL uses. A file with any of them is read as TRL's."""
     candidates = [name for name in names if spelling(name) in KEYS and spelling(name) not in settings]
     return [name for name in candidates if spelling(name) not in _our_names()]
 
@@ -48,15 +48,15 @@ def could_be_trls(names: Collection[str]) -> bool:
 
 
 def advice(name: str, settings: Collection[str]) -> str:
-    """A sentence to end a message with, for a name of TRL's where one of ours must stand."""
+    """A sentence to add to an error message when the user wrote TRL's name for one of our flags."""
     key = current_name(name)
     if ours := _counterpart(key, settings):
         return f" That is TRL's name. Here, see {flag(ours)}."
     if not only_in_trl([key], settings):
         return ""
     if fixed := REFUSED.get(key):
-        return f" That is TRL's. Here {fixed.behaviour}."
-    return " That is TRL's. Leave it out, or pass it beside a --config of TRL's."
+        return f" That is TRL's option. In Frictive, {fixed.behaviour}."
+    return " That is TRL's option. Leave it out, or pass it together with a --config file written for TRL."
 
 
 def translate(
@@ -66,7 +66,7 @@ def translate(
     settings: Mapping[str, Setting],
     mistakes: Mistakes,
 ) -> Translation:
-    """The `settings` that the command line's `flags` leave open. Without a method, the keys tell the trainer."""
+    """Translates the `settings` that `flags` do not set. Without a method, the trainer is inferred from the keys."""
     written = _respelled(content, mistakes)
     _check_unmixed(written, settings, mistakes)
     trainer = _trainer(method, written)
@@ -118,7 +118,7 @@ def current_name(key: str) -> str:
 
 
 def _check_unmixed(written: Collection[str], settings: Collection[str], mistakes: Mistakes) -> None:
-    """With keys of both kinds it would be a guess whose defaults the file's author meant."""
+    """Refuses a file with both TRL's keys and ours, since it is unclear whose defaults should apply."""
     if ours := [key for key in written if key not in KEYS and (key in settings or key in _our_names())]:
         theirs = [(key, _counterpart(key, settings)) for key in only_in_trl(written, settings)]
         listed = ", ".join(f"{key} for {setting}" if setting else key for key, setting in theirs)
@@ -151,7 +151,7 @@ def _typed(trainer: type[Trainer], written: Mapping[str, Any], mistakes: Mistake
 
 
 def _converted(trainer: type[Trainer], written: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The values of the trainer's keys, and what is wrong with any of them. A null that is no value is omitted."""
+    """Parses the trainer's keys and collects any mistakes. A null is dropped if its key does not accept one."""
     values: dict[str, Any] = {}
     faults: list[str] = []
     for key, hint in field_types(trainer, with_bounds=True).items():
@@ -167,7 +167,7 @@ def _converted(trainer: type[Trainer], written: Mapping[str, Any]) -> tuple[dict
 
 
 def _fault(key: str, value: Any, error: ValidationError) -> str:
-    """A list or a mapping may hold a secret, so only a place in it is named."""
+    """A list or a mapping may hold a secret, so the message gives only the position of the bad value."""
     first = error.errors()[0]
     if isinstance(value, str):
         return f"{key} cannot be {value!r:.60}. {first['msg']}."

@@ -1,4 +1,4 @@
-"""TRL's names for models, data and rewards, as `--model`, `--data` and `--reward` write them."""
+"""Converts TRL's names for models, data and rewards to the forms that `--model`, `--data` and `--reward` take."""
 
 import glob
 import sys

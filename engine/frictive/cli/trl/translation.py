@@ -1,4 +1,4 @@
-"""Our settings from TRL's keys, where one is more than the other under a new name."""
+"""Derives the settings that need more than a renaming of one of TRL's keys."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -84,7 +84,7 @@ def _eval_data(keys: Trainer, command: Command) -> str | None:
 
 
 def _max_length(keys: Offline, command: Command) -> int:
-    """TRL takes a limit beyond the model's, and null for none."""
+    """TRL accepts a limit above the model's, and null for no limit."""
     positions = command.source.positions
     return min(keys.max_length or positions, positions)
 
@@ -97,7 +97,7 @@ def _shuffle(keys: Trainer, _: Command) -> bool:
 
 
 def _sequences_in_a_step(keys: Trainer, command: Command) -> int:
-    """The ranks that the file names win over the real ones, so that the result is the file's on any machine."""
+    """A number of ranks in the file overrides the real one, so that the file gives the same result on any machine."""
     named = keys.nproc_per_node * keys.nnodes if isinstance(keys.nproc_per_node, int) else keys.num_processes
     ranks = named or command.ranks
     sequences = keys.per_device_train_batch_size * keys.gradient_accumulation_steps * ranks
@@ -138,7 +138,7 @@ def _with_peft(rule: Rule) -> Rule:
 
 
 def _lora_targets(keys: Trainer, command: Command) -> list[str]:
-    """Where none is named PEFT has a few for each architecture, such as q_proj and v_proj."""
+    """If the file names no modules, PEFT's defaults for the architecture apply, such as q_proj and v_proj."""
     if targets := as_list(keys.lora_target_modules) + as_list(keys.lora_target_parameters):
         return targets
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
@@ -153,7 +153,7 @@ def _lora_targets(keys: Trainer, command: Command) -> list[str]:
 
 
 def _interval(strategy: str, steps: float, max_steps: int) -> Interval | None:
-    """Below 1, `steps` is a share of the run, whose length only `max_steps` tells before the data is read."""
+    """A value below 1 is a fraction of the run. That needs `max_steps`, because the data has not been read yet."""
     if strategy == "epoch":
         return "epoch"
     if strategy != "steps" or (steps < 1 and max_steps < 1):
@@ -164,7 +164,7 @@ def _interval(strategy: str, steps: float, max_steps: int) -> Interval | None:
 def _eval_every(keys: Trainer, command: Command) -> Interval | None:
     steps = _interval(keys.eval_strategy, keys.eval_steps or keys.logging_steps, keys.max_steps)
     if keys.eval_strategy != "no" and not steps:
-        command.notes.append("eval_steps: a share of the run needs max_steps, so it is ignored. Pass --eval-every.")
+        command.notes.append("eval_steps: a fraction needs max_steps, so it is ignored. Pass --eval-every.")
     return steps
 
 

@@ -46,7 +46,7 @@ HARMLESS = frozenset(" ".join(_HARMLESS.values()).split())  # they cannot change
 
 @dataclass(frozen=True)
 class Fixed:
-    """How Frictive always behaves, and the values of a key that ask for just that. So does an empty value."""
+    """A behaviour that Frictive cannot change, and the values of TRL's key that match it. Empty values match too."""
 
     behaviour: str
     values: tuple[Any, ...] = ()

@@ -22,7 +22,7 @@ def examples_for(job: Job, examples: list[Example]) -> list[Example]:
 
 @torch.no_grad()
 def added_to(parts: list[Step], batches: list[MicroBatch] | None, policy: Policy) -> list[Step]:
-    """A step's parts, with the mean log-ratio of `batches` on all ranks as `baseline`. Nothing waits for the device."""
+    """Adds `baseline`, the mean log-ratio of `batches` over all ranks, to each part without waiting for the device."""
     if batches is None:
         return parts
     totals = torch.zeros(2, dtype=torch.float64, device=distributed.device())  # of the log-ratios, and their number

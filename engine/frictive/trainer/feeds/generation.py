@@ -1,4 +1,4 @@
-"""Samplers with the policy's present weights. All ranks enter a backend together, and each then samples alone."""
+"""Opens a sampler on the policy's current weights. All ranks enter a backend together, then sample separately."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -26,9 +26,9 @@ def check_sampler_gap(gap: float) -> None:
     """`gap` is the mean distance of the sampler's log-probabilities from the policy's."""
     if gap > WIDEST_SAMPLER_GAP:
         raise UserError(
-            f"The sampler's log-probabilities are {gap:.2f} a token from ours. If it is a vLLM server, restart it on "
-            "this run's base model, with --logprobs-mode processed_logprobs. If it is vLLM in this process, pass "
-            "--sampler builtin."
+            f"The sampler's log-probabilities differ from the policy's by {gap:.2f} per token. If it is a vLLM "
+            "server, restart it on this run's base model, with --logprobs-mode processed_logprobs. If it is vLLM in "
+            "this process, pass --sampler builtin."
         )
 
 

@@ -1,4 +1,4 @@
-"""Rollouts that give no gradient. A run says so, and stops if it can learn nothing."""
+"""Detects rollouts that give no gradient, reports why, and stops a run that cannot learn."""
 
 from frictive.console import console
 from frictive.errors import RolloutError, UserError
@@ -37,7 +37,7 @@ def check(method: Online, rewards: list[WeightedReward], history: list[Metrics],
         raise UserError(f"The run has learnt nothing in {streak} rollouts, and saves no model: {cause}.{patience}")
     if is_blocked and streak >= limit and not is_last:
         raise RolloutError(
-            f"The last {streak} rollouts gave no gradient: {cause}. To go on even so, raise --max-idle-rollouts."
+            f"The last {streak} rollouts gave no gradient: {cause}. To continue anyway, raise --max-idle-rollouts."
         )
     if is_last and not has_learnt:
         console.print("No step of this run had a gradient from its rewards, so the model has learnt nothing.")

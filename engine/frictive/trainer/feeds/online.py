@@ -91,7 +91,7 @@ class OnlineFeed:
         return Evaluation(rollout.metrics(self.method), by_source, samples)
 
     def _sample_step(self, step: int) -> tuple[Rollout, Rollout]:
-        """All that was sampled, and the groups of it that the step trains on. They differ under dynamic sampling."""
+        """Returns all sampled groups, and those that the step trains on. They differ under dynamic sampling."""
         data = self.job.data
         rows = self.job.steps[step]
         sampled = self._roll_out([data[row] for row in rows], self._seeds(len(rows), step), step)
@@ -127,7 +127,7 @@ class OnlineFeed:
         return Rollout(groups, rewards, total, seconds)
 
     def _with_truncation(self, batches: list[MicroBatch]) -> list[MicroBatch]:
-        """For a rollout's first update, since only the weights that sampled are compared with the sampler."""
+        """Only for a rollout's first update, when the policy still has the weights that the sampler used."""
         truncation = Truncation(self.method.top_p, self.method.top_k)
         return [replace(batch, truncation=truncation) for batch in batches] if truncation.drops_tokens else batches
 
@@ -142,12 +142,12 @@ class OnlineFeed:
         return advantages, has_gradient & self._unmasked(rollout)
 
     def _with_gradient(self, rollout: Rollout) -> np.ndarray:
-        """From its reward: with no advantage, only the KL penalty is left. A learnt value gives any reward one."""
+        """Whether rewards give a gradient. That takes an advantage, which a learnt value gives to any reward."""
         advantages, is_computed = self._advantages(rollout)
         return is_computed & ((advantages != 0) | self.method.has_values)
 
     def _trainer_state(self, step: int) -> TrainerState:
-        """For reward functions, which TRL gives one."""
+        """The `TrainerState` that reward functions receive, as in TRL."""
         rows = np.array([len(batch) for batch in self.job.steps]) / self.method.updates
         return TrainerState(
             epoch=float(rows[:step].sum()) / len(self.job.split.mixture),
@@ -202,7 +202,7 @@ def _example(group: Group, member: int, advantage: float, mean_scored: float) ->
 
 
 def _whiten(batches: list[MicroBatch]) -> None:
-    """The advantages, over all tokens of the rollout on all ranks."""
+    """Whitens the advantages over all tokens of the rollout, on all ranks."""
     local = torch.cat([batch.per_token["advantages"][: 0 if batch.is_dummy else None] for batch in batches]).double()
     count, total, squares = distributed.all_reduce(
         torch.stack([torch.ones_like(local).sum(), local.sum(), local.square().sum()])

@@ -82,7 +82,7 @@ def _load_reward_model(job: Job, name: str) -> RewardModel:
 
 
 def _reference_logprobs(policy: Policy, reference_model: Policy | None, batch: MicroBatch) -> Tensor:
-    """On the policy's own micro-batch and at its temperature, so that equal weights give equal numbers."""
+    """Scores the reference on the policy's micro-batch and temperature, so that equal weights give equal numbers."""
     if reference_model is None:
         with lora.as_it_started(policy.engine.model):
             return policy.score(batch).token_logprobs

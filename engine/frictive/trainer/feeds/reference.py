@@ -1,4 +1,4 @@
-"""The reference model's log-probability of each scored token: computed once, and kept under the content's name.
+"""The reference model's log-probability of each scored token: computed once, and cached by a hash of the content.
 
     CACHE/reference-v1/MODEL/SHARD.safetensors
 
@@ -132,7 +132,7 @@ class ReferenceLogprobs:
         self.seconds = time.monotonic() - began
 
     def _windows(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
-        """Each missing sequence as an example of its own, so that packing sorts it next to its like from any row."""
+        """Each missing sequence as a separate example, so that packing can put it beside similar ones from any row."""
         window: dict[bytes, Example] = {}
         for example in examples:
             for sequence in _to_score(example):

@@ -96,7 +96,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Notices:
-    """What goes wrong in an episode without stopping the run is printed the first time that it happens."""
+    """Prints each kind of problem that does not stop the run, the first time that an episode has it."""
 
     _printed: set[str] = field(default_factory=set)
 
@@ -117,5 +117,5 @@ class Notices:
 
 
 def _without_clashes(logged: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """What a reward function logs never replaces a figure of the run's own."""
+    """Renames any metric from a reward function that would overwrite one of the run's own."""
     return {f"logged_{name}" if name in ours or name.startswith("eval_") else name: v for name, v in logged.items()}

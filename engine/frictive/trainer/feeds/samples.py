@@ -20,13 +20,13 @@ DOCUMENT_START = 32  # tokens, which stand for the prompt of a plain text
 
 
 def shown_rows(job: Job, data: Dataset, usual: int = USUAL_SAMPLES) -> list[int]:
-    """The same at every evaluation, and spread evenly over the rows and so over their sources."""
+    """Picks the same rows at every evaluation, spread evenly over the data and so over its sources."""
     count = usual if job.settings.eval_samples is None else job.settings.eval_samples
     return np.linspace(0, len(data) - 1, min(count, len(data)), dtype=int).tolist()
 
 
 def greedy_samples(job: Job, policy: Policy, data: Dataset) -> list[dict[str, Any]]:
-    """Greedy decoding draws no random numbers. Sharded weights may not fit on one rank, so there it is on request."""
+    """Decodes greedily, so training is unaffected. With sharded weights, it runs only if the user asks."""
     examples = [data[row] for row in shown_rows(job, data, 0 if policy.engine.is_sharded else USUAL_SAMPLES)]
     if not examples or job.method.scalar_head:
         return []
