@@ -334,3 +334,29 @@ def test_messages_from_an_environment_are_the_whole_conversation_that_the_model_
     ]
     drawn = [encoder.tokenizer.decode(sequence.tokens[sequence.scored]) for sequence in episode.sequences]
     assert drawn == [f"{reply}{STOP}" for reply in "abc"]
+
+
+BROKEN = "caf\udce9.txt"  # as os.listdir gives a name that is not UTF-8
+
+
+@pytest.mark.parametrize(
+    "observation",
+    [BROKEN, [{"type": "text", "text": BROKEN}], [{"role": "user", "content": [{"type": "text", "text": BROKEN}]}]],
+    ids=["text", "blocks", "messages"],
+)
+def test_half_a_surrogate_pair_from_an_environment_reaches_the_model_as_a_question_mark(observation):
+    class Folder:
+        def reset(self):
+            return observation
+
+        def respond(self, reply):
+            return observation
+
+        def newest(self):
+            return BROKEN
+
+    Folder.newest.__doc__ = f"Names a file such as {BROKEN}."
+    _, sampler = play([[call("newest"), "Hm.", "Bye."]], environment=Folder, max_turns=3)
+    prompts = [templates.encoder("qwen2_5", 4000).tokenizer.decode(turn.prompt) for turn in sampler.answered]
+    last = 2 if "role" in observation[0] else 4  # messages replace the conversation, and the schema stays
+    assert [prompt.count("caf?.txt") for prompt in prompts] == [2, 3, last]

@@ -16,7 +16,7 @@ from frictive.errors import UnusableRow, UserError
 from frictive.methods.online import Online, WeightedReward
 from frictive.options import InMemory
 from frictive.rollout.episodes.replies import tool_call_template
-from frictive.rollout.episodes.session import EnvironmentFailure, Session
+from frictive.rollout.episodes.session import EnvironmentFailure, Session, tokenizable
 from frictive.rollout.episodes.worker import run_here
 from frictive.user_code.plugins import function_at
 
@@ -138,7 +138,7 @@ def _schema(tool: Callable) -> dict[str, Any]:
     if not hasattr(tool, "__name__"):
         raise UserError(f"A tool must be a function or a method, not {tool!r:.60}.")
     try:
-        return schemas.get_json_schema(tool)
+        return tokenizable(schemas.get_json_schema(tool))
     except (schemas.DocstringParsingException, schemas.TypeHintParsingException, NameError) as error:
         raise UserError(
             f"The tool {tool.__name__} needs type hints, and a docstring that describes each argument under "

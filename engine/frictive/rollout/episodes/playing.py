@@ -28,8 +28,10 @@ CUT = "\n[The result is too long, and was cut here.]"
 NO_ROOM = "it reached --max-length"
 
 
-class Answers(NamedTuple):
-    messages: list[Message]  # those that follow a reply. With none, the episode is over
+class FollowUp(NamedTuple):
+    """What the tools or the environment say after a reply."""
+
+    messages: list[Message]  # with none, the episode is over
     replacement: list[Message] | None = None  # a whole conversation that ends with them, to see in place of the history
 
 
@@ -83,7 +85,7 @@ class Player:
             completion = yield request
             reply = self.reader.read(request.prompt.tolist(), completion.tokens, schemas)
             episode.add_turn(request.prompt, completion, reply)
-            answers, replacement = yield from self._answers(episode, reply, session, has_tools=bool(schemas))
+            answers, replacement = yield from self._follow_up(episode, reply, session, has_tools=bool(schemas))
             episode.unread = answers
             if not answers or turn == self.method.max_turns:
                 return
@@ -101,19 +103,19 @@ class Player:
             seed = int(np.random.SeedSequence([first.seed, first.index, turn]).generate_state(1)[0])
             request = Request(Key(first.key.episode, turn), prompt, seed, 0, min(first.max_new_tokens, room))
 
-    def _answers(
+    def _follow_up(
         self, episode: Episode, reply: Reply, session: Session, *, has_tools: bool
-    ) -> Generator[Need, Any, Answers]:
+    ) -> Generator[Need, Any, FollowUp]:
         if reply.fault:  # a template may refuse a tool's message that follows no call, so this is the user's
             episode.tool_calls += 1
             episode.tool_errors.append(("the model wrote a malformed call", MALFORMED.format(fault=reply.fault)))
-            return Answers([{"role": "user", "content": MALFORMED.format(fault=reply.fault)}])
+            return FollowUp([{"role": "user", "content": MALFORMED.format(fault=reply.fault)}])
         if has_tools and reply.tool_calls:
-            return Answers((yield from self._tool_messages(episode, reply.tool_calls, session)))
+            return FollowUp((yield from self._tool_messages(episode, reply.tool_calls, session)))
         observation = (yield session.respond(reply.spoken)) if session.has("respond") else None
         if isinstance(observation, list):
-            return Answers(observation[-1:], replacement=observation)
-        return Answers([] if observation is None else [{"role": "user", "content": _valid(observation)}])
+            return FollowUp(observation[-1:], replacement=observation)
+        return FollowUp([] if observation is None else [{"role": "user", "content": observation}])
 
     def _tool_messages(
         self, episode: Episode, calls: list[dict[str, Any]], session: Session
@@ -135,7 +137,7 @@ class Player:
 
     def _within(self, text: str, limit: int) -> tuple[str, bool]:
         """The first `limit` tokens of a text, and whether it has more. Only its start is ever tokenised."""
-        start = _valid(text[: (limit + 1) * NEAR])
+        start = text[: (limit + 1) * NEAR]
         spans = self.reader.encoder.tokenizer.backend_tokenizer.encode(start, add_special_tokens=False).offsets
         end = spans[limit][0] if len(spans) > limit else len(start)
         return (start, False) if end == len(text) else (start[:end] + CUT, True)
@@ -149,12 +151,7 @@ class Player:
 
 def _extended(messages: list[Message], text: str) -> list[Message]:
     *earlier, last = messages
-    return [*earlier, last | {"content": last["content"] + _valid(text)}]
-
-
-def _valid(text: str) -> str:
-    """Replaces lone surrogates, which a file's name may contain and no tokenizer accepts."""
-    return text.encode(errors="replace").decode()
+    return [*earlier, last | {"content": last["content"] + text}]
 
 
 def _number(reward: Any) -> float | None:

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -94,7 +94,7 @@ class Session:
                 results[index] = await self._call_tool(tool, call["arguments"], timeout)
         awaited = await asyncio.gather(*together.values())
         results.update(zip(together, awaited, strict=True))
-        return [results[index] for index in range(len(calls))]
+        return [replace(results[index], text=tokenizable(results[index].text)) for index in range(len(calls))]
 
     async def _call_tool(self, tool: Callable, arguments: dict[str, Any], timeout: float) -> ToolResult:
         call = asyncio.create_task(self._worker.call(partial(tool, **copy.deepcopy(arguments))))
@@ -113,6 +113,7 @@ class Session:
 
     async def _message(self, hook: str, /, *arguments: Any, **keywords: Any) -> Observation:
         value = await self._required(f"in {hook}", partial(getattr(self.environment, hook), *arguments, **keywords))
+        value = tokenizable(value)
         if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
             return _conversation(value, hook)
         if (text := _as_text(value)) is None and value is not None:
@@ -130,6 +131,18 @@ class Session:
 def thread_advice(error: str) -> str:
     """A hint for errors that mention a thread, as those of signals and SQLite do when used from the wrong one."""
     return " (--tools-on-main-thread may fix this)" if "thread" in error else ""
+
+
+def tokenizable(value: Any) -> Any:
+    """A copy of a text, or of nested lists and dictionaries, with "?" for each half of a surrogate pair.
+
+    Python's strings can hold one, as in a file's name, and no tokenizer accepts it.
+    """
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {tokenizable(key): tokenizable(item) for key, item in value.items()}
+    return list(map(tokenizable, value)) if isinstance(value, list) else value
 
 
 def _conversation(value: list[dict[str, Any]], hook: str) -> list[Message]:
