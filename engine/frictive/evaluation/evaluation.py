@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -100,11 +101,12 @@ class OfAgents(Evaluation):
     against_endpoint: str | None = None
     """The URL of a server that hosts --against. The API key is read from FRICTIVE_AGAINST_API_KEY."""
 
-    def agents(self, access: Access) -> Iterator[tuple[str, Teacher]]:
+    def agents(self, access: Access, *, follow: bool = False) -> Iterator[tuple[str, Teacher]]:
         """Both are found at once, and each is let go in turn, so that one is in memory at a time."""
-        waiting = {"model": access.agent(self.model, self.model_endpoint, may_think=True)}
+        agent = partial(access.agent, may_think=True, follows=follow)
+        waiting = {"model": agent(self.model, self.model_endpoint)}
         if self.against:
-            waiting["against"] = access.agent(self.against, self.against_endpoint, "AGAINST", may_think=True)
+            waiting["against"] = agent(self.against, self.against_endpoint, "AGAINST")
         return ((side, waiting.pop(side)) for side in list(waiting))
 
 

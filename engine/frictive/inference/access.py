@@ -61,10 +61,21 @@ class Access(Serving):
             raise UserError(f"Name a local model with {flag}, or a server with --endpoint.")
         return self._served(name, self.endpoint, KEY_VARIABLE, is_under_test) if self.endpoint else self._local(name)
 
-    def agent(self, name: str, endpoint: str | None = None, role: str = "MODEL", *, may_think: bool = False) -> Teacher:
-        """A model under test. Its server may be another party's, so it has a key of its own and none of our extras."""
+    def agent(
+        self,
+        name: str,
+        endpoint: str | None = None,
+        role: str = "MODEL",
+        *,
+        may_think: bool = False,
+        follows: bool = False,
+    ) -> Teacher:
+        """A model under test. Its server may be another party's, so it has its own key and never gets `--request`.
+
+        A local model that `follows` dialogues keeps their keys and values from one turn to the next.
+        """
         if not endpoint:
-            return self._local(name, may_think)
+            return self._local(name, may_think, follows)
         plain = replace(self, thinking_tokens=0, request="{}")
         return plain._served(name, endpoint, f"FRICTIVE_{role}_API_KEY", is_under_test=True)
 
@@ -81,11 +92,12 @@ class Access(Serving):
 
         return {} if self.endpoint else tokenizer_digests(Source.find(str(name)))
 
-    def _local(self, name: str | None, may_think: bool = False) -> Teacher:
+    def _local(self, name: str | None, may_think: bool = False, follows: bool = False) -> Teacher:
+        from frictive.inference.following import Following
         from frictive.inference.local import Local
 
         cache = AnswerCache(self.cache_dir or default_cache())
-        local = Local(str(name), self.precision, may_think=may_think)
+        local = (Following if follows else Local)(str(name), self.precision, may_think=may_think)
         return Teacher(str(name), local.fingerprint, local, cache, is_local=True, profile=local.source.profile())
 
     def _served(self, name: str | None, url: str, key_variable: str, is_under_test: bool) -> Teacher:

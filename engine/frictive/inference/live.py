@@ -41,10 +41,9 @@ class Live(Local):
         longer = Chat([*earlier, last | {"content": last["content"] + "\nA"}], chat.options)
         return common_prefix(self._opening(chat, "", 0), self._opening(longer, "", 0))
 
-    def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
-        """A decision's sequences differ only in their last token, so its logits stand in for log-probabilities."""
+    def _decide(self, groups: list[list[TokenSequence]], episodes: list[int]) -> Iterator[dict[int, np.ndarray]]:
         if not self._cache:
-            yield from super()._score(groups)
+            yield from super()._decide(groups, episodes)
             return
         for index, (speak, wait) in enumerate(groups):
             logits = self._cache.logits(speak.tokens[:-1])[0].double().cpu().numpy()

@@ -4,10 +4,10 @@ import gc
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from frictive.tree.scoring import ModelScorer
 
 MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
-WRITTEN_AT_ONCE = {"cpu": 32, "cuda": 128}
 LONGEST = 32_768  # tokens in a prompt and its answer
 # Fields of a generation config that leave the answers alone.
 INERT = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
@@ -59,6 +58,8 @@ class Local:
     Thinking is switched off where the chat template allows. One that `may_think` gets the template's default prompt,
     which is the one that training gives it.
     """
+
+    WRITTEN_AT_ONCE: ClassVar[Mapping[str, int]] = {"cpu": 32, "cuda": 128}  # the cache stores answers after each batch
 
     def __init__(
         self,
@@ -144,6 +145,7 @@ class Local:
             raise UserError(f"{self.source.adapter or self.source.base} is a classifier, and cannot write or choose.")
         writes: dict[Write, dict[int, np.ndarray]] = defaultdict(dict)  # by all that one batch must have in common
         choices: dict[int, list[TokenSequence]] = {}
+        decisions: dict[int, list[TokenSequence]] = {}
         faults = {}
         for index, request in enumerate(requests):
             try:
@@ -151,28 +153,43 @@ class Local:
                     manner = replace(request, chat=None, seed=0, start="")  # type: ignore[arg-type]
                     writes[manner][index] = self._opening(request.chat, request.start, request.max_tokens)
                 elif isinstance(request, Decide):
-                    choices[index] = self._decisions(request.chat)
+                    decisions[index] = self._decision_replies(request.chat)
                 else:
                     choices[index] = self._options(request) if isinstance(request, Choose) else self._rated(request)
             except UnusableRow as reason:
                 faults[index] = Answer(fault=str(reason))
         keep(faults)
+        episodes = self._episodes(requests)
         for manner, prompts in writes.items():
             order = sorted(prompts, key=lambda index: len(prompts[index]))
-            size = WRITTEN_AT_ONCE[distributed.device().type]
+            size = self.WRITTEN_AT_ONCE[distributed.device().type]
             for batch in chunks(order, size):
-                seeds = [xxhash.xxh3_64_intdigest(prompts[i].tobytes(), requests[i].seed % 2**64) for i in batch]  # type: ignore[union-attr]
-                keep(dict(zip(batch, self._write([prompts[i] for i in batch], seeds, manner), strict=True)))
-        indices = list(choices)
-        for scored in self._score(list(choices.values())):
-            keep({indices[i]: _scored(requests[indices[i]], choices[indices[i]], sums) for i, sums in scored.items()})
+                turns = [_turn(requests[i], prompts[i], episodes[i]) for i in batch]  # type: ignore[arg-type]
+                keep(dict(zip(batch, self._write(turns, manner), strict=True)))
+
+        def keep_scores(groups: dict[int, list[TokenSequence]], passes: Iterator[dict[int, np.ndarray]]) -> None:
+            indices = list(groups)
+            for scores in passes:
+                by_request = {indices[group]: sums for group, sums in scores.items()}
+                keep({index: _scored(requests[index], groups[index], sums) for index, sums in by_request.items()})
+
+        if choices:
+            keep_scores(choices, self._score(list(choices.values())))
+        if decisions:
+            keep_scores(decisions, self._decide(list(decisions.values()), [episodes[i] for i in decisions]))
+
+    def _episodes(self, requests: list[Request]) -> list[int]:
+        """The sampler's episode for each request."""
+        return list(range(len(requests)))
+
+    def _decide(self, groups: list[list[TokenSequence]], episodes: list[int]) -> Iterator[dict[int, np.ndarray]]:
+        """As `_score`. A decision's two sequences differ only in their last token, so its logits would do as well."""
+        return self._score(groups)
 
     def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
         """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
         from frictive.tree.batch import collate, pack
 
-        if not groups:
-            return
         model, scorer = self._loaded
         device = distributed.device()
         # Prompts that share a long start need room beside it, or each would read it again in a pass of its own.
@@ -206,7 +223,7 @@ class Local:
         start = min(min(common_prefix(wholes[0], tokens), len(tokens) - 1) for tokens in wholes)
         return [TokenSequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
 
-    def _decisions(self, chat: Chat) -> list[TokenSequence]:
+    def _decision_replies(self, chat: Chat) -> list[TokenSequence]:
         """Both replies as training has them, through the first token in which they differ. Only that one is scored."""
         replies = {"speak": said(speaking(STATE[0])), "wait": said(WAIT)}
         speak, wait = (sequence.tokens for sequence in self.encoder.chat(self._with_options(chat), replies).values())
@@ -221,7 +238,7 @@ class Local:
             raise UnusableRow(TOO_LONG)
         return [sequence]
 
-    def _write(self, prompts: list[np.ndarray], seeds: list[int], manner: Write) -> list[Answer]:
+    def _write(self, turns: list[sampling.Request], manner: Write) -> list[Answer]:
         from frictive.rollout.ends import end_tokens
 
         model, _ = self._loaded
@@ -234,13 +251,9 @@ class Local:
         ends = end_tokens(model, tokenizer)
         least = self._least_before_stop if manner.stop else 0
         drawing = sampling.Sampling(manner.temperature, ends, min_new_tokens=least, stop=has_stopped)
-        turns = [
-            sampling.Request(sampling.Key(index), prompt, seed, 0, manner.max_tokens)
-            for index, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True))
-        ]
         answers = []
-        for prompt, completion in zip(prompts, self._complete(turns, drawing), strict=True):
-            text = reasoning.opening(tokenizer, prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
+        for turn, completion in zip(turns, self._complete(turns, drawing), strict=True):
+            text = reasoning.opening(tokenizer, turn.prompt.tolist()) + reasoning.decoded(tokenizer, completion.tokens)
             answers.append(written(text, manner.stop, ended=completion.tokens[-1] in ends))
         return answers
 
@@ -253,6 +266,12 @@ class Local:
         from frictive.rollout.builtin.choice import builtin_sampler, complete
 
         return complete(builtin_sampler(*self._loaded, drawing), turns)
+
+
+def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.Request:
+    """What is drawn depends on the prompt and the request's seed alone."""
+    seed = xxhash.xxh3_64_intdigest(prompt.tobytes(), request.seed % 2**64)
+    return sampling.Request(sampling.Key(episode), prompt, seed, 0, request.max_tokens)
 
 
 def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:

@@ -17,6 +17,7 @@ from frictive.data.decision import SPEAK, WAIT
 THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 NO_THINKING = {"enable_thinking": False}  # for a chat template
 END_OF_QUOTE = r'(?<=[.?!])"|"?[ ]*\n'  # not the quotes around a word within it
+DIALOGUES_AT_ONCE = 256  # a local model keeps the keys and values of at most this many growing dialogues
 CUT_OFF = "cut off"
 EMPTY = "empty"
 REFUSED = "refused"

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from frictive.data.chunks import chunks
 from frictive.evaluation.intervals import mean
 from frictive.evaluation.report import Report, Results
 from frictive.inference.access import Access
-from frictive.inference.requests import EMPTY
+from frictive.inference.requests import DIALOGUES_AT_ONCE, EMPTY
 from frictive.inference.teacher import Teacher
 from frictive.options import PositiveInt
 from frictive.papers.faaf.agent import OfFrictionAgents
@@ -62,7 +63,7 @@ class EvalRoleplay(OfFrictionAgents):
             groups = "scripted groups"
 
         trial = Trial([puzzle(self.task, self.seed, number, self.puzzles) for number in range(self.episodes)], seat)
-        agents = self.agents(access)
+        agents = self.agents(access, follow=True)
         unaided = trial.play(NO_AGENT, lambda rooms: [""] * len(rooms))
         for arm, model in agents:
             rooms = trial.play(arm, partial(self._remarks, model, unusable, may_wait=True))
@@ -91,9 +92,11 @@ class Trial:
 
     def play(self, arm: str, agent: Agent) -> list[Room]:
         rooms = [Room.around(drawn) for drawn in self.puzzles]
-        members = self.seat(rooms)
-        talk(members, agent)
-        finals = members.final_answers()
+        finals = []
+        for batch in chunks(rooms, DIALOGUES_AT_ONCE):
+            members = self.seat(batch)
+            talk(members, agent)
+            finals += members.final_answers()
         self.outcomes[arm] = np.array(list(map(Outcome.of, rooms, finals)), float)
         for number, (room, answers) in enumerate(zip(rooms, finals, strict=True)):
             right = [question.answer for question in room.puzzle.questions]

@@ -40,14 +40,15 @@ def suits_our_cache(model: nn.Module, scorer: ModelScorer) -> bool:
     return not _objections[model]
 
 
-def complete(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:
-    """A completion for each request, in order, where every episode has one turn."""
+def complete(sampler: Sampler, requests: Sequence[Request], *, release: bool = True) -> list[Completion]:
+    """A completion for each request, in order. Without `release`, the episodes stay cached for their next turns."""
     finished: dict[Key, Completion] = {}
     sampler.submit(requests)
     while len(finished) < len(requests):
         for key, completion in sampler.step().items():
             finished[key] = completion
-            sampler.release(key.episode)
+            if release:
+                sampler.release(key.episode)
     return [finished[request.key] for request in requests]
 
 

@@ -1,7 +1,7 @@
 """A batch that turns join and leave token by token, on a cache that lasts from one turn of an episode to the next."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,12 +37,12 @@ class _Prefill:
 class BatchSampler:
     """The cache and the logits stay within `memory` bytes, except that a turn which cannot fit runs alone.
 
-    The model's weights must not change while the sampler lives.
+    The model's weights must not change while the sampler lives. Its `sampling` may, while no turn is under way.
     """
 
     def __init__(self, runner: Runner, sampling: Sampling, memory: int) -> None:
         self._runner = runner
-        self._sampling = sampling
+        self.sampling = sampling
         state_bytes = sum(tensor.nbytes for tensor in runner.empty_state)
         bytes_per_episode = BYTES_PER_LOGIT * runner.vocab_size + STATES_PER_EPISODE * state_bytes
         self._cache = PrefixCache(memory, runner.bytes_per_token, bytes_per_episode, runner.empty_state)
@@ -60,6 +60,35 @@ class BatchSampler:
     @torch.no_grad()
     def step(self) -> dict[Key, Completion]:
         """Lets in the turns that fit, and draws one token for every turn in the batch."""
+        logits = self._read()
+        draw(self._running, logits, self.sampling)
+        return self._retire()
+
+    @torch.no_grad()
+    def next_logits(self, prompts: Mapping[int, np.ndarray], token_ids: np.ndarray) -> np.ndarray:
+        """The logits of some tokens after each episode's prompt, which stays cached. No turn may be under way.
+
+        `token_ids` and the result are [prompts, options].
+        """
+        row_of = {episode: row for row, episode in enumerate(prompts)}
+        found = np.empty(token_ids.shape)
+        self.submit([Request(Key(episode), prompt, 0, 0, 1) for episode, prompt in prompts.items()])
+        while self._waiting:
+            logits = self._read()
+            rows = [row_of[turn.request.key.episode] for turn in self._running]
+            options = on_device(token_ids[rows].astype(np.int64), logits.device)
+            found[rows] = logits.gather(1, options).float().cpu().numpy()
+            for turn in self._running:
+                turn.is_finished = True
+            self._retire()
+        return found
+
+    def release(self, episode: int) -> None:
+        self._idle.pop(episode, None)
+        self._cache.release(episode)
+
+    def _read(self) -> Tensor:
+        """Lets in the turns that fit, and returns the next token's logits for every turn in the batch. [turns, V]"""
         decoding = [self._last_token(turn) for turn in self._running]
         prefills, groups = self._admit()
         self._runner.resize(self._cache.num_slots)
@@ -71,12 +100,7 @@ class BatchSampler:
             self._running += [turn for prefill in prefills for turn in prefill.turns]
             if self._runner.cohorts:
                 self._runner.cohorts.join(groups, [prefill.segment.path for prefill in prefills])
-        draw(self._running, logits, self._sampling)
-        return self._retire()
-
-    def release(self, episode: int) -> None:
-        self._idle.pop(episode, None)
-        self._cache.release(episode)
+        return logits
 
     def _last_token(self, turn: Turn) -> Segment:
         length = len(turn.request.prompt) + len(turn.tokens)
@@ -104,7 +128,7 @@ class BatchSampler:
             self._idle.pop(episode, None)
             path = self._cache.reserve(episode, shared, length, copies)
             prefill = prefill or _Prefill(prompt, Segment(prompt[len(shared) :], path[: len(prompt)]), known.state)
-            prefill.turns.append(Turn(request, self._sampling))
+            prefill.turns.append(Turn(request, self.sampling))
             prefills[spelling] = prefill
             groups[spelling] = group
             if not prefill.state:  # the keys and values will be there by the time a later prompt attends to them
