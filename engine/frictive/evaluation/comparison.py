@@ -28,7 +28,7 @@ class StoredRun:
 
     @property
     def step(self) -> int:
-        """That of the saved model, or the latest of a run that has not finished."""
+        """The step of the saved model, or the latest step of an unfinished run."""
         return self.record.get("model_step", self.lines[-1]["step"] if self.lines else 0)
 
     @property
@@ -43,7 +43,7 @@ class StoredRun:
 
 
 def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
-    """Each is named by the part of its path that the others lack. Nothing in their folders changes."""
+    """Reads the runs without changing their folders. Each is named by the part of its path that is not shared."""
     folders = {path.resolve(): path for path in paths}
     shared = commonpath([folder.parent for folder in folders])
     return [_read(given, str(folder.relative_to(shared))) for folder, given in folders.items()]
@@ -67,7 +67,7 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:
 
 
 def compared_metrics(runs: Sequence[StoredRun], asked: Sequence[str]) -> list[str]:
-    """Without `eval_`. By default, those of the usual ones that any run has."""
+    """The names of the metrics to show, without `eval_`. By default, the usual ones that any run has logged."""
     known = {name.removeprefix("eval_") for run in runs for line in run.lines for name in line}
     names = [name.removeprefix("eval_") for name in asked]
     if unknown := [name for name in names if name not in known]:
@@ -92,7 +92,7 @@ def table(runs: Sequence[StoredRun], metrics: Sequence[str]) -> str:
 
 
 def labelled(runs: Sequence[StoredRun]) -> dict[str, list[dict[str, Any]]]:
-    """Each run's lines, under a legend's entry: its name and the first few of the settings that differ."""
+    """Each run's logged metrics, by its label in a plot: its name and the first few settings that differ."""
     settings = list(differences(runs).items())[:SETTINGS_IN_LEGEND]
     return {
         "  ".join([run.name, *(f"{name}={shown(values[index]):.24}" for name, values in settings)]): run.lines
@@ -101,14 +101,14 @@ def labelled(runs: Sequence[StoredRun]) -> dict[str, list[dict[str, Any]]]:
 
 
 def share_held_out_rows(runs: Sequence[StoredRun]) -> bool:
-    """Whether those that were evaluated were evaluated on the same rows."""
+    """Whether all runs that have an evaluation used the same rows for it."""
     identities = [run.record["identity"] for run in runs if run.record["identity"].get("eval_data")]
     splits = [[identity["held_out"], identity["seed"]] if "held_out" in identity else None for identity in identities]
     return not _differ(splits) and not _differ([identity["eval_data"] for identity in identities])
 
 
 def shown(value: Any) -> str:
-    """On one line, and with no character that a terminal would act on."""
+    """A setting's value on one line, with control characters escaped."""
     text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text) or "-"
 

@@ -21,12 +21,12 @@ class Detection:
 
     @classmethod
     def of_known(cls, probabilities: np.ndarray, labels: np.ndarray, groups: Sequence[Hashable]) -> "Detection":
-        """Without the rows whose probability is NaN."""
+        """Leaves out the rows whose probability is NaN."""
         known = np.flatnonzero(~np.isnan(probabilities))
         return cls(probabilities[known], labels[known], [groups[index] for index in known.tolist()])
 
     def estimates(self, threshold: float) -> dict[str, Estimate]:
-        """The suggested threshold is chosen anew in each resample."""
+        """Every measure with its interval. The suggested threshold is chosen again in each bootstrap resample."""
         speaks = self.probabilities >= threshold
         bins = self._bins
         residuals = self.labels - self.probabilities
@@ -53,13 +53,13 @@ class Detection:
 
     @cached_property
     def thresholds(self) -> np.ndarray:
-        """One for each distinct outcome, ascending: from always speaking, through each gap's middle, to never."""
+        """The thresholds worth trying, ascending: 0, the midpoints between neighbouring probabilities, and 1."""
         levels, _ = self._levels
         middles = np.maximum((levels[:-1] + levels[1:]) / 2, np.nextafter(levels[:-1], 1))
         return np.array([0, *middles, 1])
 
     def rates(self, weights: np.ndarray | float = 1.0) -> tuple[np.ndarray, np.ndarray]:
-        """Missed and needless, at each of the `thresholds`. Either is NaN without a row of its kind."""
+        """The missed and needless rates at each of the `thresholds`. A rate is NaN if no row has its label."""
         _, ranks = self._levels
         positive, negative = (
             np.append(0, np.bincount(ranks, weights * kind).cumsum()) for kind in (self.labels, ~self.labels)
@@ -68,7 +68,7 @@ class Detection:
             return positive / positive[-1], 1 - negative / negative[-1]
 
     def best(self, errors: np.ndarray) -> int:
-        """Which of the `thresholds` has the lowest error. Of equals, the one in the widest gap is the safest."""
+        """The index of the threshold with the lowest error. A tie goes to the one furthest from any probability."""
         gaps = np.diff(self._levels[0], prepend=0, append=1)
         return int(np.where(errors <= errors.min() + 1e-12, gaps, -1).argmax())
 
@@ -92,12 +92,12 @@ class Detection:
 
 
 def _area(missed: np.ndarray, needless: np.ndarray) -> float:
-    """Under the ROC curve."""
+    """The area under the receiver operating characteristic (ROC) curve."""
     return float(np.trapezoid(1 - missed, 1 - needless))
 
 
 def plot(systems: Mapping[str, Detection], threshold: float, title: str, path: Path) -> None:
-    """Every system's ROC curve and calibration, and the first one's rates at each threshold."""
+    """Plots every system's ROC curve and calibration, and the first system's error rates at each threshold."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 4.8), layout="constrained")

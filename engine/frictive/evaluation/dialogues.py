@@ -1,4 +1,4 @@
-"""The dialogue that a reply is to follow, in a row of any form that can be trained on."""
+"""Extracts the dialogue before the reply from a training row of any form."""
 
 from frictive.data import forms, friction
 from frictive.data.chat.messages import Chat, chat

@@ -38,7 +38,7 @@ from frictive.servers.addresses import concealed
 
 T = TypeVar("T")
 ANY_ROWS = TrainingRows(dialogues.COLUMNS, dialogues.dialogue)
-# Settings that are no part of the default folder's name, and those that are part of it only when they are changed.
+# The default folder is named by a hash of the settings. It ignores these always, and the next ones at their defaults.
 UNNAMED = ("train_data", "prompt_file", "print_prompts")
 NAMED_IF_CHANGED = ("decoding", "rubric", "threshold")
 
@@ -102,7 +102,7 @@ class OfAgents(Evaluation):
     """The URL of a server that hosts --against. The API key is read from FRICTIVE_AGAINST_API_KEY."""
 
     def agents(self, access: Access, *, follow: bool = False) -> Iterator[tuple[str, Teacher]]:
-        """Both are found at once, and each is let go in turn, so that one is in memory at a time."""
+        """Yields --model and then --against. Both names are checked first, and one model is in memory at a time."""
         agent = partial(access.agent, may_think=True, follows=follow)
         waiting = {"model": agent(self.model, self.model_endpoint)}
         if self.against:
@@ -126,15 +126,15 @@ class OnRows(Evaluation, Renaming):
         return [*each_source(self.data), *each_source(self.train_data or ())]
 
     def overlap(self, chats: list[Chat], models: Mapping[str, str | None], rows: TrainingRows = ANY_ROWS) -> Overlap:
-        """`chats` are the dialogues that are evaluated on, and the first of the `models` is the one under test."""
+        """Counts the `chats` that each model was trained on. The first of the `models` is the one under test."""
         named = read_rows(self.train_data, {*rows.columns, *self.renames}, self.renames) if self.train_data else None
         return rows.overlap(chats, models, named)
 
     def read(self, columns: Collection[str], interpret: Callable[[Row], T]) -> dict[int, T]:
-        """By the row's number, from 0."""
+        """The interpreted rows that `--limit` keeps, by their number from 0."""
         rows = read_rows(self.data, columns, self.renames, "test")
         return dict(self.drawn(list(interpreted(sources_label(self.data), rows, interpret).items())))
 
     def drawn(self, items: list[T]) -> list[T]:
-        """Those that `--limit` keeps, in their order."""
+        """The random sample of items that `--limit` keeps, in their original order."""
         return [items[index] for index in sorted(np.random.default_rng(0).permutation(len(items))[: self.limit])]

@@ -1,4 +1,4 @@
-"""95% intervals, by resampling whole groups: the rows of one dialogue are not independent."""
+"""95% bootstrap intervals. Whole groups are resampled, because the rows of one dialogue are not independent."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,17 +18,17 @@ class Estimate:
 
 
 def mean(values: Sequence[float | None] | np.ndarray, groups: Sequence[Hashable]) -> Estimate:
-    """None and NaN are left out."""
+    """The mean of the values that are not None or NaN."""
     return ratio(values, [1] * len(values), groups)
 
 
 def ratio(tops: Sequence[float | None] | np.ndarray, bottoms: Sequence[float], groups: Sequence[Hashable]) -> Estimate:
-    """Of the two sums."""
+    """The sum of `tops` divided by the sum of `bottoms`."""
     return _resampled(np.array([tops, bottoms], float).T, groups, lambda sums: sums[:, 0] / sums[:, 1])
 
 
 def kappa(first: Sequence[Hashable], second: Sequence[Hashable], groups: Sequence[Hashable]) -> Estimate:
-    """Cohen's, between two sets of labels."""
+    """Cohen's kappa: how much better than chance two sets of labels agree."""
     labels = list(dict.fromkeys([*first, *second]))
     cells = [labels.index(a) * len(labels) + labels.index(b) for a, b in zip(first, second, strict=True)]
 
@@ -43,7 +43,7 @@ def kappa(first: Sequence[Hashable], second: Sequence[Hashable], groups: Sequenc
 def of_weighted_rows(
     statistics: Callable[[np.ndarray], Mapping[str, float]], groups: Sequence[Hashable]
 ) -> dict[str, Estimate]:
-    """For statistics that sums do not give. They take how often each row was drawn, [rows], and may be NaN."""
+    """Intervals for any statistics. `statistics` takes how often each row was drawn, [rows], and may return NaN."""
     members = _numbered(groups)
     count = int(members.max()) + 1
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -72,7 +72,7 @@ def _numbered(groups: Sequence[Hashable]) -> np.ndarray:
 
 
 def _draws(count: int) -> Iterator[np.ndarray]:
-    """For each resample, how often it has each of the groups. [count]"""
+    """For each resample, how often each group is drawn. [count]"""
     random = np.random.default_rng(0)
     return (np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
 

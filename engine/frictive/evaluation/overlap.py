@@ -30,7 +30,7 @@ class TrainingRows:
     dialogue: Callable[[Row], Chat]
 
     def overlap(self, chats: list[Chat], models: Mapping[str, str | None], named: Iterable[Row] | None) -> Overlap:
-        """`named` are training rows of the first of the `models`, beside those that its runs record."""
+        """`named` holds the rows of --train-data. They count for the first model, with those that its runs record."""
         wanted = [list(_openings(chat))[-1] for chat in chats]
         counts: dict[str, int | None] = {}
         notes: list[str] = []
@@ -63,7 +63,7 @@ class TrainingRows:
                 notes.append(f"The overlap leaves out {sources_label(data)}, which has changed since training.")
 
     def _read(self, rows: Iterable[Row], set_aside: Collection[int] = ()) -> tuple[set[int], str]:
-        """The openings of their dialogues, and the digest that a run gives these rows."""
+        """The hashes of the rows' dialogues, and the digest of the rows as a run would record it."""
         known = set[int]()
         digest = xxhash.xxh3_128()
         for number, row in enumerate(rows):
@@ -85,7 +85,7 @@ def _set_aside(rows: Iterable[Row], settings: Mapping[str, Any]) -> set[int]:
 
 
 def _openings(chat: Chat) -> Iterator[int]:
-    """A hash of the dialogue before each reply in it, and of all of it, without system prompts, case or spacing."""
+    """Hashes the dialogue before each reply, and then all of it. System prompts, case and spacing are ignored."""
     digest = xxhash.xxh3_64()
     for turn in chat.messages:
         if turn["role"] == "assistant":

@@ -63,7 +63,7 @@ class Report:
 
 
 def claim(folder: Path, *inputs: str | None) -> None:
-    """An earlier report is replaced, since the cache can give it again. Nothing else is."""
+    """Makes the report's folder, and refuses it if anything but an earlier report would be overwritten."""
     for name in filter(None, inputs):
         if Path(name).resolve() in [(folder / own).resolve() for own in FILES]:
             raise UserError(f"The report would replace {name}. Copy it to another name first.")
@@ -74,11 +74,11 @@ def claim(folder: Path, *inputs: str | None) -> None:
     except OSError as error:
         raise UserError(f"--output-dir {folder}: {error.strerror}.") from None
     if taken and not is_ours:
-        raise UserError(f"{folder} already holds {taken[0]}, from something else. Pass another --output-dir.")
+        raise UserError(f"{folder} already holds {taken[0]}, which is not from a report. Pass another --output-dir.")
 
 
 def results_in(record: dict[str, Any]) -> Results:
-    """From what a `report.json` holds."""
+    """The results in the contents of a `report.json`."""
     return {
         system: {measure: Estimate(**estimate) for measure, estimate in row.items()}
         for system, row in record["results"].items()
@@ -86,7 +86,7 @@ def results_in(record: dict[str, Any]) -> Results:
 
 
 def table(results: Results) -> str:
-    """In Markdown, with whichever of the systems and the measures are more as its rows."""
+    """A Markdown table. Its rows are the systems or the measures, whichever are more numerous."""
     systems = list(results)
     measures = _measures(results)
     grid = [["", *measures], *([escaped(s), *(_cell(results[s].get(m)) for m in measures)] for s in systems)]

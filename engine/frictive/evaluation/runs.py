@@ -22,7 +22,7 @@ class RunRecord:
 
 
 def runs_behind(model: str | None) -> Iterator[RunRecord]:
-    """The run that saved this model or checkpoint, then the run that saved that one's start, and so on."""
+    """Yields the run that saved this model or checkpoint, then the run whose model it started from, and so on."""
     seen = set()
     while model and Path(model).is_dir():
         folder = Path(model).resolve().parent

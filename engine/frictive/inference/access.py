@@ -13,7 +13,7 @@ from frictive.options import Checked, NonNegativeInt, PositiveFloat, PositiveInt
 from frictive.servers.addresses import Address
 
 KEY_VARIABLE = "FRICTIVE_API_KEY"
-REACHING = ("endpoint", "concurrency", "timeout")  # they say how a model is reached, and leave its answers alone
+REACHING = ("endpoint", "concurrency", "timeout")  # these settings do not change a model's answers
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Access(Serving):
     """The floating-point type of local models. By default, bf16 on a GPU and fp32 on a CPU."""
 
     def teacher(self, name: str | None, flag: str = "--model", *, is_under_test: bool = False) -> Teacher:
-        """The model that `--endpoint` applies to."""
+        """The teacher, judge or opponent. It is served if there is an `--endpoint`, and local otherwise."""
         if not name and not self.endpoint:
             raise UserError(f"Name a local model with {flag}, or a server with --endpoint.")
         return self._served(name, self.endpoint, KEY_VARIABLE, is_under_test) if self.endpoint else self._local(name)
@@ -86,7 +86,7 @@ class Access(Serving):
         return self._local(name)
 
     def digests(self, name: str | None) -> dict[str, str]:
-        """Of the files that `teacher(name)` answers by, and that its fingerprint may leave out."""
+        """Hashes of a local teacher's tokenizer files, which affect its answers but may not be in its fingerprint."""
         from frictive.models.source import Source
         from frictive.trainer.storage.digests import tokenizer_digests
 

@@ -36,7 +36,7 @@ class Build(Renaming, ABC):
 
     @abstractmethod
     def rows(self, access: Access, tally: Counter[str]) -> Iterator[Built]:
-        """`tally` counts what became of the inputs."""
+        """Yields the rows to write, and counts in `tally` what happened to the inputs."""
 
     def read(self, sources: Sources, columns: Collection[str], interpret: Callable[[Row], T]) -> list[T]:
         def unless_silent(row: Row) -> T:

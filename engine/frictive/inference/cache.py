@@ -1,4 +1,4 @@
-"""Every answer that a model has given, under the hash of the model's identity and the request.
+"""A cache of models' answers on disk. Each is stored under a hash of the model's identity and the request.
 
 CACHE/answers-v1.sqlite has one table, `answers(key, answer)`. An answer is the JSON of its fields.
 """

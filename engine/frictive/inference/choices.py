@@ -1,4 +1,4 @@
-"""Reading a choice out of a served model's words. A reply that could mean two things is not guessed at."""
+"""Parses a served model's reply into a choice. An ambiguous reply is a fault, and is never guessed at."""
 
 import re
 from dataclasses import replace
@@ -35,7 +35,7 @@ def decision_in(reply: str) -> str:
 
 
 def decided(reply: str, tokens: list[Token]) -> Answer:
-    """From the probabilities at the token that starts the decision. Without them, the word that it wrote has all."""
+    """The probabilities of Speak and Wait, from the decision's first token. Without any, the written word gets 1."""
     word = decision_in(reply)
     token = next((token for token in tokens if _starts(word or reply.strip(), token.token)), None)
     listed = [other for other in (token.top_logprobs or ()) if other.logprob is not None] if token else []
@@ -59,20 +59,20 @@ def _starts(text: str, token: str) -> bool:
 
 
 def _any_of(options: tuple[str, ...]) -> str:
-    """Whole words and whole numbers, which may be in grams. A lone letter counts only as a capital."""
+    """A pattern for any option as a whole word or number, such as 20 or 20g. A single letter must be a capital."""
     spellings = [re.escape(option) if len(option) > 1 else f"(?-i:{re.escape(option)})" for option in options]
     return rf"(?<![\w.])({'|'.join(spellings)})(?:(?<=\d)g)?(?![\w']|[.,]\d)"
 
 
 def _is_plain(text: str, options: tuple[str, ...]) -> bool:
-    """Whether naming an option in it amounts to picking it."""
+    """Whether the text is so simple that naming an option means picking it."""
     if options == ("A", "B"):
         return bool(re.search(r"\b[AB] (?:wins|(?:is|was) (?:the )?(?:better|best)|better)\b", text))
     return len(text.split()) <= FEW_WORDS and not re.search(r"\bnot\b|n't", text, re.I)
 
 
 def weighed(answer: Answer, options: tuple[str, ...], tokens: list[Token]) -> Answer:
-    """With the options' probabilities at the token that gave the pick, which spares a rating most of its ties."""
+    """Adds the options' probabilities at the chosen token, so that ratings are seldom tied."""
     token = next((candidate for candidate in tokens if candidate.token.strip() == answer.text), None)
     # A digit that was not picked may have been the start of a longer option.
     clear = [

@@ -54,7 +54,7 @@ class Endpoint:
         thinking_tokens: int,
         extra: dict[str, Any],
     ) -> None:
-        """`extra` is added to each request, and a null in it takes one of our fields out."""
+        """The fields of `extra` are added to each request. One that is None is removed from the request instead."""
         address = Address.parse(url, key_variable)
         self._server = Server(address, key_variable, timeout, private=extra)
         self._concurrency = concurrency
@@ -70,7 +70,7 @@ class Endpoint:
         return self._identity
 
     def is_lasting(self, answer: Answer) -> bool:
-        """An answer with no text may be the server's accident. A refusal, or text that is cut off, is the model's."""
+        """An empty answer may be a passing fault of the server. A refusal or a cut-off text would come again."""
         is_sound = not (SURROGATE.search(answer.text) or self._server.quotes_credentials(answer.text))
         return answer.fault == REFUSED or (bool(answer.text) and is_sound and CLOSE not in answer.text)
 
@@ -85,7 +85,7 @@ class Endpoint:
         self._server.each(lambda index: keep({index: self._answer(requests[index])}), len(requests), self._concurrency)
 
     def _answer(self, request: Request) -> Answer:
-        """A model that talks where it should choose is asked once more."""
+        """If the model was to choose and names no option, it is asked once more."""
         answer = self._call(request)
         if not (isinstance(request, Choose) and answer.fault in (CUT_OFF, NO_OPTION) and answer.text):
             return answer
@@ -164,4 +164,4 @@ class Endpoint:
         return names[0]
 
     def _failure(self, error: ServerError) -> UserError:
-        return UserError(f"{self._server.url} failed: {error} Run the same command again to go on.")
+        return UserError(f"{self._server.url} failed: {error} Run the same command again to resume.")

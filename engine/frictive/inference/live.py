@@ -17,9 +17,9 @@ from frictive.rollout.builtin.sequence import SequenceCache
 
 
 class Live(Local):
-    """It decides and writes, for a dialogue whose last message grows by a line at a time.
+    """Decides and writes for a dialogue whose last message grows by a line at a time.
 
-    A model that our cache cannot serve reads each prompt whole.
+    A model that the built-in sampler cannot cache reads each prompt whole.
     """
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A model in this process. It writes with the one sampler, and chooses by the options' probabilities on the tree."""
+"""A model in this process. It generates with the built-in sampler, and chooses by scoring each option."""
 
 import gc
 import json
@@ -47,16 +47,17 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
 LONGEST = 32_768  # tokens in a prompt and its answer
-# Fields of a generation config that leave the answers alone.
+# Fields of a generation config that do not change the answers.
 INERT = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
 AT_LEAST = 4  # tokens before a `stop`, since a model that has not learnt the form may stop at once
 
 
 class Local:
-    """A prompt that the model has no room for is a fault. If it `shortens`, the oldest dialogue goes instead.
+    """Answers requests with a local model, whose weights are loaded at the first request.
 
-    Thinking is switched off where the chat template allows. One that `may_think` gets the template's default prompt,
-    which is the one that training gives it.
+    A prompt that is too long is a fault. With `shortens`, its oldest turns are dropped instead.
+    Thinking is switched off if the chat template allows that. With `may_think`, the model gets the template's default
+    prompt, as it does in training.
     """
 
     WRITTEN_AT_ONCE: ClassVar[Mapping[str, int]] = {"cpu": 32, "cuda": 128}  # the cache stores answers after each batch
@@ -89,11 +90,11 @@ class Local:
         return self.fingerprint + self.source.cache_suffix + self._prompting + generation
 
     def is_lasting(self, answer: Answer) -> bool:
-        """The same request gives the same answer, silence included. Reasoning is no part of one."""
+        """A request always gets the same answer, even an empty one. An answer with reasoning left in is not kept."""
         return answer.fault != TOO_LONG and reasoning.CLOSE not in answer.text
 
-    # These two hold only what the weights' config and the template do not imply, and are empty for most models.
-    # So the keys of release 0.3.0, which had neither, stay valid exactly where they said enough.
+    # The next two parts of the identity hold only what the model's config and template do not imply.
+    # For most models they are empty, so answers that release 0.3.0 cached without them are still found.
 
     @cached_property
     def _prompting(self) -> str:
@@ -123,7 +124,7 @@ class Local:
 
     @cached_property
     def _loaded(self) -> tuple[Any, "ModelScorer"]:
-        """Only once the cache has missed."""
+        """The model and its scorer. They are loaded only when an answer is not in the cache."""
         from frictive.models import loading
         from frictive.models.layers import cpu
         from frictive.tree.probe import probe
@@ -142,7 +143,7 @@ class Local:
 
     def answer(self, requests: list[Request], keep: Keep) -> None:
         if self.source.is_reward_model and not isinstance(requests[0], Rate):
-            raise UserError(f"{self.source.adapter or self.source.base} is a classifier, and cannot write or choose.")
+            raise UserError(f"{self.source.adapter or self.source.base} is a classifier, so it cannot generate.")
         writes: dict[Write, dict[int, np.ndarray]] = defaultdict(dict)  # by all that one batch must have in common
         choices: dict[int, list[TokenSequence]] = {}
         decisions: dict[int, list[TokenSequence]] = {}
@@ -187,7 +188,7 @@ class Local:
         return self._score(groups)
 
     def _score(self, groups: list[list[TokenSequence]]) -> Iterator[dict[int, np.ndarray]]:
-        """A pass at a time, by the group's index: each sequence's summed log-probability, or its reward."""
+        """For each forward pass, yields its sequences' summed log-probabilities or rewards, by their group's index."""
         from frictive.tree.batch import collate, pack
 
         model, scorer = self._loaded
@@ -224,7 +225,7 @@ class Local:
         return [TokenSequence(tokens, np.arange(len(tokens)) >= start) for tokens in wholes]
 
     def _decision_replies(self, chat: Chat) -> list[TokenSequence]:
-        """Both replies as training has them, through the first token in which they differ. Only that one is scored."""
+        """The Speak and Wait replies as in training, up to the first token that differs. Only that token is scored."""
         replies = {"speak": said(speaking(STATE[0])), "wait": said(WAIT)}
         speak, wait = (sequence.tokens for sequence in self.encoder.chat(self._with_options(chat), replies).values())
         fork = common_prefix(speak, wait)
@@ -275,7 +276,7 @@ def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.Request:
 
 
 def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
-    """Where one option's tokens begin another's, as 1 begins 10, the longer one's probability is not the shorter's."""
+    """If one option is a prefix of another, as 1 is of 10, the longer one's probability is subtracted from it."""
     if not isinstance(request, Choose | Decide):
         return Answer(shares=(logprobs.item(),))
     weights = np.exp(logprobs - logprobs.max())

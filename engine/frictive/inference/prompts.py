@@ -13,10 +13,10 @@ from frictive.errors import UserError
 from frictive.options import Checked
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-OPTIONAL = {"task", "angle"}  # placeholders for our own words, which a replacement may do without
+OPTIONAL = {"task", "angle"}  # these are filled with Frictive's own text, so a replacement may omit them
 HEADER = """\
-# Edit any of these prompts, and pass the file as --prompt-file. A prompt that you delete stays as it is.
-# Keep each {placeholder}. A question that needs Yes or No, a score or a bare remark is followed by a request for that.
+# Edit any of these prompts, and pass the file as --prompt-file. A prompt that you delete keeps its default.
+# Keep each {placeholder}. If the answer must be Yes or No, a score or a remark, a sentence that says so is appended.
 """
 
 
@@ -40,7 +40,7 @@ class Prompts:
         return cls(defaults, {name: template for name, template in given.items() if template != defaults[name]})
 
     def fill(self, name: str, /, **parts: str) -> str:
-        """In one pass, so that a placeholder within a user's or a model's text stays text."""
+        """Fills all placeholders in one pass, so that braces in a user's or a model's text are left alone."""
         return PLACEHOLDER.sub(lambda found: parts[found[1]], self.replaced.get(name, self.defaults[name]))
 
     def as_yaml(self) -> str:

@@ -28,22 +28,26 @@ NOT_CONTINUED = "the server cannot continue a reply"
 
 @dataclass(frozen=True)
 class Write:
+    """Asks for generated text."""
+
     chat: Chat
     max_tokens: int
     temperature: float = 0.0
     seed: int = 0
-    # A local model's answer is what it writes between this text and this pattern, which keeps a small one to the task.
+    # A local model continues the text `start` until the pattern `stop` matches. That keeps a small model on task.
     start: str = ""
     stop: str = ""
 
 
 @dataclass(frozen=True)
 class Continue(Write):
-    """A server, too, is given the `start` of its reply. Not every server can go on from one."""
+    """A `Write` whose `start` is also given to a server. Not every server can continue a reply."""
 
 
 @dataclass(frozen=True)
 class Choose:
+    """Asks for one of the `options`. A local model scores each as the continuation of `start`."""
+
     chat: Chat
     options: tuple[str, ...]
     start: str = ""
@@ -51,7 +55,7 @@ class Choose:
 
 @dataclass(frozen=True)
 class Decide:
-    """Whether a friction agent speaks. The shares are read at the first token in which its two replies differ."""
+    """Asks whether a friction agent speaks. The probabilities come from the first token of Speak and of Wait."""
 
     chat: Chat
     options: ClassVar[tuple[str, ...]] = (SPEAK, WAIT)
@@ -59,7 +63,7 @@ class Decide:
 
 @dataclass(frozen=True)
 class Rate:
-    """For a reward model. The answer's one share is the reward."""
+    """Asks a reward model to score a reply. The reward is the only element of the answer's `shares`."""
 
     chat: Chat
     reply: str
@@ -68,8 +72,8 @@ class Rate:
 @dataclass(frozen=True)
 class Answer:
     text: str = ""  # for a choice, the likeliest option
-    shares: tuple[float, ...] = ()  # the options' probabilities; all on one from a server that gives none
-    fault: str = ""  # why it cannot be used
+    shares: tuple[float, ...] = ()  # the options' probabilities, which are 0 or 1 if a server gives none
+    fault: str = ""  # why the answer cannot be used; empty if it can
 
 
 Request = Write | Choose | Decide | Rate
@@ -83,20 +87,20 @@ class Backend(Protocol):
         """The tokens in this prompt. For a server it is an estimate."""
 
     def identity(self, request: Request) -> str:
-        """All that decides the answer, beside the request."""
+        """Everything that determines the answer, apart from the request. It is part of the cache key."""
 
     def is_lasting(self, answer: Answer) -> bool:
-        """Whether it is as good as asking again. No other answer is written to the cache, or taken from it."""
+        """Whether the answer is as good as asking again. Only such answers are cached or reused."""
 
     def load(self) -> None:
-        """Takes its memory now, and not at the first request."""
+        """Loads the model now instead of at the first request."""
 
     def answer(self, requests: list[Request], keep: Keep) -> None:
         """Hands the answers to `keep`, by index, as soon as it has each. It may do so from any thread."""
 
 
 def answers_of(backend: Backend, requests: Sequence[Request]) -> list[Answer]:
-    """In order, and with no cache."""
+    """The answers in the order of the requests, without using the answer cache."""
     answers: dict[int, Answer] = {}
     if requests:
         backend.answer(list(requests), answers.update)
@@ -108,12 +112,12 @@ def asking(question: str, system: str = "") -> Chat:
 
 
 def quoted(text: str) -> str:
-    """Marks every line, so that nothing in a user's or a model's text can pass for a part of our prompt."""
+    """Starts every line with "> ", so that a user's or a model's text cannot pose as part of the prompt."""
     return textwrap.indent(text.strip(), "> ", lambda _: True)
 
 
 def transcript(chat: Chat, speakers: Mapping[str, str] = {}) -> str:
-    """Turns as text. `speakers` renames roles."""
+    """A chat as quoted text, for a judge to read. `speakers` gives the name to show for a role."""
     as_json = partial(json.dumps, ensure_ascii=False, default=str)
     lines = [f"Tools:\n{quoted(as_json(tools))}"] if (tools := chat.options.get("tools")) else []
     for turn in chat.messages:
@@ -145,7 +149,7 @@ def mean_rating(answer: Answer) -> float:
 
 
 def written(text: str, stop: str = "", *, ended: bool) -> Answer:
-    """The answer in a reply, which `ended` by itself or ran out of tokens."""
+    """Extracts the answer from a generated reply. `ended` is false if the reply ran out of tokens."""
     text = THINKING.sub("", text).lstrip()
     if found := stop and re.search(stop, text):
         text, ended = text[: found.start()], not text[: found.start()].rstrip().endswith(":")  # more was to come
@@ -157,6 +161,6 @@ def written(text: str, stop: str = "", *, ended: bool) -> Answer:
 
 
 def usable(answers: Sequence[Answer], whose: str, unusable: Counter[str]) -> bool:
-    """Whether they all are. Those that are not are counted."""
+    """Whether no answer has a fault. Each fault is counted in `unusable`, labelled with `whose`."""
     unusable.update(f"{whose}: {answer.fault}" for answer in answers if answer.fault)
     return not any(answer.fault for answer in answers)

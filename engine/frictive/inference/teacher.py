@@ -1,4 +1,4 @@
-"""A model that is never asked the same thing twice."""
+"""A model together with its answer cache, so that it is never asked the same thing twice."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ from frictive.models.agent_profile import AgentProfile
 @dataclass
 class Teacher:
     name: str
-    fingerprint: str  # for a run's identity: unlike the back end's, it stays when a server moves
+    fingerprint: str  # identifies the model in a run. Unlike the back end's identity, it ignores a server's URL
     backend: Backend
     cache: AnswerCache
     is_local: bool = False
@@ -22,7 +22,7 @@ class Teacher:
     calls: int = 0  # requests that the cache could not answer
 
     def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:
-        """With a `title`, progress is shown."""
+        """The answers, from the cache where possible. With a `title`, a progress bar is shown."""
         requests = list(requests)
         keys = [key(self.backend.identity(request), request) for request in requests]
         known = self._lasting(self.cache.read(keys))
@@ -42,7 +42,7 @@ class Teacher:
         return [known[name] for name in keys]
 
     def ask_each(self, groups: Sequence[Sequence[Request]], title: str = "") -> list[list[Answer]]:
-        """All groups at once, so that the back end can batch them."""
+        """The answers for each group. All requests are sent together, so that the back end can batch them."""
         answers = iter(self.ask((request for group in groups for request in group), title))
         return [list(islice(answers, len(group))) for group in groups]
 

@@ -1,4 +1,4 @@
-"""A server's address, and settings in the form that a file or a log may hold."""
+"""Parses a server's address, and removes secrets from settings before they are saved or logged."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, key_variable: str) -> "Address":
-        """A refusal does not repeat the text, which may hold a secret."""
+        """The error for a bad address does not quote it, because it may contain a secret."""
         with suppress(ValueError):
             parts = urlsplit(text)
             is_plain = not (parts.query or parts.fragment or ("@" in parts.path and ":" in parts.netloc))
@@ -40,7 +40,7 @@ def without_login(text: str) -> str:
 
 
 def concealed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """URLs lose their logins. Each value of `--request` becomes its hash, so that a change still shows."""
+    """The settings without logins in URLs. Each value of `--request` is hashed, so that a change still shows."""
     public = {name: without_login(value) if isinstance(value, str) else value for name, value in settings.items()}
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # there is none, or a user's method has its own
         public["request"] = {name: _hashed(value) for name, value in json.loads(settings["request"]).items()}

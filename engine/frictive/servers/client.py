@@ -1,4 +1,4 @@
-"""Calls to an OpenAI-compatible server, for teachers and rollouts: its key, retries, and errors with no secret."""
+"""The client for OpenAI-compatible servers. It sends the key, retries, and keeps secrets out of errors."""
 
 import base64
 import json
@@ -20,7 +20,7 @@ from frictive.servers.addresses import Address
 T = TypeVar("T")
 Response = TypeVar("Response", bound=BaseModel)
 
-RETRIES = 5  # the client's own, of a timeout, a 429 or a 5xx, over about 15 seconds
+RETRIES = 5  # by the OpenAI client, after a timeout, a 429 or a 5xx. They take about 15 seconds
 # A rate limit lasts a minute or more. So a 429 that outlasts those retries is followed by a pause, and more of them.
 RATE_LIMIT_PAUSE = 10.0
 RATE_LIMIT_PAUSES = 12
@@ -28,11 +28,11 @@ RATE_LIMIT_SECONDS = 300.0
 
 
 class ServerError(UserError):
-    """A call failed for good. The message holds no secret."""
+    """A request failed, and retrying will not help. The message contains no secret."""
 
     def __init__(self, message: str, *, rejection: str = "") -> None:
         super().__init__(message)
-        self.rejection = rejection  # all that the server said with status 400, to match and never to show
+        self.rejection = rejection  # the whole text of a status 400. It may contain secrets, so never show it
 
 
 class _Model(BaseModel):
@@ -45,7 +45,7 @@ class _Models(BaseModel):
 
 class Server:
     def __init__(self, address: Address, key_variable: str, timeout: float, private: Any = None) -> None:
-        """The strings in `private`, which is JSON, are hidden in errors as the key is."""
+        """`private` is a JSON value. Its strings are hidden in error messages, like the key."""
         self.url = address.url
         self._key_variable = key_variable
         openai_key = os.environ.get("OPENAI_API_KEY", "") if address.is_openai else ""
@@ -74,11 +74,11 @@ class Server:
         return _parsed(self.post(path, body), form)
 
     def post(self, path: str, body: Mapping[str, Any]) -> str:
-        """`path` is below the server's address, or is a whole URL."""
+        """`path` is relative to the server's address, or is a whole URL."""
         return self._retried(lambda: self._client.post(path, body=body, cast_to=str))
 
     def each(self, call: Callable[[int], T], count: int, concurrency: int) -> list[T]:
-        """`call` for each index. After a failure or an interrupt, calls under way are finished, and no other starts."""
+        """Runs `call` for each index on threads. After a failure or an interrupt, only calls under way finish."""
 
         def guarded(index: int) -> Any:
             try:
@@ -100,7 +100,7 @@ class Server:
         return [future.result() for future in futures]
 
     def quotes_credentials(self, text: str) -> bool:
-        """A short key or a plain word, such as vLLM's EMPTY, is a placeholder that any text may hold."""
+        """Whether the text contains the key or login. A short or plain key, such as vLLM's EMPTY, does not count."""
         return any(secret in text for secret in self._credentials if len(secret) >= 8 and not secret.isalpha())
 
     def _retried(self, send: Callable[[], str]) -> str:
@@ -136,7 +136,7 @@ def _parsed(text: str, form: type[Response]) -> Response:
 
 
 def _openai_headers() -> list[str]:
-    """Those that the client fills from the environment. They are meant for OpenAI, and go to no other server."""
+    """The headers that the client fills from environment variables. They must reach no server but OpenAI's."""
     custom = re.findall(r"^\s*([^:\n]+?)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""), re.MULTILINE)
     return ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name.lower() != "authorization")]
 
@@ -150,7 +150,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _hidden(text: str, secrets: Sequence[str], mark: str) -> str:
-    """Also where a secret is escaped, as in a URL, JSON or Python's `repr`."""
+    """Replaces each secret with `mark`, even if it is escaped as in a URL, JSON or Python's `repr`."""
     escaped = {form for secret in secrets for form in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1])}
     for form in sorted(escaped | {repr(form)[1:-1] for form in escaped}, key=len, reverse=True):
         text = text.replace(form, mark)

@@ -27,7 +27,7 @@ class Group:
         self.cost = cost
         self.seat: Callable[[list[Room]], Members] = partial(ScriptedMembers, wording="seen")
         if collaborator and not endpoint:  # each of a rollout's episodes would load a copy of it
-            raise UserError("An environment's collaborator must be served. Pass its server as endpoint")
+            raise UserError("An environment's collaborator must be served. Pass the server's URL as endpoint")
         if endpoint:
             teacher = Access(endpoint=endpoint).teacher(collaborator)
             self.seat = partial(PlayedMembers, collaborator=teacher, show_progress=False)

@@ -14,7 +14,7 @@ TURN_TOKENS = 96
 
 @dataclass
 class PlayedMembers:
-    """Each member speaks once a round. An unusable turn is a silence."""
+    """Each member speaks once in a round. If the model's reply is unusable, that member says nothing."""
 
     rooms: list[Room]
     collaborator: Teacher
@@ -66,6 +66,6 @@ class PlayedMembers:
 
 
 def _seen_by(member: str, room: Room) -> str:
-    """What the members have in common comes first, so that a local model reads it once."""
+    """A member's view of the puzzle. The text that all members share comes first, so a local model reads it once."""
     dialogue = f"The dialogue so far:\n{quoted(room.dialogue)}\n\n" if room.dialogue else ""
     return f"{BRIEFS[room.puzzle.task]}\n\n{dialogue}You are {member}, one of the group. {room.puzzle.members[member]}"

@@ -17,6 +17,8 @@ Answers = list[list[str]]  # by member and question
 
 @dataclass
 class Room:
+    """One group's puzzle and its dialogue so far."""
+
     puzzle: Puzzle
     transcript: Transcript
     decisions: int = 0  # how often the agent could have spoken
@@ -50,7 +52,7 @@ class Members(Protocol):
         """Has one member speak in each room whose dialogue goes on, and returns those rooms."""
 
     def final_answers(self) -> list[Answers]:
-        """For each room. An answer that a member fails to give is empty."""
+        """The members' answers in each room. An answer that a member fails to give is empty."""
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,7 @@
-"""Members that follow a script. They are a simulation, whose use is that it makes the reward exact.
+"""Simulated members that follow a script, so that an agent's reward can be computed exactly.
 
 A member states a belief about each block or card, and another replies, at once or after other turns. Sometimes one of
-the two is wrong. The group settles such a dispute rightly if an intervention challenges it, and otherwise by chance.
+the two is wrong. The group settles such a dispute correctly if the agent challenges it, and otherwise by chance.
 """
 
 import re
@@ -101,7 +101,7 @@ def challenged_subject(remark: str, puzzle: Puzzle) -> str:
 
 
 def _script(puzzle: Puzzle, wording: Wording) -> list[Line]:
-    """The beliefs and their order do not depend on the wording."""
+    """Draws a puzzle's whole dialogue. The beliefs and their order do not depend on the wording."""
     random = Random(f"{puzzle.name} script")
     wordings = wordings_for(puzzle.task, wording)
     timed: list[tuple[float, Line]] = []
@@ -115,7 +115,7 @@ def _script(puzzle: Puzzle, wording: Wording) -> list[Line]:
 
 
 def _exchange(puzzle: Puzzle, question: Question, wordings: Wordings, random: Random) -> tuple[Line, Line]:
-    """Two members' beliefs. A wrong answer is the right one for another block or card, so none gives itself away."""
+    """Two members' beliefs. A wrong answer is right for another block or card, so it looks as plausible."""
     wrong_answer = random.choice([other.answer for other in puzzle.questions if other.answer != question.answer])
     is_disputed = random.random() < DISPUTE_PROBABILITY
     answers = [question.answer, wrong_answer]
