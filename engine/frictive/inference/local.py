@@ -45,7 +45,7 @@ from frictive.rollout.rewards import reasoning
 if TYPE_CHECKING:
     from frictive.tree.scoring import ModelScorer
 
-MAX_TOKENS = {"cpu": 2048, "cuda": 16_384}  # tree tokens in one scoring pass
+MAX_TOKENS = {"cpu": 4096, "cuda": 16_384}  # tree tokens in one scoring pass. The next reads a shared prefix again
 LONGEST = 32_768  # tokens in a prompt and its answer
 # Fields of a generation config that do not change the answers.
 INERT = ("transformers_version", "_from_model_config", "use_cache", "output_attentions", "output_hidden_states")
