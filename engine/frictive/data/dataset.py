@@ -2,11 +2,9 @@
 
 import copy
 import os
-import pickle
 import signal
 import tempfile
 import threading
-import zlib
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +24,7 @@ from frictive.data.chat.tokens import common_prefix
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
 from frictive.data.openings import longest_continuations
+from frictive.data.packing import packed, unpacked
 from frictive.data.reading.sources import row_content
 from frictive.data.row import Row
 from frictive.errors import UnusableRow
@@ -122,7 +121,7 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Example:
         entry = self._index[index]
-        return pickle.loads(zlib.decompress(os.pread(self._file.fileno(), entry["size"], entry["start"])))
+        return unpacked(os.pread(self._file.fileno(), entry["size"], entry["start"]))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -198,7 +197,7 @@ def _store(example: Example, source: int) -> _Stored:
     plain = min(sequences, key=lambda sequence: sequence.preamble_length > 0)  # ORPO's preamble is the prompt itself
     prompt = plain.tokens[: min([int(plain.scored.argmax()), *shared])]
     return _Stored(
-        zlib.compress(pickle.dumps(example), 1),
+        packed(example),
         example.row,
         source,
         any(sequence.shortened for sequence in sequences),

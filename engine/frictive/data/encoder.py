@@ -40,6 +40,12 @@ class Encoder:
         self.turns = Turns(self.template, self.stops, self.tokens)
         self.pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
+    @property
+    def identity(self) -> tuple:
+        """Two encoders with the same identity give the same tokens."""
+        template = (self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self.template.today)
+        return self.tokens.digest, template, self.stops.ids, self.max_length, self.vocab_size
+
     def replies(self, row: ChatReplies | TextReplies) -> Sequences:
         if isinstance(row, ChatReplies):
             return self.chat(row.prompt, row.replies)
@@ -109,11 +115,14 @@ class Encoder:
         preambles = self.tokens.escape(dict(preambles))
 
         def encode(part: Chat) -> Sequences:
-            rendered = {name: _joined(part, reply) for name, reply in replies.items()}
-            branches = {
-                name: self.turns.branches(whole, self._scored_turns(whole, len(part.messages)))
-                for name, whole in rendered.items()
-            }
+            shared_prompt = None
+            branches = {}
+            for name, reply in replies.items():
+                whole = _joined(part, reply)
+                scored = self._scored_turns(whole, len(part.messages))
+                if follows_prompt := scored[0] == len(part.messages):
+                    shared_prompt = shared_prompt or self.template.render(part, open_turn=True)
+                branches[name] = self.turns.branches(whole, scored, shared_prompt if follows_prompt else None)
             sequences = self._encoded(branches)
             for name, preamble in preambles.items():
                 sequences[name] = self._with_preamble(sequences[name], branches[name][0], preamble)

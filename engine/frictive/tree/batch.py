@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from frictive.data.example import TokenSequence
 from frictive.tree import _native
-from frictive.tree.attention import TreeAttentionMetadata
+
+if TYPE_CHECKING:  # attention takes seconds to import, and `frictive inspect` needs only `tree_size`
+    from frictive.tree.attention import TreeAttentionMetadata
 
 Layout = Literal["tree", "padded", "alone"]
 
@@ -22,7 +24,7 @@ class PackedBatch:
     input_ids: Tensor  # [1, nodes] on the tree, else [sequences, longest]
     attention_mask: Tensor
     position_ids: Tensor | None  # [1, nodes]: each node's depth; None off the tree
-    metadata: TreeAttentionMetadata | None  # None off the tree
+    metadata: "TreeAttentionMetadata | None"  # None off the tree
     logits_to_keep: Tensor  # [R]: the indices of those hidden states in the flattened input
     hidden_index: Tensor  # [M], ascending: which of the R predicts each target
     target_ids: Tensor  # [M]
@@ -102,7 +104,9 @@ def _collate(sequences: list[TokenSequence], device: torch.device, *, on_tree: b
     )
 
 
-def _metadata(tree: _native.Tree, device: torch.device) -> TreeAttentionMetadata:
+def _metadata(tree: _native.Tree, device: torch.device) -> "TreeAttentionMetadata":
+    from frictive.tree.attention import TreeAttentionMetadata
+
     return TreeAttentionMetadata(
         paths=on_device(tree.paths, device),
         cu_seqlens_q=on_device(tree.cu_seqlens_q.astype(np.int32), device),

@@ -18,6 +18,7 @@ ROLES = {
     "observation": "tool",
     "function": "tool",
 }
+PLAIN_ROLES = ("system", "user", "assistant")
 REASONING = "reasoning_content"  # the one field under which a message that has been read keeps its reasoning
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
 NO = ("false", "no", "0", "0.0")
@@ -70,6 +71,8 @@ def read_message(item: Any, where: str) -> list[Message]:
     """As chat templates take it. Each tool result that Anthropic's form keeps in a message becomes one of its own."""
     if not isinstance(item, dict):
         raise UserError(f"{where} must hold messages such as {{'role': 'user', 'content': '…'}}, not {item!r:.60}.")
+    if item.keys() == {"role", "content"} and item["role"] in PLAIN_ROLES and isinstance(item["content"], str):
+        return [dict(item)]  # as most are
     message = {key: value for key, value in item.items() if value is not None}
     role = message.pop("from", message.get("role"))
     content = message.pop("value", message.get("content"))

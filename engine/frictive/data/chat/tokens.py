@@ -2,13 +2,15 @@
 
 import re
 from bisect import bisect_right
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import xxhash
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from frictive.data.chat.words import Words, cuts_at_spaces, encode_whole
 from frictive.errors import UnusableRow
 
 # A Unicode noncharacter. Inside a control token's spelling it defeats the match, which comes before normalising,
@@ -24,9 +26,13 @@ NEAR = 64  # characters, more than a token spans
 class Tokens:
     def __init__(self, tokenizer: Any, frame: str) -> None:
         """`frame` is a rendered conversation: the added tokens in it are control tokens, marked special or not."""
-        self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        description = tokenizer.backend_tokenizer.to_str()
+        self.digest = xxhash.xxh3_128_hexdigest(description.encode())
+        self._backend = backend = Tokenizer.from_str(description)
         backend.no_padding()
         backend.no_truncation()
+        self._tokenize = Words(backend).encode if cuts_at_spaces(backend) else partial(encode_whole, backend)
+        self._before_text, self._after_text = _around_text(backend)
         added = backend.get_added_tokens_decoder()
         control = {i: t for i, t in added.items() if t.special or (t.content.strip() and t.content in frame)}
         self._normalized_control = [token for token in control.values() if token.normalized]
@@ -46,7 +52,8 @@ class Tokens:
     def escape(self, value: Any) -> Any:
         """A copy of a message, or of any nest of lists and dictionaries, in which every string is only text."""
         if isinstance(value, str):
-            return self._control.sub(lambda match: match[0][0] + BREAK + match[0][1:], _RESERVED.sub("", value))
+            text = value if value.isascii() else _RESERVED.sub("", value)
+            return self._control.sub(_with_break, text)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -62,6 +69,9 @@ class Tokens:
         counts = [0, *accumulate(map(len, pieces))]
         indices = []
         for offset in offsets:
+            if offset == len(text):
+                indices.append(counts[-1])
+                continue
             piece = bisect_right(starts, offset) - 1
             indices.append(counts[piece] + common_prefix(self._piece(text[starts[piece] : offset]), pieces[piece]))
         return np.concatenate(pieces), indices
@@ -73,10 +83,8 @@ class Tokens:
 
     def plain(self, text: str) -> np.ndarray:
         """The tokens of text that no template wraps, with the tokenizer's BOS unless the text spells it already."""
-        encoding = self._backend.encode_batch_fast([text])[0]
-        ids = encoding.ids
-        added = encoding.special_tokens_mask
-        return np.array(ids[1:] if len(ids) > 1 and added[0] and ids[0] == ids[1] else ids, np.int32)
+        ids = np.concatenate([self._before_text, self._tokenize(text), self._after_text])
+        return ids[1:] if len(self._before_text) and len(ids) > 1 and ids[0] == ids[1] else ids
 
     @cached_property
     def _lenient(self) -> Tokenizer:
@@ -92,8 +100,8 @@ class Tokens:
         if text.startswith(SPLIT):  # read after a control token, as the start of a text may get a space
             return self._encode(self._seam + text[1:])[len(self._encode(self._seam)) :]
         if BREAK not in text:
-            return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
-        ids = np.array(self._lenient.encode(text, add_special_tokens=False).ids, np.int32)
+            return self._tokenize(text)
+        ids = encode_whole(self._lenient, text)
         if np.isin(ids, self._control_ids).sum() > sum(map(self._is_counted, self._control.findall(text))):
             raise UnusableRow("a message spells a control token, and this tokenizer cannot read that as text")
         return ids
@@ -103,6 +111,18 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     first = int((a[:length] != b[:length]).argmax()) if length else 0
     return first if length and a[first] != b[first] else length
+
+
+def _with_break(control: re.Match[str]) -> str:
+    return control[0][0] + BREAK + control[0][1:]
+
+
+def _around_text(backend: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """The special tokens that the tokenizer adds before any text, and those that it adds after it."""
+    encoding = backend.encode("a")
+    own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    ids = np.array(encoding.ids, np.int32)
+    return ids[: own[0]], ids[own[-1] + 1 :]
 
 
 def _unnormalized(token: AddedToken) -> AddedToken:

@@ -41,24 +41,28 @@ class Turns:
     stops: Stops
     tokens: Tokens
 
-    def branches(self, chat: Chat, indices: list[int]) -> list[Branch]:
-        """Between them they hold the reply at each of these indices once."""
+    def branches(self, chat: Chat, indices: list[int], first_prompt: str | None = None) -> list[Branch]:
+        """Between them they hold the reply at each of these indices once.
+
+        `first_prompt` is the prompt for the first of them, if it has been rendered already.
+        """
         self._check_earlier_prompts(chat, indices)
         if len(indices) > FEW_TURNS and (branch := self._single_branch(chat, indices)):
             return [branch]
         branches: list[Branch] = []
         for index in indices:
-            turn = self.turn(chat, index, is_last=index == indices[-1])
+            prompt = first_prompt if index == indices[0] else None
+            turn = self.turn(chat, index, is_last=index == indices[-1], prompt=prompt)
             earlier = branches.pop().replies if branches and turn.prompt.startswith(branches[-1].text) else []
             branches.append(Branch(turn.text + turn.trailer, [*earlier, (len(turn.prompt), len(turn.text))]))
         return branches
 
-    def turn(self, chat: Chat, index: int, *, is_last: bool = True) -> Turn:
+    def turn(self, chat: Chat, index: int, *, is_last: bool = True, prompt: str | None = None) -> Turn:
         """The assistant's message at `index`, after the prompt for the messages before it."""
         history = replace(chat, messages=chat.messages[:index])
         message = chat.messages[index]
         tags = self.template.tags
-        prompt = self.template.render(history, open_turn=True)
+        prompt = prompt or self.template.render(history, open_turn=True)
         is_reasoning = prompt.rstrip().endswith(tags.opening)
         reply = self._with_reasoning(history, prompt, message)
         if is_reasoning and tags.closing not in reply:  # or else the answer would be read as reasoning
