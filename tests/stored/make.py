@@ -1,4 +1,4 @@
-"""Makes what a user of release 0.3.0 has on disk, for tests/training/test_stored.py.
+"""Makes what a user of release 0.3.0 has on disk, for tests/trainer/test_stored.py.
 
 Run it in a checkout of that release (commit fcc4330), with its `tests` folder on PYTHONPATH:
 
