@@ -1,6 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
 
 import frictive.models.bitsandbytes_import  # noqa: F401  (PEFT would import it with a download)
+import shortcuts
 import simulated_gpu
 import tiny
 
@@ -14,6 +17,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the simulated GPU")
     if item.get_closest_marker("compiles") and simulated_gpu.installed():
         pytest.skip("the simulated GPU runs nothing that is compiled")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_garbage_collection():
+    shortcuts.freeze_live_objects()
+
+
+@pytest.fixture(autouse=True)
+def drawing_on_request(request):
+    with nullcontext() if request.node.get_closest_marker("draws") else shortcuts.figures_not_drawn():
+        yield
 
 
 @pytest.fixture(autouse=True)

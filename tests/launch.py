@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import shortcuts
 import simulated_gpu
 import tiny
 from frictive.cli import main
@@ -57,6 +58,13 @@ def commands_on_two_ranks(commands):
     return on_two_ranks(__file__, json.dumps(commands))
 
 
+def one_of_many(command):
+    """For a process that runs several commands in turn. It takes the shortcuts that conftest.py takes for a test."""
+    with shortcuts.figures_not_drawn():
+        main(command)
+    shortcuts.freeze_live_objects()
+
+
 def call_in(path, name, *arguments):
     """For another process, which cannot import a test module by name."""
     runpy.run_path(path)[name](*arguments)
@@ -73,7 +81,7 @@ def record(folder):
 if __name__ == "__main__":
     for command in json.loads(sys.argv[1]):
         try:
-            main(command)
+            one_of_many(command)
         except SystemExit as ending:
             if ending.code:
                 raise

@@ -43,6 +43,7 @@ def inspected(capsys, method, **flags):
     return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
+@pytest.mark.draws
 def test_a_run_leaves_its_files_and_is_not_repeated_or_overwritten(llama, capsys):
     rows = tiny.friction_rows(5)
     rows[1]["rejected"], rows[3]["prompt"] = rows[1]["chosen"], "word " * 3000

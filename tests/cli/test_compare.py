@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import launch
 import tiny
 
@@ -15,6 +17,7 @@ def compared(capsys, *arguments):
     return [dict(zip(header, row, strict=True)) for row in rows], notes
 
 
+@pytest.mark.draws
 def test_the_table_has_the_settings_that_differ_and_each_runs_results(llama, capsys):
     flags = {"model": llama, "data": "rows.jsonl", "held_out": 0.25, "max_steps": 1, "eval_samples": 0}
     for beta, rows in ((0.1, 4), (0.5, 5)):

@@ -87,4 +87,5 @@ if __name__ == "__main__":
     note_prefetching()
     for command in json.loads(sys.argv[1]):
         output_dir = command[command.index("--output-dir") + 1]
-        run(command)
+        with same_completions_everywhere():
+            launch.one_of_many(command)

@@ -124,6 +124,7 @@ def test_a_run_leaves_the_process_as_it_was(model):
         variables = {name: value for name, value in os.environ.items() if name.startswith("VLLM")}
         return variables, torch.set_num_threads, gc.get_freeze_count()
 
+    gc.unfreeze()  # what conftest.py froze
     before = state()
     launch.train("grpo", **runs.flags(model, sampler="vllm", max_steps=1))
     assert state() == before and torch.distributed.is_initialized()

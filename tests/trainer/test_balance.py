@@ -204,4 +204,4 @@ if __name__ == "__main__":
             return replace(scorer, layout=forced or scorer.layout)
 
         assembly.probe = probe_and_force
-        launch.main(command)
+        launch.one_of_many(command)

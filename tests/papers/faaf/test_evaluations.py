@@ -40,6 +40,7 @@ def test_a_judge_that_always_picks_the_first_gives_exactly_a_half():
     assert values(report, "judge") == {"picks_first": 1}
 
 
+@pytest.mark.draws
 def test_swapping_the_models_mirrors_the_win_rate():
     one, other = contest(longer), contest(longer, "two", "one")
     assert (one["win_rate"], other["win_rate"]) == pytest.approx((4.5 / 6, 1.5 / 6))

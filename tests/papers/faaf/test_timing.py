@@ -98,6 +98,7 @@ def write_delidata(count):
         Path(f"deli/g{number}").write_text("".join("\t".join(row) + "\n" for row in rows))
 
 
+@pytest.mark.draws
 def test_delidata_is_right_to_speak_before_a_probing_turn_which_the_prompt_never_shows():
     write_delidata(3)
     with serving(by_question_mark) as server:
@@ -114,6 +115,7 @@ def test_delidata_is_right_to_speak_before_a_probing_turn_which_the_prompt_never
     assert report["results"]["model"]["auroc"]["groups"] == 3
 
 
+@pytest.mark.draws
 def test_limit_counts_dialogues_and_one_kind_of_moment_gives_no_area():
     rows = [{"dialogue_id": n // 2, "prompt": f"Ann: {n}?", "intervene": False} for n in range(8)]
     with serving(by_question_mark) as server:
