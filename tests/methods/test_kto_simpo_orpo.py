@@ -87,6 +87,13 @@ def test_kto_on_labelled_replies(llama, reference, pairs):
     assert_same(run, lines, kl="kl", chosen_reward="rewards/chosen", rejected_reward="rewards/rejected")
 
 
+def test_tokens_computed_includes_the_pass_for_ktos_kl_estimate(llama):
+    """That pass swaps the two rows' replies, so it reads as many tokens again if no two sequences share any."""
+    run = launch.train("kto", **flags(llama, unpaired(CHATS[:2]), batch_size=2, max_steps=1, max_tokens=1))
+    [tokens] = launch.curve(run, "tokens_flat")
+    assert launch.curve(run, "tokens_computed") == [2 * (tokens - 2)]  # a sequence's last token predicts nothing
+
+
 @pytest.mark.parametrize("loss", ["kto", "apo_zero_unpaired"])
 @pytest.mark.slow
 def test_kto_on_pairs_is_trl_on_each_steps_chosen_and_then_rejected_replies(llama, loss):

@@ -22,7 +22,7 @@ from frictive.tree.scores import Scores
 from frictive_kernels.objectives import Loss
 
 Metrics = dict[str, float]
-Scored = tuple[Scores, Tensor | None]  # with each example's balance loss, if the run has one
+ScoresWithBalance = tuple[Scores, Tensor | None]  # with each example's balance loss, if the run has one
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Step:
     metrics: Metrics = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
     resumable: bool = True  # no later step uses these batches
+    forward_only_tokens: int = 0  # that this rank computed to make the step, such as for KTO's baseline
 
     @property
     def examples(self) -> list[Example]:
@@ -40,7 +41,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class HeldOutResult:
     metrics: Metrics
     by_source: dict[str, Metrics]  # if the rows come from several
     samples: list[dict[str, Any]]
@@ -62,7 +63,7 @@ class Feed(Protocol):
     def steps(self, done: int) -> Iterator[Step]:
         """Yields the steps that follow the first `done`."""
 
-    def evaluate(self, data: Dataset, loop: "Loop") -> Evaluation: ...
+    def evaluate(self, data: Dataset, loop: "Loop") -> HeldOutResult: ...
 
     def resume(self) -> None:
         """Called before the first step, once the run's folder holds the logs of only the steps that are done."""
@@ -114,10 +115,11 @@ class Loop:
                     raise _not_finite("gradient", step.examples)
                 metrics["grad_norm"] = grad_norm
             metrics |= self.meter(metrics["tokens_flat"], metrics["tokens_computed"], time.perf_counter() - began)
+            metrics["tokens_computed"] += metrics.pop("forward_only_tokens")  # the meter assumes a backward pass too
             yield step, metrics
             began = time.perf_counter()
 
-    def evaluate(self, data: Dataset) -> Evaluation:
+    def evaluate(self, data: Dataset) -> HeldOutResult:
         with torch.no_grad():
             return self.feed.evaluate(data, self)
 
@@ -140,7 +142,9 @@ class Loop:
         They are means over the whole step, so that neither the ranks nor the micro-batches change the result.
         """
         totals = self._totals(step, map(self.policy.score_with_balance, step.batches), learn=learn)
-        return totals.means | {name: totals.counts[name] for name in ("tokens_flat", "tokens_computed")}
+        return totals.means | {
+            name: totals.counts[name] for name in ("tokens_flat", "tokens_computed", "forward_only_tokens")
+        }
 
     def means_over(self, steps: Iterable[Mapping[str, Step]]) -> tuple[Metrics, dict[str, Metrics]]:
         """The loss and metrics of all the rows, and of each source's. Each step is split into one part for each source.
@@ -160,7 +164,7 @@ class Loop:
                 overall.add(self._totals(part, together, learn=False))
         return overall.means, {source: totals.means for source, totals in by_source.items()}
 
-    def _totals(self, step: Step, scored: Iterable[Scored], *, learn: bool) -> _Totals:
+    def _totals(self, step: Step, scored: Iterable[ScoresWithBalance], *, learn: bool) -> _Totals:
         """`scored` has an item for each micro-batch."""
         example_losses = []
         batch_sums = []
@@ -178,7 +182,7 @@ class Loop:
 
         local_sums = torch.stack(batch_sums).double().sum(0)
         totals = _all_reduce_named(sums.keys(), local_sums)  # the step's first wait for the device
-        counts = _count(step.batches, metric_rows)
+        counts = _count(step, metric_rows)
         if not math.isfinite(totals["loss"]):
             finite = torch.cat(example_losses).isfinite()
             culprits = [example for example, is_finite in zip(step.examples, finite, strict=True) if not is_finite]
@@ -203,13 +207,14 @@ def _pooled(parts: list[tuple[dict[str, float], int]]) -> dict[str, float]:
     return {name: sum(means.get(name, 0) * (rows / total_rows) for means, rows in parts) for name in names}
 
 
-def _count(batches: list[MicroBatch], metric_rows: dict[str, int]) -> dict[str, int]:
+def _count(step: Step, metric_rows: dict[str, int]) -> dict[str, int]:
     """The tokens of a step and the rows that have each metric, on all ranks."""
-    examples = [example for batch in batches if not batch.is_dummy for example in batch.examples]
+    examples = [example for batch in step.batches if not batch.is_dummy for example in batch.examples]
     counts = {
         **metric_rows,
         "tokens_flat": sum(example.flat_token_count for example in examples),
-        "tokens_computed": sum(batch.tokens_computed for batch in batches),
+        "tokens_computed": sum(batch.tokens_computed for batch in step.batches),
+        "forward_only_tokens": step.forward_only_tokens,
     }
     return _all_reduce_named(counts.keys(), torch.tensor(list(counts.values()), device=distributed.device()))
 

@@ -21,7 +21,7 @@ from frictive.errors import UserError
 from frictive.options import InMemory, Sources, each_source, nearest
 from frictive.servers.addresses import without_login
 
-Reader = Callable[[Collection[str]], Iterable[Row]]  # given the names by which a table's header is found
+SourceReader = Callable[[Collection[str]], Iterable[Row]]  # given the names by which a table's header is found
 # Each form of row starts from one of these. Where rows of several forms share a table, the others are null.
 _ALTERNATIVES = ("prompt", "messages", "conversations", "instruction", "text")
 
@@ -90,7 +90,9 @@ def restored(row: Row) -> Row:
     return Row(row.where, fields, source=row.source)
 
 
-def under_our_names(readers: Sequence[Reader], columns: Collection[str], renames: Mapping[str, str]) -> Iterator[Row]:
+def under_our_names(
+    readers: Sequence[SourceReader], columns: Collection[str], renames: Mapping[str, str]
+) -> Iterator[Row]:
     """The rows of each reader in turn. One of several may lack a renamed column, as it may be of another form."""
     renames = {column_name(ours): column_name(theirs) for ours, theirs in renames.items()}
     if unknown := sorted(renames.keys() - set(columns)):

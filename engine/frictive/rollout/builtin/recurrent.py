@@ -30,17 +30,17 @@ class StateCache(DynamicCache):
 
     def take(self) -> State:
         """Removes the layers' state from the cache, and returns it."""
-        state = [tensors[index] for tensors, index in self._places]
+        state = [tensors[index] for tensors, index in self._state_slots]
         self.put([None] * len(state))
         return state
 
     def put(self, state: Sequence[Tensor | None]) -> None:
         """Gives the layers a state, which the model will then change in place."""
-        for (tensors, index), tensor in zip(self._places, state, strict=True):
+        for (tensors, index), tensor in zip(self._state_slots, state, strict=True):
             tensors[index] = tensor
 
     @cached_property
-    def _places(self) -> list[tuple[dict, int]]:
+    def _state_slots(self) -> list[tuple[dict, int]]:
         """Where the layers put their tensors in the model's first call."""
         layers = [layer for layer in self.layers if isinstance(layer, LinearAttentionCacheLayerMixin)]
         kinds = [tensors for layer in layers for tensors in (layer.conv_states, layer.recurrent_states)]

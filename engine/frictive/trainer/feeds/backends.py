@@ -46,7 +46,7 @@ def rollouts_of(job: Job, method: Online) -> Rollouts | None:
 
 def in_this_process(
     job: Job, method: Online, plan: Plan, policy: Policy, cleanup: ExitStack
-) -> tuple[str, generation.Backend]:
+) -> tuple[str, generation.SamplerBackend]:
     """The sampler that the plan chose, unless vLLM then refuses the model, and its name. `cleanup` stops it."""
     layout, rollouts = plan.sampler, plan.rollouts
     assert layout and rollouts

@@ -11,7 +11,7 @@ from frictive.rollout.builtin.choice import builtin_sampler
 from frictive.rollout.sampling import Sampler, Sampling
 from frictive.trainer.policy import Policy
 
-Backend = Callable[[Policy, Sampling], AbstractContextManager[Sampler]]
+SamplerBackend = Callable[[Policy, Sampling], AbstractContextManager[Sampler]]
 SERVED_WEIGHTS = ".served"  # in the run's folder, for a vLLM server to load
 WIDEST_SAMPLER_GAP = 0.25  # rounding gives a few hundredths
 

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from frictive.trainer.feeds import baseline
 from frictive.trainer.feeds.reference import ReferenceCache, ReferenceLogprobs
 from frictive.trainer.feeds.samples import greedy_samples
 from frictive.trainer.job import Job
-from frictive.trainer.loop import Evaluation, Loop, Metrics, Step
+from frictive.trainer.loop import HeldOutResult, Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy, ReferenceLookup
 from frictive.trainer.stopping import Watch
 
@@ -46,10 +46,10 @@ class OfflineFeed:
             if ready:
                 yield self._with_baseline(*ready.result())
 
-    def evaluate(self, data: Dataset, loop: Loop) -> Evaluation:
+    def evaluate(self, data: Dataset, loop: Loop) -> HeldOutResult:
         metrics, by_source = loop.means_over(self._by_source(data, rows) for rows in _evaluation_steps(data))
         samples = greedy_samples(self.job, self.policy, data)
-        return Evaluation(metrics, by_source if data.by_source() else {}, samples)
+        return HeldOutResult(metrics, by_source if data.by_source() else {}, samples)
 
     def resume(self) -> None:
         """Fixed rows keep no state between steps, so this and the next three have nothing to do."""
@@ -87,7 +87,8 @@ class OfflineFeed:
         return self.policy.split(for_baseline, self.reference) if for_baseline else []
 
     def _with_baseline(self, step: Step, batches: list[MicroBatch] | None) -> Step:
-        return baseline.added_to([step], batches, self.policy)[0]
+        [step] = baseline.added_to([step], batches, self.policy)
+        return replace(step, forward_only_tokens=sum(batch.tokens_computed for batch in batches or ()))
 
 
 class OfflineSetup:

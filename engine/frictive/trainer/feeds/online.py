@@ -27,7 +27,7 @@ from frictive.trainer.feeds.rewards import RewardModel, compute_rewards
 from frictive.trainer.feeds.rollout import Notices, Rollout
 from frictive.trainer.feeds.samples import shown_rows
 from frictive.trainer.job import Job
-from frictive.trainer.loop import Evaluation, Loop, Metrics, Step
+from frictive.trainer.loop import HeldOutResult, Loop, Metrics, Step
 from frictive.trainer.policy import MicroBatch, Policy
 from frictive.trainer.storage import digests, resuming
 from frictive.trainer.storage.folder import METRICS, Folder
@@ -41,7 +41,7 @@ class OnlineFeed:
     job: Job
     method: Online
     policy: Policy
-    backend: generation.Backend
+    backend: generation.SamplerBackend
     reward_models: dict[str, RewardModel]
     reference: Callable[[MicroBatch], Tensor] | None
     folder: Folder
@@ -80,7 +80,7 @@ class OnlineFeed:
     def finish(self) -> None:
         generation.remove_served_weights(self.folder.path)
 
-    def evaluate(self, data: Dataset, loop: Loop) -> Evaluation:
+    def evaluate(self, data: Dataset, loop: Loop) -> HeldOutResult:
         examples = list(data)
         seeds = self._seeds(len(examples), EVALUATION)
         size = self.job.settings.batch_size if self.method.has_turns else len(examples)  # each episode has a session
@@ -88,7 +88,7 @@ class OnlineFeed:
         rollout = Rollout.joined([self._roll_out(*part, len(self.history)) for part in parts])
         by_source = {source: rollout.only(rows).metrics(self.method) for source, rows in data.by_source().items()}
         samples = [rollout.only(np.array([row])).samples(self.method)[0] for row in shown_rows(self.job, data)]
-        return Evaluation(rollout.metrics(self.method), by_source, samples)
+        return HeldOutResult(rollout.metrics(self.method), by_source, samples)
 
     def _sample_step(self, step: int) -> tuple[Rollout, Rollout]:
         """Returns all sampled groups, and those that the step trains on. They differ under dynamic sampling."""

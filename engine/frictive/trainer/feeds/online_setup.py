@@ -14,7 +14,7 @@ from frictive.models.source import Source
 from frictive.parallel.plan import Plan
 from frictive.trainer.assembly import load_frozen, plan_memory
 from frictive.trainer.feeds import backends
-from frictive.trainer.feeds.generation import Backend
+from frictive.trainer.feeds.generation import SamplerBackend
 from frictive.trainer.feeds.online import OnlineFeed
 from frictive.trainer.feeds.rewards import RewardModel
 from frictive.trainer.job import Job
@@ -64,7 +64,7 @@ class OnlineSetup:
         policy = replace(policy, scorer=scorer)
         reference = partial(_reference_logprobs, policy, self._reference_model) if method.beta else None
         policy = replace(policy, scorer=replace(scorer, entropy=True))
-        backend: Backend | None = self._server
+        backend: SamplerBackend | None = self._server
         if backend is None:
             self._sampler, backend = backends.in_this_process(self._job, method, self._plan, policy, self._cleanup)
         return OnlineFeed(self._job, method, policy, backend, self._reward_models, reference, self._folder)
