@@ -5,7 +5,7 @@ deepspeed recipes/fpo.py --ds zero3.json --method grfr --model M --data contexts
 deepspeed recipes/fpo.py --ds zero3.json --method far  --model M --data contexts.jsonl --scorer JUDGE
 deepspeed recipes/fpo.py --ds zero3.json --method fpp  --model M --data pairs.jsonl
 
-The methods themselves are engine/frictive/friction/fpo.py.
+The methods themselves are engine/frictive/papers/fpo/methods.py.
 """
 
 from frictive.cli import recipe

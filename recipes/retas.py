@@ -4,7 +4,7 @@ deepspeed recipes/retas.py --ds zero3.json   # a short demonstration
 deepspeed recipes/retas.py --ds zero3.json --config recipes/presets/qwen3-4b-retas.yaml --data trajectories.jsonl
 deepspeed recipes/retas.py --ds zero3.json --attribution-weight 0   # or --stages sft: the paper's ablations
 
-The method itself is engine/frictive/retas/method.py.
+The method itself is engine/frictive/papers/retas/method.py.
 """
 
 from frictive.cli import recipe
