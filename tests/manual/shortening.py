@@ -64,7 +64,8 @@ def _may_end_after(parse):
     @wraps(parse)
     def parse_and_end(*arguments, **options):
         parsed = parse(*arguments, **options)
-        if os.environ.get("MANUAL_PARSE_ONLY"):
+        is_one_value = options.get("add_help") is False  # `flags.parse` has tyro read each value alone
+        if os.environ.get("MANUAL_PARSE_ONLY") and not is_one_value:
             sys.exit(0)
         return parsed
 
