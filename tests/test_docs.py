@@ -22,7 +22,7 @@ What stands in for what (manual/stand_ins.py and manual/shortening.py):
 - These exist unless the page builds them: rows.jsonl, pairs.jsonl, dialogues.jsonl, held_out.jsonl, prompts.jsonl,
   gsm8k.jsonl, contexts.jsonl, talks/ and finqa/dev.json. The packaged samples are in engine/frictive/data/samples.
 - runs/RUN is a finished FAAF run with checkpoints/step-400, and runs/REWARD is a finished reward model's run.
-- `deepspeed` and `torchrun` start one rank. --max-steps is cut to 20, and an online method takes 2 small steps.
+- `deepspeed`, `torchrun` and `trl` start one rank. --max-steps is cut to 20, and an online method takes 2 small steps.
 """
 
 import os
@@ -39,7 +39,7 @@ from served import serving
 
 pytestmark = pytest.mark.docs
 SCRIPTS = Path(pages.__file__).parent
-FORKED = ("frictive", "python", "deepspeed", "torchrun")
+FORKED = ("frictive", "python", "deepspeed", "torchrun", "trl")
 REFUSED = ("pip", "uv", "make", "git", "curl", "wget", "hf", "ssh", "vllm", "sbatch", "srun", "tensorboard")
 LANGUAGES = {"sh", "python", "text", "json", "jsonl", "yaml", "csv", "diff", "markdown", "jinja", "math", ""}
 

@@ -52,6 +52,9 @@ def run(program, arguments):
     if program == "frictive":
         importlib.import_module("frictive.cli").main(arguments)
         return
+    if program == "trl":  # as `trl` does, through Accelerate
+        run("python", ["-m", f"trl.scripts.{arguments[0]}", *arguments[1:]])
+        return
     while program != "python" and not arguments[0].endswith(".py"):  # a launcher's own options
         del arguments[0]
     sys.argv = arguments
