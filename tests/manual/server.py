@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import runpy
+import signal
 import socket
 import socketserver
 import sys
@@ -31,7 +32,12 @@ class Handler(socketserver.StreamRequestHandler):
 
 
 class Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
-    pass
+    parent = os.getppid()
+
+    def service_actions(self):
+        super().service_actions()
+        if os.getppid() != self.parent:  # pytest was killed before it could end this process group
+            os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def exit_status(program, *arguments):
