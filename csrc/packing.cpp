@@ -1,6 +1,8 @@
 #include "packing.h"
 
 #include <algorithm>
+#include <functional>
+#include <queue>
 
 namespace frictive {
 namespace {
@@ -29,6 +31,14 @@ struct MicroBatch {
   }
 };
 
+// The longest prefix of `next` that an example which sorts before it has too.
+int64_t overlap(const Sequences& sequences, const Indices& groups, int64_t before, const Example& next) {
+  int64_t longest = 0;
+  for (int64_t s = groups[before]; s < groups[before + 1]; ++s)
+    longest = std::max(longest, sequences.common_prefix(s, next.first));
+  return longest;
+}
+
 // Examples in an order in which neighbours are cheap to batch together: by content on the tree, by length when padded.
 std::vector<Example> sorted_examples(const Sequences& sequences, const Indices& groups, bool shared) {
   std::vector<Example> examples;
@@ -41,11 +51,8 @@ std::vector<Example> sorted_examples(const Sequences& sequences, const Indices& 
   std::stable_sort(examples.begin(), examples.end(), [&](const Example& a, const Example& b) {
     return shared ? sequences.before(a.first, b.first) : a.longest < b.longest;
   });
-  for (size_t i = 1; i < examples.size(); ++i) {
-    const int64_t before = examples[i - 1].index;
-    for (int64_t s = groups[before]; s < groups[before + 1]; ++s)
-      examples[i].overlap = std::max(examples[i].overlap, sequences.common_prefix(s, examples[i].first));
-  }
+  for (size_t i = 1; i < examples.size(); ++i)
+    examples[i].overlap = overlap(sequences, groups, examples[i - 1].index, examples[i]);
   return examples;
 }
 
@@ -58,6 +65,69 @@ std::vector<MicroBatch> cut(const std::vector<Example>& examples, int64_t limit,
     batches.back().add(examples[i]);
   }
   return batches;
+}
+
+// Consecutive examples that share too much to be parted.
+struct Cluster {
+  size_t begin, end;
+  int64_t nodes;  // besides the prefix that every example has
+};
+
+// An example joins the one before it if they share over a quarter of its nodes.
+std::vector<Cluster> clusters_of(const std::vector<Example>& examples) {
+  int64_t common = examples.back().overlap;
+  for (size_t i = 1; i < examples.size(); ++i) common = std::min(common, examples[i].overlap);
+  std::vector<Cluster> clusters;
+  for (size_t i = 0; i < examples.size(); ++i) {
+    const Example& example = examples[i];
+    if (i == 0 || 4 * (example.overlap - common) <= example.nodes - common) {
+      clusters.push_back({i, i + 1, example.nodes - common});
+    } else {
+      clusters.back().end = i + 1;
+      clusters.back().nodes += example.nodes - example.overlap;
+    }
+  }
+  return clusters;
+}
+
+// Gives each cluster, largest first, to the micro-batch with the fewest nodes so far.
+std::vector<MicroBatch> deal(const Sequences& sequences, const Indices& groups, const std::vector<Example>& examples,
+                             size_t count) {
+  auto clusters = clusters_of(examples);
+  std::stable_sort(clusters.begin(), clusters.end(),
+                   [](const Cluster& a, const Cluster& b) { return a.nodes > b.nodes; });
+  using Load = std::pair<int64_t, size_t>;  // a micro-batch's nodes, and its index
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
+  for (size_t b = 0; b < count; ++b) loads.push({0, b});
+  std::vector<size_t> batch_of(examples.size());
+  for (const Cluster& cluster : clusters) {
+    const auto [nodes, b] = loads.top();
+    loads.pop();
+    loads.push({nodes + cluster.nodes, b});
+    std::fill(batch_of.begin() + cluster.begin, batch_of.begin() + cluster.end, b);
+  }
+  std::vector<MicroBatch> batches(count);
+  for (size_t i = 0; i < examples.size(); ++i) {
+    MicroBatch& batch = batches[batch_of[i]];
+    Example next = examples[i];
+    if (!batch.examples.empty()) next.overlap = overlap(sequences, groups, batch.examples.back(), next);
+    batch.add(next);
+  }
+  return batches;
+}
+
+// Neighbours in the result run at the same time on different ranks, so they should cost about the same.
+std::vector<MicroBatch> costliest_first(std::vector<MicroBatch> batches, bool shared) {
+  std::stable_sort(batches.begin(), batches.end(),
+                   [=](const MicroBatch& a, const MicroBatch& b) { return a.cost(shared) > b.cost(shared); });
+  return batches;
+}
+
+// The nodes that a step waits for: in each round, those of the busiest rank.
+int64_t critical_path(const std::vector<MicroBatch>& batches, int64_t ranks) {
+  int64_t nodes = 0;
+  for (size_t i = 0; i < batches.size(); i += ranks) nodes += batches[i].nodes;
+  return nodes;
 }
 
 }  // namespace
@@ -77,11 +147,16 @@ std::vector<Indices> pack(const Sequences& sequences, const Indices& groups, int
       low = middle + 1;
     }
   }
-  auto batches = cut(examples, high, count, shared);
+  auto batches = costliest_first(cut(examples, high, count, shared), shared);
 
-  // Neighbours in the result run at the same time on different ranks, so they should cost about the same.
-  std::stable_sort(batches.begin(), batches.end(),
-                   [=](const MicroBatch& a, const MicroBatch& b) { return a.cost(shared) > b.cost(shared); });
+  // Cuts keep all the sharing, but with few examples in a micro-batch they are uneven, and the ranks wait.
+  if (shared && ranks > 1 && examples.size() > count) {
+    auto dealt = costliest_first(deal(sequences, groups, examples, count), shared);
+    const bool is_valid = std::all_of(dealt.begin(), dealt.end(), [=](const MicroBatch& batch) {
+      return !batch.examples.empty() && (batch.examples.size() == 1 || batch.nodes <= budget);
+    });
+    if (is_valid && critical_path(dealt, ranks) < critical_path(batches, ranks)) batches = std::move(dealt);
+  }
   std::vector<Indices> result(count);
   for (size_t i = 0; i < batches.size(); ++i) result[i] = std::move(batches[i].examples);
   return result;

@@ -54,6 +54,14 @@ def test_examples_with_a_common_prompt_go_together():
     assert sorted(_native.pack(*flat(sequences), list(range(7)), 2, 100, True)) == [[0, 2, 4], [1, 3, 5]]
 
 
+def test_ranks_get_equal_work_where_no_cut_of_the_sorted_examples_gives_it():
+    """Two examples with each prompt, all after one system prompt."""
+    lengths = {1: 90, 2: 70, 3: 30, 4: 10}
+    sequences = [(*[0] * 50, *[prompt] * length, reply) for prompt, length in lengths.items() for reply in (5, 6)]
+    batches = _native.pack(*flat(sequences), list(range(9)), 2, 1000, True)
+    assert sorted(batches) == [[0, 1, 6, 7], [2, 3, 4, 5]]
+
+
 def test_offsets_that_would_read_out_of_bounds_are_refused():
     with pytest.raises(ValueError, match="offsets"):
         _native.build_tree(np.arange(3), np.array([0, 5]))
