@@ -14,6 +14,7 @@ def keep_freed_memory() -> None:
     global _is_keeping
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # what loading has freed belongs to its threads, and training would never reuse it
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
         _is_keeping = True

@@ -111,18 +111,39 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
+def send(value: Any, to_rank: int) -> None:
+    distributed.send_object_list([value], to_rank, _for_objects())
+
+
+def receive(from_rank: int) -> Any:
+    values = [None]
+    distributed.recv_object_list(values, from_rank, _for_objects())
+    return values[0]
+
+
 def on_rank_zero(work: Callable[[], T]) -> T:
     """The first rank does the work. Every rank gets its result, or the user's mistake that it found."""
-    outcome: list[Any] = [None]
-    if rank() == 0:
-        try:
-            outcome[0] = work()
-        except UserError as mistake:
-            outcome[0] = mistake
-        except OSError as error:  # such as a full disk
-            outcome[0] = UserError(f"{error.filename or 'A file of the run'}: {error.strerror}.")
+    outcome: list[Any] = [_result_or_mistake(work) if rank() == 0 else None]
     if world_size() > 1:
         distributed.broadcast_object_list(outcome, group=_for_objects())
-    if isinstance(outcome[0], UserError):
-        raise outcome[0]
-    return outcome[0]
+    return _unless_mistake(outcome[0])
+
+
+def on_every_rank(work: Callable[[], T]) -> list[T]:
+    """Every rank does the work, and gets all the results, or the first of the user's mistakes that they found."""
+    return [_unless_mistake(outcome) for outcome in all_gather(_result_or_mistake(work))]
+
+
+def _result_or_mistake(work: Callable[[], T]) -> T | UserError:
+    try:
+        return work()
+    except UserError as mistake:
+        return mistake
+    except OSError as error:  # such as a full disk
+        return UserError(f"{error.filename or 'A file of the run'}: {error.strerror}.")
+
+
+def _unless_mistake(outcome: T | UserError) -> T:
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome

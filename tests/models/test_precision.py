@@ -73,7 +73,7 @@ def test_all_weights_start_from_the_unrounded_sum_of_base_and_adapter(rows, wher
     flags = {"lora_r": 0, "learning_rate": 1e-7, "max_steps": 1, "save_every": 1, **BF16, **layout(where)}
     masters = state(launch.train("sft", model="adapter", data=rows, **flags), 1)
     for name, weight in merged.named_parameters():
-        torch.testing.assert_close(masters[f"{name}/master"], weight, atol=3e-7, rtol=0)
+        torch.testing.assert_close(masters[f"{name}/master"], weight.flatten(), atol=3e-7, rtol=0)
 
 
 @pytest.mark.parametrize("where", ["whole", "sharded", 0, 2])
@@ -89,8 +89,8 @@ def test_what_transformers_keeps_in_fp32_trains_and_is_saved_in_fp32(rows, where
     run = launch.train("sft", model=base, data=rows, **flags)
     before, after = families.tensors(base), families.tensors(run / "model")
     assert torch.equal(seen[0], before[ROUTER])
-    assert torch.equal(seen[-1], state(run, 1)[f"{ROUTER}/master"])
-    assert torch.equal(after[ROUTER], state(run, 2)[f"{ROUTER}/master"])
+    assert torch.equal(seen[-1].flatten(), state(run, 1)[f"{ROUTER}/master"])
+    assert torch.equal(after[ROUTER].flatten(), state(run, 2)[f"{ROUTER}/master"])
     assert 5e-7 < (after[ROUTER] - before[ROUTER]).abs().max() < 3e-6
     assert torch.equal(after[BIAS], before[BIAS])
 
@@ -117,7 +117,7 @@ def test_an_export_in_fp32_has_the_master_weights(rows, family, path):
     main(launch.words("export", path, output="exact", precision="fp32"))
     masters = state(run, 2)  # under the text model's names, as release 0.3.0 stored them
     for name, weight in AutoModelForCausalLM.from_pretrained("exact").named_parameters():
-        assert torch.equal(weight, masters[f"{name}/master"])
+        assert torch.equal(weight.flatten(), masters[f"{name}/master"])
 
 
 def test_an_export_in_fp32_is_refused_when_the_master_weights_are_gone(rows, capsys):

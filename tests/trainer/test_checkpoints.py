@@ -92,7 +92,7 @@ def test_an_interrupted_reference_pass_keeps_what_it_computed(flags):
     assert 0 < launch.record(launch.train(**flags))["reference_tokens_computed"] < whole["reference_tokens_computed"]
 
 
-@pytest.mark.parametrize("name", ["state.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("name", ["state-0-0.safetensors", "model/config.json", "checkpoint.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, capsys, name):
     unbroken = launch.train(**flags, output_dir="unbroken")
     for _ in range(3):
@@ -100,7 +100,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, capsys, name):
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-2", "step-3"]
     path = Path("run/checkpoints/step-3", name)
     content = path.read_bytes()
-    path.write_bytes(content.replace(b'"updates": 3', b'"updates": 7') if "json" in name else content[:-64] + bytes(64))
+    path.write_bytes(
+        content.replace(b'"updates": 3', b'"updates": 7') if "check" in name else content[:-64] + bytes(64)
+    )
     assert launch.record(launch.train(**flags))["resumed_after_step"] == 2
     assert "step-3 is damaged" in capsys.readouterr().out
     assert_same("run", unbroken)
@@ -110,7 +112,7 @@ def test_a_newer_format_is_refused_and_left_alone(flags, capsys):
     launch.train(**flags, output_dir="unbroken")
     one_step(**flags)
     path = Path("run/checkpoints/step-1/checkpoint.json")
-    path.write_text(path.read_text().replace('"format": 1', '"format": 99'))
+    path.write_text(path.read_text().replace('"format": 2', '"format": 99'))
     assert "newer Frictive" in launch.refusal(capsys, "train", "faaf", **flags, output_dir="run")
     assert path.exists()
 

@@ -31,7 +31,7 @@ def test_a_small_update_to_a_bf16_model_is_not_rounded_away(friction_file, capsy
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), run / "model")
     merged = exported(run)
     assert merged.dtype == torch.float32
-    assert "so this is in fp32" in capsys.readouterr().out
+    assert "so the export is fp32" in capsys.readouterr().out
     assert (answer(merged) - answer(adapted)).norm() < 0.01 * (answer(adapted) - start).norm()
 
 
@@ -57,9 +57,9 @@ def test_an_adapter_on_a_mixture_of_experts_is_as_large_as_planned_and_merges(fr
 
 def test_an_adapter_trained_in_bf16_is_saved_unrounded(llama, friction_file):
     run = launch.train(model=llama, data=friction_file, lora_r=2, precision="bf16", save_every=2)
-    state = load_file(run / "checkpoints/step-2/state.safetensors")
+    state = load_file(run / "checkpoints/step-2/state-0-0.safetensors")
     for name, weight in load_file(run / "model/adapter_model.safetensors").items():
-        assert torch.equal(weight, state[name.replace(".weight", ".default.weight/master")])
+        assert torch.equal(weight.flatten(), state[name.replace(".weight", ".default.weight/master")])
 
 
 def test_a_reward_adapter_comes_out_with_its_head(llama, friction_file):

@@ -119,7 +119,7 @@ def test_what_is_not_finite_is_named_and_never_saved(flags, what):
     message = Path("rank0.log").read_text()
     assert f"The {what} is not finite at" in message and ("line 5" in message or "line 6" in message)
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-1", "step-2"]
-    assert all(value.isfinite().all() for value in load_file("run/checkpoints/step-2/state.safetensors").values())
+    assert all(value.isfinite().all() for value in load_file("run/checkpoints/step-2/state-1-0.safetensors").values())
 
 
 def test_an_error_on_one_rank_ends_the_other_even_without_a_launcher(flags):

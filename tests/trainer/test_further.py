@@ -73,7 +73,10 @@ def test_a_full_disk_or_a_kill_at_the_last_checkpoint_leaves_a_finished_run(llam
     def killed(*_):
         raise SystemExit
 
-    monkeypatch.setattr("frictive.trainer.storage.checkpoints.save", killed)
-    with pytest.raises(SystemExit):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("frictive.trainer.storage.state_files.serialize", killed)
         frictive.train("sft", model=llama, **FLAGS, output_dir="killed")
     assert launch.record("killed")["finished"] and saved("killed/model") == saved(run.model_dir)
+    [draft] = Path("killed/checkpoints").iterdir()
+    frictive.train("sft", model=llama, **FLAGS, output_dir="killed")
+    assert not draft.exists()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import launch
@@ -58,6 +59,14 @@ def test_a_finished_lora_run_is_left_as_it_is_and_exports(capsys):
     launch.main(["export", "lora", "--output", "merged"])
     logits = AutoModelForCausalLM.from_pretrained("merged")(torch.tensor([[1, 40, 50]])).logits
     assert logits[0, -1, :8].tolist() == pytest.approx(EXPECTED["lora_logits"], abs=1e-5)
+
+
+def test_a_checkpoint_exports_its_master_weights():
+    [checkpoint] = Path("runs").glob("faaf-*/checkpoints/step-1")
+    launch.main(launch.words("export", checkpoint, output="small", precision="bf16"))
+    state = load_file(checkpoint / "state.safetensors")
+    for name, weight in load_file("small/model.safetensors").items():
+        assert torch.equal(weight, state[f"{name}/master"].bfloat16())
 
 
 def test_a_local_models_cached_answers_need_no_model(monkeypatch):

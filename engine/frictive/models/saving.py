@@ -2,9 +2,7 @@
 
 import copy
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from pathlib import Path
@@ -12,47 +10,21 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from frictive import distributed
 from frictive.data.chat.stops import configured_stops, stop_tokens
-from frictive.errors import UserError
-from frictive.models import carried, multimodal
+from frictive.models import carried, drafts, multimodal
 
 SHARD_BYTES = 2 * 2**30
 Tensors = Iterable[tuple[str, Tensor]]
 
 
 def publish(path: Path, write: Callable[[Path], None], *collectives: Iterator) -> None:
-    """The first rank writes a folder, which appears atomically.
-
-    Every rank runs the `collectives` to their ends in order, also when writing fails, so that none is left waiting.
-    """
-    draft = path.with_name(f".{path.name}.draft")
-    failure = None
-    if distributed.rank() == 0:
-        try:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            write(draft)
-            for written in [*draft.rglob("*"), draft]:
-                _sync(written)
-            shutil.rmtree(path, ignore_errors=True)
-            draft.replace(path)
-            _sync(path.parent)
-        except (OSError, SafetensorError) as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            failure = (
-                f"Cannot write {path}: {getattr(error, 'strerror', None) or error}. What was saved before is intact."
-            )
-    for stream in collectives:
-        for _ in stream:
-            pass
-    if failure := distributed.on_rank_zero(lambda: failure):
-        raise UserError(failure)
+    """The first rank writes a folder, which appears atomically. Every rank runs the `collectives` to their ends."""
+    with drafts.drafting(path) as draft:
+        draft.on_rank_zero(write, *collectives)
 
 
 def weights_of(model: Any, fetch: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -122,13 +94,13 @@ def set_dtype(config: Any, dtype: torch.dtype) -> None:
         part.dtype = dtype
 
 
-def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
+def write_shards(tensors: Tensors, folder: Path) -> None:
     files: dict[str, str] = {}
     shard: dict[str, Tensor] = {}
     total_bytes = shard_bytes = 0
 
     def flush() -> None:
-        name = f"{stem}-{len(set(files.values())) + 1:05}.safetensors"
+        name = f"model-{len(set(files.values())) + 1:05}.safetensors"
         save_file(shard, folder / name, {"format": "pt"})
         files.update(dict.fromkeys(shard, name))
         shard.clear()
@@ -142,15 +114,7 @@ def write_shards(tensors: Tensors, folder: Path, stem: str = "model") -> None:
         shard_bytes += tensor.nbytes
     flush()
     if total_bytes == shard_bytes:
-        (folder / f"{stem}-00001.safetensors").rename(folder / f"{stem}.safetensors")
+        (folder / "model-00001.safetensors").rename(folder / "model.safetensors")
     else:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))

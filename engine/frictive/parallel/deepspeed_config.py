@@ -116,15 +116,16 @@ def complete(
     """What DeepSpeed is given. `replicated` says that every rank keeps all the weights gathered."""
     if not replicated:
         _check_shardable(config)
-    on_gpu = device == "cuda"
     if explicit(config, "zero_optimization.stage") == 3:
         ours = dict.fromkeys(
             ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "sub_group_size"), "auto"
         )
-        # On one CPU rank a reduce-scatter only copies, where an all-reduce works in place.
-        scatter = on_gpu or ranks > 1 or bool(explicit(config, "zero_optimization.zero_quantized_gradients"))
-        defaults = ours | {"memory_efficient_linear": not replicated, "reduce_scatter": scatter}
-        defaults |= {"contiguous_gradients": not on_gpu}  # a reduce-scatter does not use that copy of them
+        defaults = ours | {
+            "memory_efficient_linear": not replicated,
+            "contiguous_gradients": False,  # a reduce-scatter does not use that copy of them
+        }
+        if replicated and "allgather_sequential" not in config["zero_optimization"]:
+            defaults["stage3_allgather_sequential"] = True  # or the first pass gathers them all into a spare buffer
         config = config | {"zero_optimization": defaults | config["zero_optimization"]}
     autos = {
         "reduce_bucket_size": max(hidden**2, 2**22),

@@ -15,14 +15,15 @@ from frictive.config import Settings
 from frictive.errors import UserError
 from frictive.models import carried, lazy_weights, multimodal
 from frictive.models.saving import weights_of
-from frictive.parallel import private_names, zero3_gradients
+from frictive.parallel import zero3_gradients
 from frictive.parallel.deepspeed_config import Config, adam_options
 from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.flat_parameters import FlatParameter
-from frictive.parallel.sharding import Root, gathered, own_slice, shape
+from frictive.parallel.optimizer_state import KINDS, MASTER, OptimizerState
+from frictive.parallel.sharding import Root, gathered
+from frictive.parallel.spans import Shard, Span
 
 T = TypeVar("T")
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class ScoringEngine:
@@ -36,7 +37,7 @@ class ScoringEngine:
 
     @property
     def copies(self) -> list[nn.Module]:
-        """The model, and the twin with the same weights that `alone` uses if they are sharded."""
+        """The model and, if its weights are sharded, the copy without DeepSpeed's hooks that `alone` gives."""
         return [self.model] if self._unhooked is None else [self.model, self._unhooked]
 
     @property
@@ -44,7 +45,7 @@ class ScoringEngine:
         return self._unhooked is not None
 
     def run(self, work: Callable[[nn.Module], T]) -> T:
-        """work(model)"""
+        """Calls `work` with the model, inside the forward pass in which DeepSpeed gathers weights."""
         return self._engine(work)
 
     @contextmanager
@@ -95,9 +96,10 @@ class Engine(ScoringEngine):
         warmup_steps = settings.num_warmup_steps(steps)
         schedule = None if "scheduler" in config else get_scheduler(kind, self._adam, warmup_steps, steps)
         self._engine = _initialize(root, config, optimizer=self._adam, lr_scheduler=schedule)
-        if not self._engine.zero_optimization():
-            self._undo_dummy_step()
-        elif self._engine.zero_optimization_stage() == 3 and self._engine.device.type == "cuda":
+        self._state = OptimizerState(self._engine, self._adam)
+        if self._state.stage == 0:
+            self._state.undo_start_up_step([flat.parameter for flat in self._trained])
+        elif self._state.stage == 3:
             zero3_gradients.streamline(self._engine.optimizer, config)
         self.start_from({name: p for flat in self._trained if flat.is_proxy for name, p in flat.members.items()})
 
@@ -105,10 +107,9 @@ class Engine(ScoringEngine):
         """Sets master weights, by name. DeepSpeed makes them from the model's 16-bit weights, which are rounded."""
         for flat in self._trained:
             if flat.members.keys() & weights.keys():
-                parts = [weights.get(name, member) for name, member in flat.members.items()]
-                self._set(
-                    flat, "master", [lazy_weights.read(part).to(distributed.device(), torch.float32) for part in parts]
-                )
+                sources = flat.members | weights
+                covered = flat.members_in(self._state.held_span(flat.parameter))
+                self._write(flat, MASTER, [span.of(lazy_weights.read(sources[name])) for name, span in covered.items()])
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient the sum, over ranks, of each one's loss."""
@@ -117,12 +118,7 @@ class Engine(ScoringEngine):
     def step(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if fp16 overflowed and its scale was lowered."""
         self._engine.step()
-        for flat in self._trained:
-            if flat.is_proxy:
-                flat.follow(self._full_state(flat.parameter, "master"))
-            elif flat.owners:  # ZeRO-3 has gathered it, unless the DeepSpeed file limits what stays gathered
-                with deepspeed.zero.GatheredParameters([flat.parameter], enabled=not flat.parameter.numel()):
-                    flat.update_members()
+        self._update_members()
         if self._engine.was_step_applied():
             return float(self._engine.get_global_grad_norm())
         return None if self._engine.fp16_enabled() else torch.nan
@@ -132,7 +128,7 @@ class Engine(ScoringEngine):
         return self._engine.get_lr()[0]
 
     def counters(self) -> dict[str, Any]:
-        """With `state`, all that a later step depends on."""
+        """The optimiser's step count, the schedule and the loss scale. A checkpoint needs these and `state`."""
         scaler = self._loss_scaler()
         return {
             "updates": max((int(state["step"]) for state in self._adam.state.values() if state), default=0),
@@ -141,16 +137,19 @@ class Engine(ScoringEngine):
             "loss_scaler": {k: v for k, v in vars(scaler).items() if isinstance(v, int | float)} if scaler else {},
         }
 
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Each weight in fp32 and AdamW's moments of it, unsharded, whatever the ZeRO stage and the number of ranks."""
-        self._link_moments()
+    def state(self) -> Iterator[Shard]:
+        """This rank's shards of each weight in fp32 and of AdamW's moments. Nothing is sent between ranks."""
+        self._state.link_moments()
         for flat in self._trained:
-            for kind in ("master", *MOMENTS):
-                for name, value in zip(self._state_names(flat), self._of_members(flat, kind), strict=True):
-                    yield f"{name}/{kind}", value
+            saved = self._state.saved_span(flat.parameter)
+            covered = flat.members_in(saved)
+            for kind in KINDS if covered else ():
+                parts = self._state.read(flat.parameter, kind, saved).split([len(span) for span in covered.values()])
+                for (name, span), values in zip(covered.items(), parts, strict=True):
+                    yield Shard(self._state_name(name, kind), span.start, values)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """To save. An adapter or a model that came in fp32 gives its masters, since 16 bits round updates away."""
+        """The weights to save. For an adapter, or a model that came in fp32, they are the unrounded master weights."""
         if not isinstance(self.model, PeftModel) and not carried.of(self.model).in_fp32:
             yield from weights_of(self.model, gathered)
             return
@@ -164,25 +163,26 @@ class Engine(ScoringEngine):
                 return gathered(tensor)
             if tensor not in masters:
                 flat = flats[tensor]
-                masters.update(zip(flat.members.values(), self._of_members(flat, "master"), strict=True))
+                masters.update(zip(flat.members.values(), self._masters_of_members(flat), strict=True))
             return masters.pop(tensor)
 
         yield from weights_of(self.model, fetch)
 
-    def restore(self, counters: dict[str, Any], read: Callable[[str, torch.Size], Tensor]) -> None:
-        """DeepSpeed makes the optimiser's state in the first step, so one must have been taken."""
-        self._link_moments()
+    def load_state(self, read: Callable[[str, Span], Tensor]) -> None:
+        """Reads this rank's shards of what `state` gave. Nothing is sent between ranks, and `resume` must follow.
+
+        DeepSpeed makes the optimiser's state in the first step, so one must have been taken.
+        """
+        self._state.link_moments()
         for flat in self._trained:
-            parameter = flat.parameter
-            for kind in ("master", *MOMENTS):
-                members = zip(self._state_names(flat), flat.shapes, strict=True)
-                value = self._set(flat, kind, [read(f"{name}/{kind}", size) for name, size in members])
-                if kind == "master":
-                    with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
-                        parameter.data.copy_(value)
-                        flat.update_members()
-                    if flat.is_proxy:
-                        flat.follow(value)
+            covered = flat.members_in(self._state.held_span(flat.parameter))
+            for kind in KINDS:
+                self._write(flat, kind, [read(self._state_name(name, kind), span) for name, span in covered.items()])
+
+    def resume(self, counters: dict[str, Any]) -> None:
+        """Gives the model the master weights that were loaded, and sets the counters."""
+        self._state.copy_masters_to([flat.parameter for flat in self._trained])
+        self._update_members()
         for state in self._adam.state.values():
             state["step"].fill_(counters["updates"])
         for group, rate in zip(self._adam.param_groups, counters["learning_rates"], strict=True):
@@ -192,7 +192,7 @@ class Engine(ScoringEngine):
             vars(scaler).update(counters["loss_scaler"])
 
     def follow_schedule(self) -> None:
-        """Takes the learning rate from this run's schedule, where `restore` gave it that of a shorter run."""
+        """Takes the learning rate from this run's schedule, where `resume` gave it that of a shorter run."""
         schedule = self._engine.lr_scheduler
         if isinstance(schedule, LambdaLR):
             factors = (factor(schedule.last_epoch) for factor in schedule.lr_lambdas)
@@ -202,77 +202,38 @@ class Engine(ScoringEngine):
         for group, rate in zip(self._adam.param_groups, rates, strict=True):
             group["lr"] = rate
 
-    def _set(self, flat: FlatParameter, kind: str, parts: list[Tensor]) -> Tensor:
-        """Gives the optimiser a value for each member, and returns them joined."""
-        value = torch.cat([part.flatten() for part in parts]) if flat.owners else parts[0]
-        if self._engine.zero_optimization():
-            _zero_set(flat.parameter, kind, value)
-        else:
-            self._state_without_zero(flat.parameter, kind).data.copy_(value)
-        return value
-
-    def _state_names(self, flat: FlatParameter) -> list[str]:
-        return [multimodal.renamed(name, self._renamings) for name in flat.members]
-
-    def _of_members(self, flat: FlatParameter, kind: str) -> list[Tensor]:
-        """Each in a tensor of its own, on the first rank's CPU."""
-        parts = flat.split(self._full_state(flat.parameter, kind))
-        return [part.to("cpu" if distributed.rank() == 0 else "meta", copy=True) for part in parts]
-
-    def _full_state(self, parameter: Tensor, kind: str) -> Tensor:
-        """A master weight or a moment, gathered from all ranks."""
-        if kind != "master" and not any(self._adam.state.values()):  # fp16 has overflowed in every step so far
-            return torch.zeros(shape(parameter))
-        value = (
-            _zero_get(parameter, kind)
-            if self._engine.zero_optimization()
-            else self._state_without_zero(parameter, kind)
-        )
-        return value.detach().reshape(shape(parameter))
-
-    def _state_without_zero(self, parameter: Tensor, kind: str) -> Tensor:
-        master = private_names.master_weights(self._engine.optimizer).get(parameter, parameter)
-        return master if kind == "master" else self._adam.state[master].get(kind, torch.zeros_like(master))
-
-    def _undo_dummy_step(self) -> None:
-        """In 16 bits without ZeRO, DeepSpeed takes a step at start-up, which decays the weights and counts in AdamW."""
-        for state in self._adam.state.values():
-            state["step"].zero_()
+    def _update_members(self) -> None:
+        """After the parameters have changed, so that the model computes with their new values."""
         for flat in self._trained:
-            self._state_without_zero(flat.parameter, "master").data.copy_(flat.parameter.data)
+            if flat.is_proxy:
+                flat.follow(self._state.gathered_master(flat.parameter))
+            elif flat.owners:  # ZeRO-3 has gathered it, unless the DeepSpeed file limits what stays gathered
+                with deepspeed.zero.GatheredParameters([flat.parameter], enabled=not flat.parameter.numel()):
+                    flat.update_members()
 
-    def _link_moments(self) -> None:
-        if self._engine.zero_optimization_stage() in (1, 2):
-            private_names.link_moments(self._engine.optimizer)
+    def _write(self, flat: FlatParameter, kind: str, parts: list[Tensor]) -> None:
+        """`parts` has this rank's values for each member of which it holds any."""
+        if parts:
+            values = torch.cat([part.to(distributed.device(), torch.float32) for part in parts])
+            self._state.write(flat.parameter, kind, values)
+
+    def _state_name(self, member: str, kind: str) -> str:
+        return f"{multimodal.renamed(member, self._renamings)}/{kind}"
+
+    def _masters_of_members(self, flat: FlatParameter) -> list[Tensor]:
+        """Each in a tensor of its own, on the first rank's CPU."""
+        parts = flat.split(self._state.gathered_master(flat.parameter))
+        return [part.to("cpu" if distributed.rank() == 0 else "meta", copy=True) for part in parts]
 
     def _loss_scaler(self) -> Any:
         wrapper = self._engine.optimizer
         return getattr(wrapper, "loss_scaler", None) if self._engine.fp16_enabled() else None
 
 
-def _zero_get(parameter: Tensor, kind: str) -> Tensor:
-    if kind == "master":
-        return deepspeed.utils.safe_get_full_fp32_param(parameter)
-    return deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
-
-
-def _zero_set(parameter: Any, kind: str, value: Tensor) -> None:
-    if hasattr(parameter, "ds_id"):  # ZeRO-3's "full" setters fail on a size that the ranks do not divide
-        value = own_slice(value, parameter)
-        value = nn.functional.pad(value, (0, parameter.ds_tensor.numel() - len(value)))
-        set_master = deepspeed.utils.safe_set_local_fp32_param
-        set_moment = deepspeed.utils.safe_set_local_optimizer_state
-    else:
-        set_master = deepspeed.utils.safe_set_full_fp32_param
-        set_moment = deepspeed.utils.safe_set_full_optimizer_state
-    if kind == "master":
-        set_master(parameter, value)
-    else:
-        set_moment(parameter, value, kind)
-
-
 def _initialize(root: Root, config: Config, **training: Any) -> Any:
     try:
-        return deepspeed.initialize(model=root, config=config, **training)[0]
+        engine = deepspeed.initialize(model=root, config=config, **training)[0]
     except (ValueError, AssertionError, deepspeed.runtime.config.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses these settings: {error!s:.400}") from None
+    root.keep_replicated_weights_gathered()
+    return engine

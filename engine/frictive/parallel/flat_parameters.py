@@ -13,6 +13,8 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
+from frictive.parallel.spans import Span
+
 LARGEST_MEMBER = 2**22  # elements
 
 
@@ -39,8 +41,19 @@ class FlatParameter:
         parts = values.flatten().split([shape.numel() for shape in self.shapes])
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
+    def members_in(self, span: Span) -> dict[str, Span]:
+        """The members that a span of the parameter covers, in order, each with the span of it that is covered."""
+        covered = {}
+        start = 0
+        for name, shape in zip(self.members, self.shapes, strict=True):
+            member = Span(start, start + shape.numel())
+            if overlap := member.overlap(span):
+                covered[name] = overlap.relative_to(member)
+            start = member.stop
+        return covered
+
     def update_members(self) -> None:
-        """Call it with the parameter gathered, since ZeRO-3 gathers new values into new storage."""
+        """Points the members at the parameter, which must be gathered. ZeRO-3 gathers into new storage each time."""
         first = next(iter(self.members.values()))
         if not self.is_proxy and self.parameter.data_ptr() != first.data_ptr():
             for member, part in zip(self.members.values(), self.split(self.parameter.data), strict=True):
@@ -63,7 +76,7 @@ class FlatParameter:
 
 
 def each_alone(model: nn.Module) -> list[FlatParameter]:
-    """For the parameters that train."""
+    """A `FlatParameter` for each trained parameter, with that parameter as its only member."""
     return [
         FlatParameter(parameter, {name: parameter}, [getattr(parameter, "ds_shape", parameter.shape)])
         for name, parameter in model.named_parameters()
@@ -72,14 +85,14 @@ def each_alone(model: nn.Module) -> list[FlatParameter]:
 
 
 def proxies(model: nn.Module, dtype: torch.dtype) -> list[FlatParameter]:
-    """For the parameters that train in another type than `dtype`."""
+    """Joins the trained parameters that stay in fp32, behind proxies in `dtype` that take their gradients."""
     singles = [single for single in each_alone(model) if single.parameter.dtype != dtype]
     groups = ([single for single in singles if single.holds_matrices == matrices] for matrices in (True, False))
     return [_joined(model, group, dtype) for group in groups if group]
 
 
 def small_ones_together(model: nn.Module, dtype: torch.dtype) -> list[FlatParameter]:
-    """Vectors are joined, and so are an adapter's matrices, apart from them since only matrices decay.
+    """Joins the vectors into one parameter, and an adapter's matrices into another, since only matrices decay.
 
     Other matrices stay alone, because a flat parameter's gradient is complete only when the backward pass ends.
     """

@@ -110,12 +110,12 @@ class Plan:
 
     @property
     def tokens_with_full_logits(self) -> int:
-        """For a head that cannot be fused."""
+        """The micro-batch size that fits if the head cannot be fused, and so keeps all its logits."""
         body = self._bytes_per_token()
         return self.max_tokens * body // (body + (self.itemsize + 12) * self.size.vocab_size)
 
     def flops(self, tokens: int) -> float:
-        """Of the matrix products that the layers need for these tokens, without any recomputation."""
+        """The FLOPs of the layers' matrix products for these tokens, without any recomputation."""
         return (4 if self.size.lora else 6) * self.size.active * tokens
 
     @property
@@ -167,7 +167,7 @@ class Plan:
         return self.itemsize * (2 * size.expert_adapters + held_layers * size.copied_experts // size.layers)
 
     def _bytes_per_token(self) -> int:
-        """Of activations, at their peak: as the backward pass starts."""
+        """One token's activations at their peak, which is as the backward pass starts."""
         size = self.size
         stored_layers = max(size.layers - self.checkpointed_layers, 1)  # or the one that is being recomputed
         stored = stored_layers * (self._norm_bytes() + self._mlp_bytes())
@@ -213,7 +213,7 @@ class Plan:
         return self.itemsize * width
 
     def _backward_bytes(self) -> int:
-        """Of one token's temporary gradients, in the layer that the backward pass has reached."""
+        """One token's temporary gradients, in the layer that the backward pass has reached."""
         mlp = self.itemsize if self._is_fused("gated MLP") else 2 * self.itemsize
         norm = 2 * self.itemsize if self._is_fused("RMSNorm") else 3 * FP32_BYTES
         recomputed_paths = self.size.path_memory.peak  # a group of them has at most a micro-batch's tokens

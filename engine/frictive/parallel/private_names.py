@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from frictive.models.private_names import require
 from frictive.parallel.deepspeed_config import Config
 from frictive.parallel.deepspeed_import import deepspeed
+from frictive.parallel.spans import Span
 
 # Methods of ZeRO-3's optimiser.
 REDUCE_SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
@@ -59,6 +60,19 @@ def keep_gathered_after_its_module(parameter: Any) -> None:
 def link_moments(optimizer: Any) -> None:
     """ZeRO 1 and 2 link only the first parameter group's moments to its weights. This links the rest."""
     optimizer._relink_hp_params_optimizer_state()
+
+
+def fragment_span(parameter: Any) -> Span:
+    """Under ZeRO 1 and 2, the elements of a parameter whose optimiser state this rank holds."""
+    if parameter._hp_mapping is None:
+        return Span(0, 0)
+    address = parameter._hp_mapping.lp_fragment_address
+    return Span(address.start, address.start + address.numel)
+
+
+def fragment(parameter: Any, moment: str | None) -> Tensor:
+    """A view of those elements of a moment, or of the master weight."""
+    return parameter._hp_mapping.get_hp_fragment(moment)
 
 
 def master_weights(optimizer: Any) -> dict[Tensor, Tensor]:

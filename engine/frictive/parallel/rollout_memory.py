@@ -55,7 +55,7 @@ class Rollouts:
     tensor_parallel: int | None = None  # if the user has fixed it
 
     def layouts(self, ranks: int) -> list[SamplerLayout]:
-        """Best first. A model is split over no more ranks than it needs, since each layer then waits for them all."""
+        """The samplers to try, best first. Fewer ranks to a model are better, since each layer waits for them all."""
         layouts = []
         if "vllm" in self.samplers:
             layouts = [SamplerLayout("vllm", split, ENOUGH_SEQUENCES) for split in self._splits(ranks)]
@@ -65,13 +65,13 @@ class Rollouts:
         return layouts
 
     def sequences(self, layout: SamplerLayout, ranks: int) -> int:
-        """That one copy of the model samples."""
+        """How many sequences one copy of the model samples."""
         return math.ceil(self.prompts / ranks) * layout.tensor_parallel * self.group_size
 
     def memory(
         self, layout: SamplerLayout, size: Size, itemsize: int, ranks: int, *, replicated: bool, room: float
     ) -> RolloutMemory:
-        """With as large a cache as is useful and fits in `room` bytes, but never less than the layout needs."""
+        """The sampler's memory. Its cache grows to fill `room` bytes if that is useful, and has a minimum size."""
         sequences = self.sequences(layout, ranks)
         least = min(layout.least_sequences, sequences)
         bytes_per_token = 2 * itemsize * size.layers * size.keys // min(layout.tensor_parallel, self._key_heads)

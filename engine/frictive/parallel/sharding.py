@@ -1,6 +1,7 @@
 """Where a model's weights lie under ZeRO-3."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from frictive.models.layers import experts, linear
 from frictive.parallel import flat_parameters, private_names
 from frictive.parallel.deepspeed_config import Config
 from frictive.parallel.deepspeed_import import deepspeed
+from frictive.parallel.spans import Span
 
 T = TypeVar("T")
 
@@ -64,6 +66,15 @@ class Root(nn.Module):
                     for factor in (*module.lora_A.parameters(), *module.lora_B.parameters()):
                         private_names.keep_gathered_after_its_module(factor)  # its gradient comes later
 
+    def keep_replicated_weights_gathered(self) -> None:
+        """Until it has recorded the order of a pass, ZeRO-3 frees them after each pass and gathers them again.
+
+        That takes its first two steps. Call this once DeepSpeed has marked the weights that persist.
+        """
+        for parameter in self.parameters(recurse=False):
+            if getattr(parameter, "ds_persist", False):
+                private_names.keep_gathered_after_its_module(parameter)
+
     def _register(self, flats: list[flat_parameters.FlatParameter]) -> None:
         for index, flat in enumerate(flats):
             self.register_parameter(f"weight{index}", flat.parameter)
@@ -106,16 +117,18 @@ def _shard(model: nn.Module, dtype: torch.dtype, config: Config) -> None:
         source = sources.pop(parameter)
         parameter.data = parameter.new_empty(source.shape)  # never written, so a CPU gives it no memory
         shard()
-        values = own_slice(lazy_weights.read(source), parameter)
+        values = own_span(parameter).of(lazy_weights.read(source))
         parameter.ds_tensor[: len(values)].copy_(values)
 
     private_names.partition(model, dtype, config, read_own_slice)
 
 
-def own_slice(values: Tensor, parameter: Any) -> Tensor:
-    """This rank's part of a tensor shaped like a sharded parameter. The last ranks' may be short."""
-    size = parameter.ds_tensor.numel()
-    return values.flatten()[distributed.rank() * size :][:size]
+def own_span(parameter: Tensor) -> Span:
+    """This rank's part of a parameter, as ZeRO-3 divides it. The last ranks' parts may be short or empty."""
+    elements = shape(parameter).numel()
+    size = math.ceil(elements / distributed.world_size())
+    start = distributed.rank() * size
+    return Span(start, min(start + size, elements))
 
 
 def shape(parameter: Tensor) -> torch.Size:
@@ -124,12 +137,12 @@ def shape(parameter: Tensor) -> torch.Size:
 
 
 def gathered_everywhere(tensors: list[Tensor]) -> list[Tensor]:
-    """The whole of each on every rank's device, for which every rank must ask. Those that are whole are not copied."""
+    """Each tensor, unsharded, on every rank's device. Every rank must call it. Replicated ones are not copied."""
     with deepspeed.zero.GatheredParameters([tensor for tensor in tensors if not tensor.numel()]):
         return [tensor.detach() for tensor in tensors]
 
 
 def gathered(parameter: Tensor) -> Tensor:
-    """A copy on the first rank's CPU, for which every rank must ask."""
+    """An unsharded copy on the first rank's CPU. Every rank must call it, and the others get a meta tensor."""
     with deepspeed.zero.GatheredParameters([parameter]):
         return parameter.detach().to("cpu" if distributed.rank() == 0 else "meta", copy=True)

@@ -1,4 +1,4 @@
-"""Spares ZeRO-3's optimiser the copies that it makes of every gradient on a GPU.
+"""Spares ZeRO-3's optimiser the copies that it makes of every gradient.
 
 DeepSpeed divides each gradient before it is reduced, copies it to fp32, copies it again to fp64 for its norm, and once
 more into one piece for AdamW. With a small batch that is an eighth of a step. It also gathers the updated weights only
@@ -16,6 +16,7 @@ from torch import Tensor, distributed
 from frictive.parallel import private_names
 from frictive.parallel.deepspeed_config import Config, explicit
 
+CPU_NORM_ELEMENTS = 2**16  # a CPU adds squares one after another, so a longer fp32 sum loses digits
 OTHER_REDUCTIONS = (
     "communication_data_type",
     "gradient_predivide_factor",
@@ -55,6 +56,8 @@ def _reduce_scatter(optimizer: Any, original: Any, parameters: list[Any], dtype:
 
 def _norms(optimizer: Any, _: Any) -> list[Tensor]:
     shards = [shard for group in optimizer.averaged_gradients.values() for shard in group]
+    if shards[0].device.type == "cpu":
+        shards = [piece for shard in shards for piece in shard.split(CPU_NORM_ELEMENTS)]
     squared = torch.stack(private_names.fp32_norms(shards)).double().square().sum()
     distributed.all_reduce(squared, group=optimizer.dp_process_group)
     return [squared.sqrt()]

@@ -39,6 +39,8 @@ def train(job: Job, callbacks: Sequence[Callback] = ()) -> Run:
         if record:
             distributed.on_rank_zero(partial(resuming.check_unchanged, job, folder, record))
             job = resuming.as_it_began(job, folder, record)
+            for path in (folder.path, folder.checkpoints):
+                distributed.on_rank_zero(partial(checkpoints.remove_leftovers, path))
         if record.get("finished"):
             distributed.on_rank_zero(partial(resuming.check_model, folder))
             record = further.reopened(job, folder, record)
@@ -66,7 +68,7 @@ def _run(
 
     `earlier_ends` are the steps at which it had finished, before it was made longer.
     """
-    checkpoint = distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
+    checkpoint = checkpoints.latest(folder.checkpoints)
     done = checkpoint.step if checkpoint else 0
     # This scores the reference before a checkpoint replaces the weights.
     loop, facts = start(job, watch, folder, cleanup, resuming=checkpoint is not None)
@@ -110,8 +112,7 @@ def _run(
     loop.engine.close()
     if callbacks.error:
         raise callbacks.error
-    last_saved = None if last_step else distributed.on_rank_zero(lambda: checkpoints.latest(folder.checkpoints))
-    return last_saved.path if last_saved else None
+    return None if last_step else checkpoints.path_of(folder.checkpoints, checkpointer.saved_step)
 
 
 def _train_steps(

@@ -1,7 +1,7 @@
 """The weights of the best evaluated step, in RUN/checkpoints/best-N.
 
-Which step is best is always read from metrics.jsonl, so it cannot disagree with the log. A resumed run forgets the
-lines after its checkpoint, so the weights that were best at each checkpoint stay for as long as that does.
+The best step is always read from metrics.jsonl, so it cannot disagree with the log. A resumed run drops the lines after
+its checkpoint, which can make an earlier step the best again. So each kept checkpoint also keeps the best model so far.
 """
 
 import shutil
@@ -16,14 +16,14 @@ from frictive.errors import UserError
 from frictive.options import nearest
 from frictive.trainer.criterion import Criterion
 from frictive.trainer.storage import checkpoints
-from frictive.trainer.storage.folder import ADVICE, Folder
+from frictive.trainer.storage.folder import OR_RESTART, Folder
 
 
 @dataclass(frozen=True)
 class BestModel:
     criterion: Criterion
     folder: Folder
-    evaluations: list[dict[str, Any]]  # their lines so far, the same on every rank
+    evaluations: list[dict[str, Any]]  # the evaluations' lines of metrics so far, the same on every rank
 
     @property
     def step(self) -> int | None:
@@ -39,7 +39,7 @@ class BestModel:
 
     def check(self) -> None:
         if self.step is not None and not distributed.on_rank_zero(self.path(self.step).is_dir):
-            raise UserError(f"{self.path(self.step)}, the best step so far, is gone. Put it back, or: {ADVICE.lower()}")
+            raise UserError(f"{self.path(self.step)}, the best step so far, is missing. Put it back. {OR_RESTART}")
 
     def offer(self, line: dict[str, Any], save_model: Callable[[Path], None]) -> None:
         """Saves the model if this evaluation is the best. Call it before the line is logged."""
@@ -54,7 +54,7 @@ class BestModel:
             save_model(self.path(line["step"]))
 
     def prune(self) -> None:
-        """For the first rank."""
+        """Deletes the saved models that no checkpoint needs any more. Only the first rank calls it."""
         starts = checkpoints.steps(self.folder.checkpoints)
         best_then = [self._best_of([line for line in self.evaluations if line["step"] <= start]) for start in starts]
         for path in set(self.folder.checkpoints.glob("best-*")) - set(map(self.path, [self.step, *best_then])):

@@ -45,7 +45,7 @@ def model_card(job: Job, record: dict[str, Any], lines: list[dict[str, Any]]) ->
 
 
 def copy_for_export(model: Path, exported: Path) -> None:
-    """The card of a run's model, if it has one, as that of a model with any adapter merged in."""
+    """Copies the model's card, if it has one, and rewords it for a model whose adapter has been merged in."""
     card = (model / CARD).read_text("utf-8", errors="replace") if (model / CARD).is_file() else ""
     if "\ntags:\n- frictive\n" in card:  # PEFT leaves a blank form in a checkpoint
         card = card.replace("library_name: peft", "library_name: transformers", 1).replace(ADAPTER, WHOLE_MODEL, 1)
@@ -133,7 +133,7 @@ def _hub_id(given: str) -> str | None:
 
 
 def _public(given: str) -> str:
-    """A Hub id as it is, and of a path its last part. A run's `model` keeps the run's name."""
+    """A name that is safe to publish: a Hub id, the last part of a path, or RUN/model for a run's model."""
     if _hub_id(given):
         return given
     path = Path(re.sub(r"\A\w+://.*", "a server", given))

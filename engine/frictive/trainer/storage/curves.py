@@ -1,4 +1,4 @@
-"""Runs at a glance."""
+"""Plots of a run's metrics, and of several runs' together."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,7 +46,7 @@ def plot_together(runs: Mapping[str, list[dict]], metrics: Sequence[str], path: 
 
 
 def _points(lines: list[dict], name: str) -> list[tuple]:
-    """The steps and the values, or nothing."""
+    """A metric's steps and its values, or an empty list if it was never logged."""
     return list(zip(*((line["step"], line[name]) for line in lines if name in line), strict=True))
 
 

@@ -1,6 +1,7 @@
 """Hashes of what decides a run's result without being a setting: its tokens, its tokenizers and the user's code.
 
-They are stored beside the identity. Were they part of it, a changed run would start afresh in another default folder.
+They are kept apart from the run's identity, which names its default folder. A change is therefore refused, where it
+would otherwise start a new run in another folder without a word.
 """
 
 import sys
@@ -28,7 +29,7 @@ def reward_part(name: str) -> str:
 
 
 def tokenizer_digests(source: Source) -> dict[str, str]:
-    """Of a model's files that its fingerprint leaves out. A Hub model's fingerprint is its commit, and covers them."""
+    """Hashes of a local model's tokenizer files. A Hub model needs none, since its commit covers them."""
     folders = {"": source.base, "the adapter's ": source.adapter}
     return {
         f"{whose}{path.relative_to(folder)}": xxhash.xxh3_128_hexdigest(path.read_bytes())
@@ -40,7 +41,7 @@ def tokenizer_digests(source: Source) -> dict[str, str]:
 
 
 def method_digests(method: object) -> dict[str, str]:
-    """Empty for a built-in method."""
+    """Hashes of the code of a user's own method. A built-in method has none."""
     digests: dict[str, str] = {}
     for kind in type(method).__mro__:
         module = sys.modules.get(kind.__module__)
@@ -52,7 +53,7 @@ def method_digests(method: object) -> dict[str, str]:
 
 
 def changes(before: Digests, now: Digests, excused: Collection[str]) -> list[str]:
-    """Each part that differs, with its files. An `excused` part may, and so may the files that it shares."""
+    """Names each part that differs, with its files. Edits to an `excused` part's files are not counted."""
 
     def edits(part: str) -> set[tuple[str, str | None, str | None]]:
         old, new = before.get(part, {}), now.get(part, {})

@@ -1,6 +1,7 @@
-"""A run's or a checkpoint's model as one plain `transformers` model, an adapter merged in. It streams from disk."""
+"""Exports a run or a checkpoint as a plain `transformers` model, with any adapter merged in. It streams from disk."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from frictive.console import console
 from frictive.errors import UserError
 from frictive.models import carried, lazy_weights, loading, multimodal, quantization, saving
 from frictive.models.source import Source
+from frictive.parallel.optimizer_state import MASTER
+from frictive.parallel.spans import Span
 from frictive.trainer.storage import card, checkpoints
 
 TOLERATED = 0.01  # the share of an adapter's update, by norm, that rounding the merged weights may lose
@@ -28,7 +31,7 @@ def export(run: Path, output: Path, precision: str | None) -> None:
     model, changed = loading.merged(loading.load(source, torch.float32, on_disk=True, reward_pad=pad), source)
 
     def base_in(dtype: torch.dtype) -> Any:
-        """Each of its tensors has the type that `transformers` gives it, which for some is always fp32."""
+        """The base model as `transformers` loads it in `dtype`, which keeps some tensors in fp32."""
         return loading.load(source, dtype, on_disk=True, reward_pad=pad, with_adapter=False)
 
     stored = lazy_weights.stored_dtype(base_in(torch.float32).get_input_embeddings().weight)
@@ -37,7 +40,7 @@ def export(run: Path, output: Path, precision: str | None) -> None:
     if source.adapter:
         lost = _lost_to_rounding(model, base, changed)
         if lost > TOLERATED and not precision:
-            console.print(f"In {dtype}, rounding would lose {lost:.1%} of the adapter's update, so this is in fp32.")
+            console.print(f"In {dtype}, rounding would lose {lost:.1%} of the adapter's update, so the export is fp32.")
             dtype = torch.float32
             base = base_in(dtype).state_dict()
         else:
@@ -74,25 +77,40 @@ def _model_folder(run: Path) -> Path:
 
 
 def _masters(folder: Path, model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The trained weights in fp32, by name. A finished run has them if it has a checkpoint of its model's step."""
-    checkpoint = folder.parent
-    if folder.name == "model" and (checkpoint / "run.json").exists() and (checkpoint / "metrics.jsonl").exists():
-        last = json.loads((checkpoint / "metrics.jsonl").read_text().splitlines()[-1])["step"]
-        step = json.loads((checkpoint / "run.json").read_text()).get("model_step", last)
-        checkpoint = checkpoint / "checkpoints" / f"step-{step}"
-        if not checkpoints.verified(checkpoint):
-            if dtype == torch.float32:
-                raise UserError(
-                    f"{folder} is in 16 bits, and the run has no checkpoint of step {step} with fp32 weights. "
-                    f"Leave out --precision, or train again into a new --output-dir with --save-every {step or last}."
-                )
-            return {}
-    elif folder.name != "model" or not checkpoint.name.startswith("step-"):
+    """The trained weights in fp32, by name, if a checkpoint has them."""
+    checkpoint = _checkpoint_of(folder, is_needed=dtype == torch.float32)
+    if checkpoint is None:
         return {}
-    state = lazy_weights.state_dict(sorted(checkpoint.glob("state*.safetensors")))
+    state = checkpoint.state
     patterns = multimodal.state_renamings(model)
-    keys = {name: f"{multimodal.renamed(name, patterns)}/master" for name, _ in model.named_parameters()}
-    return {name: state[key] for name, key in keys.items() if key in state}
+
+    def read(key: str, shape: torch.Size) -> Tensor:
+        return state.read(key, Span(0, shape.numel())).view(shape)
+
+    masters: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        if (key := f"{multimodal.renamed(name, patterns)}/{MASTER}") in state:
+            like = torch.empty(weight.shape, device="meta")
+            masters[name] = lazy_weights.LazyTensor(like, partial(read, key, weight.shape))
+    return masters
+
+
+def _checkpoint_of(folder: Path, *, is_needed: bool) -> checkpoints.Checkpoint | None:
+    """The checkpoint that a model folder is part of or, for a finished run, that of its model's step."""
+    parent = folder.parent
+    if folder.name != "model":
+        return None
+    if not ((parent / "run.json").exists() and (parent / "metrics.jsonl").exists()):
+        return checkpoints.read_manifest(parent) if parent.name.startswith("step-") else None  # verified by now
+    last = json.loads((parent / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+    step = json.loads((parent / "run.json").read_text()).get("model_step", last)
+    checkpoint = checkpoints.verified(checkpoints.path_of(parent / "checkpoints", step))
+    if checkpoint is None and is_needed:
+        raise UserError(
+            f"{folder} is in 16 bits, and the run has no checkpoint of step {step} with fp32 weights. "
+            f"Leave out --precision, or train again into a new --output-dir with --save-every {step or last}."
+        )
+    return checkpoint
 
 
 def _lost_to_rounding(model: Any, base: dict[str, Tensor], changed: set[str]) -> float:

@@ -1,4 +1,4 @@
-"""A run's output folder. Only the first rank touches it."""
+"""A run's output folder. Only the first rank uses this module; see `checkpoints` for what all ranks write."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from frictive.trainer.storage.atomic import write_atomically
 
 FORMAT = 2
 ADVICE = "Pass another --output-dir, or delete that one."
+OR_RESTART = "Or start again: pass another --output-dir, or delete that one."
 METRICS = "metrics.jsonl"
 COMPLETIONS = "completions.jsonl"
 SAMPLES = "samples.jsonl"
@@ -41,7 +42,7 @@ def changes(recorded: dict[str, Any], identity: dict[str, Any]) -> dict[str, str
 
 
 def is_evaluation(line: dict[str, Any]) -> bool:
-    """Any other line of metrics is a step's."""
+    """Whether a line of metrics.jsonl comes from an evaluation. The others come from training steps."""
     return "loss" not in line
 
 
@@ -82,7 +83,7 @@ class Folder:
             raise UserError(f"--output-dir {self.path}: {error.strerror}.") from None
         if not (self.path / "run.json").exists():
             if taken := [name for name in ("model", "checkpoints", *LOGS, "curves.png") if (self.path / name).exists()]:
-                raise UserError(f"{self.path} already holds {taken[0]}, from something else. {ADVICE}")
+                raise UserError(f"{self.path} already holds {taken[0]}, but is not a Frictive run. {ADVICE}")
             return {}
         try:
             record = self.record()
@@ -99,7 +100,7 @@ class Folder:
         return record
 
     def record(self) -> dict[str, Any]:
-        """Its `run.json`, in today's format."""
+        """The content of `run.json`, converted to the current format."""
         record = json.loads((self.path / "run.json").read_text())
         if (stored := record.get("format", 1)) > FORMAT:
             raise UserError(f"{self.path} has format {stored}, from a newer Frictive. Upgrade to open it.")
@@ -121,7 +122,7 @@ class Folder:
                 file.write(json.dumps({"step": step} | line) + "\n")
 
     def lines(self, name: str) -> list[dict[str, Any]]:
-        """A last line that a kill cut short is left out."""
+        """The lines of a log. A last line that a kill cut short is left out."""
         path = self.path / name
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
@@ -129,7 +130,7 @@ class Folder:
         return list(filter(is_evaluation, self.lines(METRICS)))
 
     def keep_logs(self, steps: int) -> None:
-        """Drops the lines of what is about to be done again: later steps, or everything if no step is done."""
+        """Drops the log lines after step `steps`, which are about to be written again. With 0, it drops them all."""
         for name in LOGS:
             if (self.path / name).exists():
                 lines = [line for line in self.lines(name) if steps and line["step"] <= steps]

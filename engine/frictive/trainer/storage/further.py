@@ -15,10 +15,10 @@ from frictive.trainer.storage.links import link_folder
 
 
 def reopened(job: Job, folder: Folder, record: dict[str, Any]) -> dict[str, Any]:
-    """A finished run's record, as that of a run to resume if the job is longer. Its model is then kept aside."""
+    """If the job is longer than the finished run, keeps a copy of its model and marks its record as unfinished."""
     if not (changed := changes(record["identity"], job.identity)):
         return record
-    last = distributed.on_rank_zero(partial(_last_step, job, folder, "; ".join(changed.values())))
+    last = _last_step(job, folder, "; ".join(changed.values()))
     kept = folder.path / f"model-of-{last}-steps"
     saving.publish(kept, partial(link_folder, folder.model))
     console.print(f"This run finished at step {last}, and now goes on to {len(job.steps)}. Its model stays in {kept}")
@@ -26,18 +26,18 @@ def reopened(job: Job, folder: Folder, record: dict[str, Any]) -> dict[str, Any]
 
 
 def _last_step(job: Job, folder: Folder, changed: str) -> int:
-    """Of a run that can go on as the job asks."""
-    last = max((line["step"] for line in folder.lines(METRICS)), default=0)
+    """The step at which the run finished. Raises if the run cannot go on from there as the job asks."""
+    last = distributed.on_rank_zero(lambda: max((line["step"] for line in folder.lines(METRICS)), default=0))
     if len(job.steps) <= last:
         raise UserError(f"{folder.path} holds another run ({changed}), which has done {last} steps. {ADVICE}")
-    if not checkpoints.verified(folder.checkpoints / f"step-{last}"):
+    if not checkpoints.verified(checkpoints.path_of(folder.checkpoints, last)):
         raise UserError(
             f"{folder.path} holds another run ({changed}). It has no checkpoint of its last step to go on from, "
             f"which --save-last would have saved. To start a new optimiser from its weights, pass "
             f"--model {folder.model} and another --output-dir."
         )
     if job.criterion and job.settings.patience:
-        waited = BestModel(job.criterion, folder, folder.evaluations()).evaluations_since
+        waited = BestModel(job.criterion, folder, distributed.on_rank_zero(folder.evaluations)).evaluations_since
         if waited >= job.settings.patience:
             raise UserError(
                 f"{folder.path} ended after {waited} evaluations without a gain. To go on, raise --patience."

@@ -14,24 +14,24 @@ from frictive.console import console
 from frictive.errors import RolloutError, UserCodeError, UserError
 from frictive.trainer.job import Job
 from frictive.trainer.storage import digests
-from frictive.trainer.storage.folder import ADVICE, METRICS, Folder
+from frictive.trainer.storage.folder import ADVICE, METRICS, OR_RESTART, Folder
 
 STEPS_COMPARED = 50  # of a run that has no digests
 
 
 def check_unchanged(job: Job, folder: Folder, record: dict[str, Any]) -> None:
-    """A function whose error stopped the run may have been fixed since."""
+    """Raises if the tokens or the user's code have changed. Code whose error stopped the run may change."""
     if changed := digests.changes(record["digests"], job.digests, record.get("failed_in", ())):
         raise UserError(
             f"{folder.path} holds a run from before a change to {'; '.join(changed)}. "
-            f"To keep that run, undo the change. To train with the change: {ADVICE.lower()}"
+            f"To keep that run, undo the change. {OR_RESTART}"
         )
     if not record["digests"] and _has_other_tokens(job, folder, record):
         console.print("This run began under an earlier release, and its rows now give other tokens than they did then.")
 
 
 def as_it_began(job: Job, folder: Folder, record: dict[str, Any]) -> Job:
-    """With the recorded run's balance loss. Release 0.3.0 applied none, and recorded none."""
+    """The job, with the router balance loss that the run began with. A run from release 0.3.0 had none."""
     before = record.get("router_aux_loss_coef", 0.0)
     given = job.settings.router_aux_loss_coef
     if given not in (None, before):
@@ -42,17 +42,19 @@ def as_it_began(job: Job, folder: Folder, record: dict[str, Any]) -> Job:
 
 
 def check_model(folder: Folder) -> None:
-    """Of a finished run."""
+    """Raises if a finished run's model is missing or damaged."""
     if lacking := _lacking(folder):
         raise UserError(
-            f"The run in {folder.path} has finished, but {lacking} is missing or damaged. "
-            f"Put it back, or train again: {ADVICE.lower()}"
+            f"The run in {folder.path} has finished, but {lacking} is missing or damaged. Put it back. {OR_RESTART}"
         )
 
 
 @contextmanager
 def blaming(folder: Folder, *parts: str) -> Iterator[None]:
-    """Records whose error ends the block: a reward's or an environment's, or else these parts'. They may be fixed."""
+    """If the block fails, records in run.json whose code is to blame, so that the user may fix it and resume.
+
+    An error from a reward or an environment blames that code. Any other error blames `parts`.
+    """
     try:
         yield
     except (OSError, MemoryError, torch.OutOfMemoryError):
@@ -68,7 +70,7 @@ def blaming(folder: Folder, *parts: str) -> Iterator[None]:
 
 
 def _has_other_tokens(job: Job, folder: Folder, record: dict[str, Any]) -> bool:
-    """As far as its counts of rows and of tokens show."""
+    """Whether the rows now give other tokens, as far as the logged counts of rows and tokens show."""
     if any(record["rows"][count] != getattr(job.data.account, count) for count in ("kept", "shortened")):
         return True
     logged = [line["tokens_flat"] for line in folder.lines(METRICS) if "tokens_flat" in line][:STEPS_COMPARED]
@@ -79,6 +81,7 @@ def _has_other_tokens(job: Job, folder: Folder, record: dict[str, Any]) -> bool:
 
 
 def _lacking(folder: Folder) -> str:
+    """The path of a missing or damaged part of the model, or "" if there is none."""
     model = folder.model
     if not model.is_dir():
         return str(model)

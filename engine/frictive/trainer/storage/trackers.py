@@ -30,7 +30,7 @@ def check(names: Collection[str]) -> None:
 
 @contextmanager
 def reporting(names: Collection[str], folder: Path, settings: dict[str, Any], done: int) -> Iterator[list[Tracker]]:
-    """What an earlier start logged after step `done`, or at all if that is 0, is about to be logged again."""
+    """Opens the named trackers, for a run that goes on after step `done`. Later steps are about to be logged again."""
     trackers: list[Tracker] = []
     with ExitStack() as stack:
         if "tensorboard" in names and distributed.rank() == 0:
