@@ -1,1 +1,1 @@
-"""The library's way in. `functions.py` has `train`, `build` and `evaluate`."""
+"""The Python interface. `functions.py` has `train`, `build` and `evaluate`."""

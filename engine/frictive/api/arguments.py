@@ -1,4 +1,4 @@
-"""From a Python caller's keywords to the values that the same flags would give."""
+"""Converts a Python caller's keywords to the values that the same flags would give."""
 
 import json
 import os
@@ -71,14 +71,14 @@ def _convert(owner: type, name: str, value: Any) -> Any:
 
 
 def _with_built_in(specification: str) -> str:
-    """A built-in environment's name stands for its class."""
+    """Replaces the name of a built-in environment with its class."""
     if isinstance(specification, InMemory) or ".py" in specification:
         return specification
     return InMemory.named(specification, lookup(specification.rpartition("=")[2], ENVIRONMENTS, "environment"))
 
 
 def _validate(name: str, value: Any, hint: Any) -> Any:
-    """A list becomes a tuple, 1 becomes 1.0 and text becomes a path. Neither text nor True becomes a number."""
+    """Converts a list to a tuple, 1 to 1.0 and text to a path. Text or True is refused where a number belongs."""
     shown = type(value).__name__ if name in ("request", "endpoint", "vllm") else f"{value!r:.60}"  # may be secret
     try:
         adapter = TypeAdapter(tuple[hint], config=ConfigDict(arbitrary_types_allowed=True))

@@ -1,4 +1,4 @@
-"""The library's way in: `train`, `build` and `evaluate`. The command line calls these."""
+"""The Python interface: `train`, `build` and `evaluate`. The command line calls these too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,17 +24,20 @@ def train(
     callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
     **settings: Unpack[TrainKeywords],
 ) -> Run:
-    """Trains a model, or resumes the run that the same call began.
+    """Trains a model. If the same call was stopped earlier, this resumes it.
 
     Args:
         method: A name such as "dpo", a `Method`, or a Python file that defines one.
-        callbacks: Each is called on the first rank with each line of metrics. One that returns True stops the run,
-            which is saved and returned.
+        callbacks: Functions that are called on the first rank with each line of metrics. If one returns True, the
+            run is saved and stops.
         **settings: The flags of `frictive train`, with underscores. `TrainKeywords` describes them.
+
+    Returns:
+        The run, with its model's folder and its metrics.
 
     Raises:
         UserError: For a mistake in the settings, the data or a reward.
-        Stopped: At a signal or at `time_limit`, once the run is saved.
+        Stopped: After a signal such as Ctrl-C, or at `time_limit`. The run is saved first.
     """
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         raise UserError(f"callbacks takes a list of functions, not {callbacks!r:.60}.")
@@ -61,7 +64,7 @@ def train(
 
 
 def build(kind: str, **settings: Any) -> Path:
-    """Builds training data, and returns its file. The settings are the flags of `frictive build KIND`."""
+    """Builds training data and returns the file's path. The settings are the flags of `frictive build KIND`."""
     return _run_task(registry.lookup(kind, registry.BUILDS, "kind of data"), settings)
 
 

@@ -71,7 +71,7 @@ def lookup(name: object, table: Mapping[str, tuple[str, str]], what: str) -> typ
 
 
 def method_class(method: object) -> type["Method"]:
-    """From a built-in's name, a Python file, or the class itself."""
+    """The method's class, given a built-in method's name, a Python file, or the class itself."""
     from frictive.methods import Method
     from frictive.methods.checks import checked_definition
 

@@ -1,4 +1,4 @@
-"""What became of each row that was read."""
+"""Counts of the rows that were read, kept, shortened and skipped."""
 
 import sys
 from collections import Counter
@@ -53,7 +53,7 @@ class Account:
 
 
 def interpreted(name: str, rows: Iterable[Row], interpret: Callable[[Row], T]) -> dict[int, T]:
-    """The usable rows by their number, from 0. What became of them all is printed."""
+    """The result of `interpret` for each usable row, by the row's index. It also prints the counts."""
     account = Account()
     kept = {}
     for index, row in enumerate(rows):

@@ -1,4 +1,4 @@
-"""A data source as examples, with an account of every row."""
+"""Turns rows into tokenised examples, and counts the rows that were kept, shortened or skipped."""
 
 import copy
 import os
@@ -51,7 +51,7 @@ class _Stored(NamedTuple):
 
 
 class Dataset:
-    """Examples by number. They wait in a temporary file, so memory does not grow with the data."""
+    """Examples by index. They are kept in a temporary file, so memory does not grow with the data."""
 
     def __init__(
         self, rows: Iterable[Row], encode: Encode, workers: int = 1, source_names: Sequence[str] = ("data",)
@@ -81,27 +81,27 @@ class Dataset:
 
     @property
     def digest(self) -> str:
-        """Names the rows' content, wherever and however they were saved."""
+        """A hash of the rows' content. It does not depend on the file's name or format."""
         return self._content.hexdigest()
 
     @property
     def token_digest(self) -> str:
-        """Names what the rows became."""
+        """A hash of the examples' tokens, and of which tokens are scored."""
         return self._tokens.hexdigest()
 
     @property
     def prompts(self) -> np.ndarray:
-        """For each example, a hash of its prompt. In data with silent rows, that of the longest that continues it."""
+        """For each example, a hash of its prompt. With silent rows, it is of the longest prompt in its dialogue."""
         return self._index["prompt"]
 
     @property
     def sources(self) -> np.ndarray:
-        """For each example, its source's place in `source_names`."""
+        """For each example, the index of its source in `source_names`."""
         return self._index["source"]
 
     @property
     def row_numbers(self) -> np.ndarray:
-        """For each example, its place among the rows read, skipped ones included."""
+        """For each example, the index of its row. Skipped rows are counted too."""
         return self._index["row"]
 
     def by_source(self) -> dict[str, np.ndarray]:
@@ -110,7 +110,7 @@ class Dataset:
         return {name: own for name, own in examples.items() if len(own) and len(examples) > 1}
 
     def subset(self, examples: np.ndarray) -> "Dataset":
-        """These examples, numbered anew. The account, the columns and the bounds are still those of all the rows."""
+        """A dataset of these examples. Its `account`, `columns`, `longest` and `largest` still cover all rows."""
         part = copy.copy(self)
         part._index = self._index[examples]
         part._tokens = xxhash.xxh3_128(self._tokens.digest() + part.row_numbers.tobytes())
@@ -168,7 +168,7 @@ def _in_chunks(rows: Iterator[tuple[int, Row]], encode: Encode, workers: int) ->
 
 
 def _start_worker(encode: Encode) -> None:
-    """It ends with its parent, however that ends."""
+    """Sets a worker up so that it exits when its parent does, even if the parent is killed."""
 
     def follow_parent() -> None:
         if parent := parent_process():

@@ -1,4 +1,4 @@
-"""A prompt and its replies as token sequences."""
+"""Tokenises a prompt and its replies, and marks the tokens that are scored."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +22,7 @@ Sequences = dict[str, TokenSequence]
 
 
 class Encoder:
-    """Tokenises a prompt together with each reply, and scores from where the tokens part from the prompt's own.
+    """Tokenises a prompt together with each reply. Scoring starts where the tokens differ from the prompt's alone.
 
     A reply of several turns has several sequences if the chat template rewrites history: `chosen`, `chosen_2`, and so
     on. Where a sequence would pass `max_length`, the oldest dialogue goes, the same for every reply. The system prompt
@@ -75,11 +75,11 @@ class Encoder:
         return {name: sequence.rated(self.pad) for name, sequence in sequences.items()}
 
     def document(self, text: str) -> TokenSequence:
-        """All of it is scored, and its end goes if it is too long."""
+        """A text in which every token is scored. If it is too long, its end is cut off."""
         return self._all_scored(self._ended(text))
 
     def chat_document(self, chat: Chat) -> TokenSequence:
-        """As `document`, for a conversation as the template writes it, whoever speaks."""
+        """Like `document`, for a conversation in the chat template. Every speaker's tokens are scored."""
         if is_blank(chat.messages):
             raise UnusableRow("the text is empty")
         chat = self._prepared(chat)
@@ -131,7 +131,7 @@ class Encoder:
         return self._fitted(prompt, encode)
 
     def prompt(self, prompt: Chat | str, room: int) -> TokenSequence:
-        """To sample from, with `room` left for a completion."""
+        """A prompt to sample from, shortened so that `room` tokens are left for the completion."""
         if isinstance(prompt, Chat):
             return self._opening(prompt, "", room)
         whole = self.tokens.plain(prompt)
@@ -185,7 +185,7 @@ class Encoder:
         return TokenSequence(kept, np.arange(len(kept)) > 0, shortened=len(kept) < len(tokens))
 
     def _scored_turns(self, chat: Chat, start: int) -> list[int]:
-        """Their indices, from `start` on. A greeting that the template has no prompt for is context."""
+        """The indices of the turns to score, from `start` on. An opening greeting needs a generation prompt."""
         indices = [index for index in range(max(start, 1), len(chat.messages)) if is_scored(chat.messages[index])]
         if indices and all(turn["role"] != "user" for turn in chat.messages[: indices[0]]):
             has_prompt = self.template.probe(chat.messages[: indices[0]], open_turn=True)
@@ -249,7 +249,7 @@ class Encoder:
         return slice(start, start + max(excess, 0))
 
     def _cut(self, sequences: Sequences, start: int, end: int, room: int = 0) -> Sequences:
-        """Drops from `start` on what is too much, never as far as `end`, and only tokens that all sequences share."""
+        """Removes the excess tokens between `start` and `end`. Only tokens that all sequences share may go."""
         first, *others = (sequence.tokens for sequence in sequences.values())
         end = min([end, *(common_prefix(first, tokens) + 1 for tokens in others)])
         span = self._span(self._excess(sequences) + room, start, end)

@@ -1,4 +1,4 @@
-"""What a row becomes: token sequences."""
+"""A tokenised row: an `Example`, which holds one or more token sequences."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,14 +23,14 @@ class TokenSequence:
         return int(np.count_nonzero(self.scored))
 
     def rated(self, pad: int) -> "TokenSequence":
-        """For a reward model, which `transformers` reads at the last token that is not padding."""
+        """The sequence as a reward model's input. `transformers` reads the reward at the last non-padding token."""
         end = len(np.trim_zeros(self.tokens != pad, "b")) or 1
         return replace(self, tokens=np.append(self.tokens[:end], np.int32(pad)), scored=np.arange(end + 1) == end)
 
 
 @dataclass(frozen=True)
 class Example:
-    """The sequences that one loss term ties together."""
+    """The sequences of one row, such as a chosen and a rejected reply. They give one term of the loss."""
 
     row: int  # counted from 0 over the rows read, skipped ones included
     where: str
@@ -45,12 +45,12 @@ class Example:
 
     @property
     def token_count(self) -> int:
-        """In all its sequences, before any are shared."""
+        """The number of tokens in all its sequences, counting a shared prefix each time."""
         return sum(len(sequence.tokens) for sequence in self.sequences.values())
 
     @property
     def flat_token_count(self) -> int:
-        """What a trainer without a tree would compute. It would read a decision off the start of a reply."""
+        """The tokens that a trainer without a tree would compute. It would need no extra sequence for a decision."""
         replies = sum(len(sequence.tokens) for sequence in self.sequences.values() if not sequence.is_decision)
         return replies or max(len(sequence.tokens) for sequence in self.sequences.values())
 

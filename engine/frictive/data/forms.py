@@ -62,7 +62,7 @@ def is_pair(row: Row) -> bool:
 
 
 def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
-    """What to imitate: one reply, each of the assistant's turns in a chat, or all of a text."""
+    """What supervised fine-tuning learns from: one reply, the assistant's turns in a chat, or a whole text."""
     is_document = row.has("text") and not row.has(*COMPLETION, *CONVERSATION)  # whose label is a class, as in IMDb
     if is_false(row.fields.get("label")) and not is_document:
         raise UnusableRow("its label is false, which marks a reply not to imitate")
@@ -87,7 +87,7 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
 
 
 def prompt(row: Row, *, may_be_blank: bool = False) -> Chat | str:
-    """What to sample from. Only a `prompt` in plain text goes without the chat template."""
+    """The prompt to sample from. The chat template applies unless the column `prompt` is plain text."""
     if friction.has_state(row) or friction.is_silent(row):
         return friction.dialogue(row)
     name = column(row, *PROMPT)

@@ -24,7 +24,7 @@ SENTENCE_END = re.compile(r"\n|(?<=[.?!])\s")
 
 
 def held_out(stored_rows: Iterable[Row], share: float, seed: int) -> np.ndarray:
-    """Whether each row is. Every source gives as near to its share as whole dialogues allow, and keeps some rows."""
+    """Whether each row is held out. Each source gives about `share` of its rows, in whole dialogues, never all."""
     dialogues = _Dialogues()
     for row in stored_rows:
         dialogues.add(row)

@@ -56,9 +56,9 @@ def _where_repeated(names: list[str], longer: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Mixture:
-    """An epoch takes each row of a source as often as its weight's whole part says, and some once more for the rest.
+    """The rows that each epoch draws. With a weight of 2.25, it draws every row twice and a quarter of them again.
 
-    Those take turns from epoch to epoch, so at a weight of 0.25 four epochs see every row.
+    That quarter changes from epoch to epoch, so at a weight of 0.25 four epochs see every row.
     """
 
     rows: list[np.ndarray]  # of each source, in the order in which they take turns

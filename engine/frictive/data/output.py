@@ -16,7 +16,7 @@ from frictive.errors import UserError
 
 
 def is_held_out(content: str, share: float) -> bool:
-    """By content alone, so that a dialogue stays on its side whatever else is built with it."""
+    """A hash of the dialogue decides whether it is used for evaluation, so other inputs do not affect it."""
     return xxhash.xxh3_64_intdigest(content.encode()) < share * 2**64
 
 

@@ -1,4 +1,4 @@
-"""One message, in the single form that TRL's, ShareGPT's, OpenAI's and Anthropic's all become."""
+"""Converts messages in the formats of TRL, ShareGPT, OpenAI and Anthropic to one common form."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def is_blank(turns: list[Message]) -> bool:
 
 
 def is_false(value: Any) -> bool:
-    """However a file spells it."""
+    """Whether the value is false, "no" or 0, in any letter case."""
     return str(value).strip().lower() in NO
 
 
@@ -68,7 +68,7 @@ def as_json_text(arguments: dict[str, Any]) -> str:
 
 
 def read_message(item: Any, where: str) -> list[Message]:
-    """As chat templates take it. Each tool result that Anthropic's form keeps in a message becomes one of its own."""
+    """The message in the form for chat templates. Each tool result in Anthropic's form becomes its own message."""
     if not isinstance(item, dict):
         raise UserError(f"{where} must hold messages such as {{'role': 'user', 'content': '…'}}, not {item!r:.60}.")
     if item.keys() == {"role", "content"} and item["role"] in PLAIN_ROLES and isinstance(item["content"], str):

@@ -1,4 +1,4 @@
-"""The tokenizer's chat template: the form in which it wants messages, and what it would leave out."""
+"""Applies the tokenizer's chat template, and finds which form of messages it needs and which it would drop."""
 
 import json
 import re
@@ -21,7 +21,7 @@ PLAIN = (
     "else '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 
-# A template shows its habits on these messages. Mistral's accepts only call ids of nine characters.
+# Rendering these messages shows how a template behaves. Mistral's accepts only call ids of nine characters.
 SYSTEM, DEVELOPER, USER, ASSISTANT = (
     {"role": role, "content": f"({role})"} for role in ("system", "developer", "user", "assistant")
 )

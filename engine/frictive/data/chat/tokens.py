@@ -1,4 +1,4 @@
-"""Text to tokens, with the tokenizer's own result, and with no way for a message to spell a control token."""
+"""Tokenises text as the tokenizer does, except that a control token typed inside a message stays plain text."""
 
 import re
 from bisect import bisect_right
@@ -63,7 +63,7 @@ class Tokens:
         return self.located(text, [])[0]
 
     def located(self, text: str, offsets: list[int]) -> tuple[np.ndarray, list[int]]:
-        """Those tokens, and for each character offset, how many of them the text up to there would have too."""
+        """The tokens of rendered text, and for each character offset, the index of the first token not before it."""
         starts = [0, *(match.start() for match in self._seams.finditer(text, 1))]
         pieces = [self._piece(text[start:end]) for start, end in pairwise([*starts, len(text)])]
         counts = [0, *accumulate(map(len, pieces))]

@@ -42,9 +42,9 @@ class Turns:
     tokens: Tokens
 
     def branches(self, chat: Chat, indices: list[int], first_prompt: str | None = None) -> list[Branch]:
-        """Between them they hold the reply at each of these indices once.
+        """The branches that together hold each of the replies at `indices` exactly once.
 
-        `first_prompt` is the prompt for the first of them, if it has been rendered already.
+        `first_prompt` is the prompt for the first reply, if it has been rendered already.
         """
         self._check_earlier_prompts(chat, indices)
         if len(indices) > FEW_TURNS and (branch := self._single_branch(chat, indices)):
@@ -82,7 +82,7 @@ class Turns:
             self.template.check(replace(chat, messages=chat.messages[: index + 1]))
 
     def _single_branch(self, chat: Chat, indices: list[int]) -> Branch | None:
-        """In linear time, or None if the template does not keep history.
+        """The conversation as one branch, built in linear time. It is None if the template rewrites earlier turns.
 
         Each turn is rendered after the opening messages and the turn before it alone. The pieces must then add up to
         the last turn, rendered with all of its history.

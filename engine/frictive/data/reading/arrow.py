@@ -1,4 +1,4 @@
-"""Parquet and Arrow, whose columns have one type for all rows, and what that does to the rows' values."""
+"""Reads Parquet and Arrow, and removes the nulls that they add to give all rows of a column one type."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""What a `--data` argument names: files, folders, saved `datasets` folders or Hub ids."""
+"""Reads rows from the sources that `--data` names: files, folders, saved data sets, Hub ids and Python objects."""
 
 import json
 import os
@@ -153,7 +153,7 @@ def _read_source(source: str, columns: Collection[str], default: str) -> Iterato
 
 
 def _filled(name: str, rows: Iterable[Row]) -> Iterator[Row]:
-    """The rows that hold a value, of which there must be one."""
+    """Skips rows in which every value is null. It is an error if no row is left."""
     is_empty = True
     for row in rows:
         if any(value is not None for value in row.fields.values()):
@@ -183,7 +183,7 @@ def _read_in_memory(name: str, rows: Any, split: str) -> Iterator[Row]:
 
 
 def _json_row(where: str, record: Any) -> Row:
-    """A copy, as a line of JSON would give it."""
+    """A copy of the record, as if it had been written to JSON and read back."""
     if not isinstance(record, Mapping):
         raise UserError(f"{where}: a row is a dictionary, not {type(record).__name__}.")
     try:

@@ -18,7 +18,7 @@ def column_name(name: str) -> str:
 
 
 def column_names(where: str, names: Sequence[str]) -> list[str]:
-    """The names in our spelling, in which no two may be the same."""
+    """The names in lower case with underscores. It is an error if two are then the same."""
     seen: dict[str, None] = {}
     for name in map(column_name, names):
         if name in seen:
