@@ -4,8 +4,14 @@ import json
 from urllib.request import Request, urlopen
 
 import pytest
+import torch
 
 import launch
+import tiny
+from frictive import FrictionAgent
+from frictive.data.decision import WAIT, speaking
+from frictive.inference.requests import asking
+from frictive.models.agent_profile import AgentProfile
 from real_vllm import runs
 
 pytestmark = pytest.mark.vllm
@@ -70,3 +76,37 @@ def test_two_ranks_in_both_modes(server, model, untied):
         assert launch.curve(name, "turns") == [flags.get("max_turns", 1)] * runs.STEPS
     assert log.count("split over 2 ranks") == 2
     assert launch.curve("split") == pytest.approx(launch.curve("sharded"), abs=1e-3)  # the layout changes no draw
+
+
+def taught_agent(folder, dialogue, system):
+    """A model that answers this dialogue with silence two times in three, and otherwise with one remark."""
+    weights = tiny.model(**runs.SHAPE)
+    tokenizer = tiny.tokenizer()
+    prompt = tokenizer.apply_chat_template(asking(dialogue, system).messages, add_generation_prompt=True)["input_ids"]
+    remark = speaking("Why 7?")  # with no frictive state, whose tag holds one of the server's many stop tokens
+    replies = [tokenizer.encode(reply + "<|im_end|>") for reply in (WAIT, WAIT, remark)]
+    optimizer = torch.optim.Adam(weights.parameters(), 3e-3)
+    for _ in range(100):
+        for reply in replies:
+            labels = torch.tensor([[-100] * len(prompt) + reply])
+            (weights(torch.tensor([prompt + reply]), labels=labels).loss * len(reply)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    tiny.save(folder, weights)
+    AgentProfile(decides=True, system_prompts=(system,)).write(folder)
+    return str(folder)
+
+
+def test_a_served_friction_agent_has_the_local_ones_probability_and_can_be_made_to_speak(server, untied, tmp_path):
+    system = "Help the group."
+    folder = taught_agent(tmp_path / "agent", "Ann: Turn the 7.", system)
+    load_base(server, folder)
+    probability = FrictionAgent(folder, threshold=1).observe("Ann", "Turn the 7.").probability
+    served = FrictionAgent(untied, endpoint=server, system=system)
+    for threshold, remark in ((0.5, None), (0.1, "Why 7?")):  # at 0.1, the server must continue a reply that we begin
+        served.reset()
+        served.threshold = threshold
+        decision = served.observe("Ann", "Turn the 7.")
+        assert decision.probability == pytest.approx(probability, abs=1e-3)
+        assert (decision.intervention, decision.fault) == (remark, "")
+    load_base(server, untied)
