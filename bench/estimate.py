@@ -23,7 +23,6 @@ import tyro
 
 import cost_model
 import machine
-import race
 from estimate_sides import Frictive, Peer, Setup, in_new_process, join_fake_group
 from frictive.cli.methods import method_named
 from frictive.config import DEMO_MODEL, Settings
@@ -31,6 +30,8 @@ from frictive.data import samples
 from frictive.data.chunks import chunks
 from frictive.data.example import Example
 from frictive.models.source import Source
+from race_options import Race
+from race_rows import draw
 from shapes import llama_config
 from simulated_gpu import dry_run, events
 from simulated_gpu.placement import memory
@@ -94,7 +95,7 @@ def main(options: Options) -> None:
     memory.is_limited = False  # the search for the peer's micro-batch needs to know by how much one is too large
     method = method_named("estimate", [options.method])[0]()
     drawing = {name: getattr(options, name) for name in ("data", "steps", "batch_size", "max_length")}
-    rows = race.draw(race.Race(model=options.tokenizer, **drawing), method)
+    rows = draw(Race(model=options.tokenizer, **drawing), method)
     encoder = Source.find(options.tokenizer).encoder(options.max_length)
     steps = list(chunks((method.encode(row, encoder) for row in rows), options.batch_size))
     results = {}

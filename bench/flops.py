@@ -25,7 +25,6 @@ from transformers import AutoModelForCausalLM
 
 import cost_model
 import machine
-import race
 from estimate_sides import scorer_for
 from frictive.config import DEMO_MODEL
 from frictive.data import samples
@@ -36,6 +35,8 @@ from frictive.models.source import Source
 from frictive.tree.batch import collate, tree_size
 from frictive.tree.scores import sequences_of
 from frictive.tree.scoring import ModelScorer
+from race_options import Race
+from race_rows import draw
 from shapes import config_of
 from simulated_gpu import dry_run, events
 from simulated_gpu.placement import CUDA, memory
@@ -70,11 +71,9 @@ def unshared(sequences: list[TokenSequence]) -> list[TokenSequence]:
 
 def main(options: Options) -> None:
     memory.is_limited = False
-    drawing = race.Race(
-        data=options.data, model=options.tokenizer, steps=options.steps - 1, batch_size=options.batch_size
-    )
+    drawing = Race(data=options.data, model=options.tokenizer, steps=options.steps - 1, batch_size=options.batch_size)
     encoder = Source.find(options.tokenizer).encoder(drawing.max_length)
-    examples = (FAAF().encode(row, encoder) for row in race.draw(drawing, FAAF()))
+    examples = (FAAF().encode(row, encoder) for row in draw(drawing, FAAF()))
     steps = [sequences_of(step) for step in chunks(examples, options.batch_size)]
     config = config_of(options.shape, options.layers)
     scorer = replace(scorer_for(config), planned_tokens=options.planned_tokens)

@@ -34,7 +34,6 @@ import peer_episodes
 from frictive import allocator, distributed
 from frictive.inference.requests import NO_THINKING
 from frictive.integrations.trl import TreeDPOTrainer
-from frictive.models.layers import linear
 from frictive.tree.attention.cuda import FLASH_ATTN
 
 ON_GPU = machine.DEVICE.type == "cuda"
@@ -58,7 +57,7 @@ class Run:
     turns: int = 1
     vllm: bool = False
     checkpointing: bool = False
-    change: Literal["none", "live-reference", "oneDNN", "subclass", "continuous-batching", "kept-cache"] = "none"
+    change: Literal["none", "live-reference", "subclass", "continuous-batching", "kept-cache"] = "none"
 
 
 class Stopwatch(TrainerCallback):
@@ -114,8 +113,6 @@ def main(run: Run) -> None:
     elif ON_GPU and not run.max_new_tokens:  # sampling pads on the left, and stays on SDPA
         model.set_attn_implementation(peer_attention.NAME)
     allocator.keep_freed_memory()
-    if run.change == "oneDNN":
-        linear.fuse(model, share_inputs=False)
     arguments = fastest_arguments(run.output_dir) | {
         "per_device_train_batch_size": run.micro_batch,
         "gradient_accumulation_steps": run.batch_size // run.micro_batch // distributed.world_size(),
