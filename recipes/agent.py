@@ -2,8 +2,9 @@
 
 python recipes/agent.py --output-dir agent
 
-The stages are SFT; DPO and FAAF from SFT; and GRPO from FAAF. Every evaluation uses puzzles with solutions that
-training never saw. Every run and answer is kept, so the same command goes on from wherever it stopped.
+The stages are two rounds of SFT; DPO and FAAF from SFT; and GRPO from FAAF. Each model's threshold for speaking is
+chosen on fresh dialogues like those of its training. The tests then use puzzles with solutions that training never saw.
+Every run and answer is kept, so the same command goes on from wherever it stopped.
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,16 @@ from frictive.evaluation.report import Results, results_in, table
 from frictive.papers.faaf.tasks import Task
 
 WORDINGS = ("seen", "new")
-ROWS_PER_STEP = 32  # about two dialogues
+TIMING = ("auroc", "missed", "needless")
+IN_ORDER = {"batch_size": 32, "shuffle": False}  # about two dialogues a step, which are drawn at random already
+TRAINING_SETS = ("sft", "pairs", "sft-2", "validation")  # each has its own seed
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    model: Path
+    threshold: float
 
 
 @dataclass(frozen=True)
@@ -29,64 +39,91 @@ class Experiment:
     task: Task = "weights"
     seed: int = 0
     """For the training rows and the rollouts. The evaluation is the same for every seed."""
-    sft_dialogues: int = 400
+    sft_dialogues: tuple[int, int] = (400, 240)
+    """For each round. The second has half the learning rate."""
     preference_dialogues: int = 24
     """Further ones, for DPO and FAAF."""
     grpo_steps: int = 8
     test_dialogues: int = 60
-    """For the timing, in each wording."""
-    episodes: int = 40
+    """For choosing the threshold, and for the timing in each wording."""
+    episodes: int = 100
     """Of role play."""
+    delidata: Path | None = None
+    """A folder of DeliData's dialogues, on which the last model's timing is tested too."""
+    delidata_dialogues: int = 100
 
     def rows(self, name: str, **settings: Any) -> Path:
         output = self.output_dir / f"{name}.jsonl"
         return frictive.build("scripted", task=self.task, output=output, held_out=0, **settings)
 
-    def trained(self, method: str, start: str | Path, **settings: Any) -> Path:
-        settings |= {"seed": self.seed, "save_last": False}
-        return frictive.train(method, model=start, output_dir=self.output_dir / method, **settings).model_dir
+    def trained(self, method: str, start: str | Path, name: str = "", **settings: Any) -> Path:
+        settings |= {"seed": self.seed, "save_last": False, "output_dir": self.output_dir / (name or method)}
+        return frictive.train(method, model=start, **settings).model_dir
 
     def evaluated(self, kind: str, name: str, model: Path, **settings: Any) -> Results:
         return results_in(
             frictive.evaluate(kind, model=model, output_dir=self.output_dir / "reports" / name, **settings)
         )
 
-    def agents(self) -> dict[str, Path]:
-        in_order = {"batch_size": ROWS_PER_STEP, "shuffle": False}  # the dialogues are drawn at random already
-        demonstrations = self.rows("sft", dialogues=self.sft_dialogues, seed=2 * self.seed)
-        sft = self.trained("sft", self.model, data=demonstrations, learning_rate=2e-4, warmup_steps=10, **in_order)
-        pairs = self.rows("pairs", dialogues=self.preference_dialogues, seed=2 * self.seed + 1)
-        dpo = self.trained("dpo", sft, data=pairs, learning_rate=5e-6, **in_order)
-        faaf = self.trained("faaf", sft, data=pairs, learning_rate=5e-6, **in_order)
+    def training_rows(self, name: str, dialogues: int, **settings: Any) -> Path:
+        seed = len(TRAINING_SETS) * self.seed + TRAINING_SETS.index(name)
+        return self.rows(name, dialogues=dialogues, seed=seed, **settings)
+
+    def supervised(self) -> Path:
+        model: Any = self.model
+        for name, dialogues, rate in zip(("sft", "sft-2"), self.sft_dialogues, (2e-4, 1e-4), strict=True):
+            rows = self.training_rows(name, dialogues)
+            model = self.trained("sft", model, name, data=rows, learning_rate=rate, warmup_steps=10, **IN_ORDER)
+        return model
+
+    def models(self) -> dict[str, Path]:
+        sft = self.supervised()
+        pairs = self.training_rows("pairs", self.preference_dialogues)
+        dpo = self.trained("dpo", sft, data=pairs, learning_rate=5e-6, **IN_ORDER)
+        faaf = self.trained("faaf", sft, data=pairs, learning_rate=5e-6, **IN_ORDER)
         rollouts = {"environment": self.task, "batch_size": 4, "group_size": 4, "max_new_tokens": 64}
         grpo = self.trained("grpo", faaf, max_steps=self.grpo_steps, learning_rate=5e-6, **rollouts)
         return {"SFT": sft, "DPO": dpo, "FAAF": faaf, "GRPO": grpo}
 
-    def timing(self, agents: dict[str, Path], wordings: str) -> Results:
+    def with_threshold(self, name: str, model: Path) -> Agent:
+        rows = self.training_rows("validation", self.test_dialogues, counterfactuals=False)
+        report = self.evaluated("timing", f"validation-{name}", model, data=rows, untrained=False)
+        threshold = report["model"]["suggested_threshold"].value
+        assert threshold is not None  # scripted dialogues have turns of both kinds
+        return Agent(name, model, threshold)
+
+    def compared(self, kind: str, title: str, agents: list[Agent], baselines: str, **settings: Any) -> Results:
+        """`baselines` names the setting that adds them, which only the last agent is given."""
+        results: Results = {}
+        for agent in agents:
+            own = {"threshold": agent.threshold, baselines: agent == agents[-1]}
+            report = self.evaluated(kind, f"{title}-{agent.name}", agent.model, **own, **settings)
+            results |= {agent.name: report.pop("model")} | (report if own[baselines] else {})
+        return results
+
+    def timing(self, agents: list[Agent], wordings: str) -> Results:
         held_out = {"puzzles": "held-out", "wordings": wordings, "counterfactuals": False}
         rows = self.rows(f"test-{wordings}", dialogues=self.test_dialogues, **held_out)
-        results: Results = {}
-        for name, model in agents.items():
-            is_last = name == [*agents][-1]  # the baselines are scored once
-            report = self.evaluated("timing", f"timing-{wordings}-{name}", model, data=rows, untrained=is_last)
-            results |= {name: report.pop("model")} | (report if is_last else {})
-        return _only(results, "auroc", "missed", "needless")
+        return _only(self.compared("timing", f"timing-{wordings}", agents, "untrained", data=rows), *TIMING)
 
-    def role_play(self, agents: dict[str, Path]) -> Results:
-        results: Results = {}
-        for name, model in agents.items():
-            is_last = name == [*agents][-1]
-            settings = {"task": self.task, "episodes": self.episodes, "max_new_tokens": 32, "controls": is_last}
-            report = self.evaluated("roleplay", f"roleplay-{name}", model, **settings)
-            results |= {name: report.pop("model")} | (report if is_last else {})
+    def real_timing(self, agent: Agent) -> Results:
+        dialogues = {"data": self.delidata, "limit": self.delidata_dialogues}
+        return _only(self.compared("timing", "timing-delidata", [agent], "untrained", **dialogues), *TIMING)
+
+    def role_play(self, agents: list[Agent]) -> Results:
+        settings = {"task": self.task, "episodes": self.episodes, "max_new_tokens": 32}
+        results = self.compared("roleplay", "roleplay", agents, "controls", **settings)
         return _only(results, "solved", "accuracy", "interventions")
 
 
 def main(experiment: Experiment) -> None:
-    agents = experiment.agents()
+    agents = [experiment.with_threshold(name, model) for name, model in experiment.models().items()]
     sections = {f"Timing, in {wordings} wordings": experiment.timing(agents, wordings) for wordings in WORDINGS}
     sections["Role play, in new wordings. The controls use the GRPO model"] = experiment.role_play(agents)
-    text = "\n\n".join(f"{title}\n\n{table(results)}" for title, results in sections.items())
+    if experiment.delidata:
+        sections["Timing, on DeliData"] = experiment.real_timing(agents[-1])
+    thresholds = "Thresholds: " + ", ".join(f"{agent.name} {agent.threshold:.3f}" for agent in agents)
+    text = "\n\n".join([thresholds, *(f"{title}\n\n{table(results)}" for title, results in sections.items())])
     path = experiment.output_dir / "results.md"
     path.write_text(text + "\n")
     print(f"\n{text}\n\nThis is {path}")

@@ -12,9 +12,10 @@ SCRIPT = runpy.run_path(str(launch.ROOT / "recipes/agent.py"))
 def test_the_recipe_trains_each_stage_and_tabulates_it_beside_the_baselines(llama, monkeypatch):
     monkeypatch.setattr("frictive.evaluation.report.plot", lambda *_: None)
     monkeypatch.setattr("frictive.evaluation.detection.plot", lambda *_: None)
-    sizes = {"sft_dialogues": 1, "preference_dialogues": 1, "grpo_steps": 1, "test_dialogues": 2, "episodes": 1}
+    sizes = {"sft_dialogues": (1, 1), "preference_dialogues": 1, "grpo_steps": 1, "test_dialogues": 2, "episodes": 1}
     SCRIPT["main"](SCRIPT["Experiment"](Path("out"), llama, **sizes))
     names = [line.split("|")[1].strip() for line in Path("out/results.md").read_text().splitlines() if "|" in line]
     assert [names.count(name) for name in ("SFT", "DPO", "FAAF", "GRPO", "untrained")] == [3, 3, 3, 3, 2]
     assert {"no agent", "as often, at random", "after every turn"} <= set(names)
     assert launch.record("out/grpo")["settings"]["model"].endswith("faaf/model")
+    assert launch.record("out/faaf")["settings"]["model"].endswith("sft-2/model")
