@@ -44,7 +44,7 @@ def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
     estimated = [("faaf", "delidata"), ("dpo", "hh-rlhf"), ("dpo", "ultrafeedback"), ("sft", "ultrafeedback")]
     return {
         "faaf": race("faaf", "delidata", 8, 1, "--grouped --equal-micro-batches"),
-        "dpo": race("dpo", "hh-rlhf", 8, 1, "--equal-micro-batches --trl-changes subclass"),
+        "dpo": race("dpo", "hh-rlhf", 8, 1, "--trl-micro-batches 1 2 --equal-micro-batches --trl-changes subclass"),
         "simpo": race("simpo", "delidata", 4, 1),
         "orpo": race("orpo", "delidata", 4, 1),
         "kto": race("kto", "delidata", 4, 2),

@@ -14,6 +14,8 @@ VARIANTS = {
     "frictive, equal micro-batches": "Frictive, with micro-batches as small as TRL's",
     "frictive, padded": "Frictive, on padded batches",
     "trl, subclass": "TRL, as `TreeDPOTrainer`",
+    "trl, micro-batch 1": "TRL, with one pair in a micro-batch",
+    "trl, micro-batch 2": "TRL, with two pairs in a micro-batch",
 }
 
 
