@@ -44,7 +44,7 @@ class Experiment:
     preference_dialogues: int = 24
     """Further ones, for DPO and FAAF."""
     grpo_steps: int = 8
-    test_dialogues: int = 60
+    test_dialogues: int = 120
     """For choosing the threshold, and for the timing in each wording."""
     episodes: int = 100
     """Of role play."""
