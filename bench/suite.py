@@ -26,15 +26,16 @@ FILES = {
     "ultrafeedback": "ultrafeedback/train.jsonl",
     "sharegpt": "sharegpt/dpo_en_demo.json",
     "gsm8k": "gsm8k/train.jsonl",
+    "finqa": "finqa/dev.json",
 }
 SAMPLES = {"contexts": samples.CONTEXTS, "trajectories": samples.TRAJECTORIES}
 
 
 def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
     """Each is one or more scripts in bench/, with their arguments."""
-    paths = {name: str(data / file) for name, file in FILES.items()} | SAMPLES
-    rows = {name: f"--data {shlex.quote(path)} --name {name}" for name, path in paths.items()}
-    delidata = f"--data {shlex.quote(paths['delidata'])}"
+    files = {name: str(data / file) for name, file in FILES.items()} | SAMPLES
+    paths = {name: shlex.quote(file) for name, file in files.items()}
+    rows = {name: f"--data {path} --name {name}" for name, path in paths.items()}
     hybrid = shlex.quote(str(scratch / "hybrid"))
 
     def race(method: str, name: str, batch_size: int, trl_micro_batch: int, flags: str = "") -> list[str]:
@@ -57,7 +58,7 @@ def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
             *race("faaf", "delidata", 2, 1, f"--model {hybrid} --name delidata-hybrid --steps 1"),
         ],
         "two-ranks": race("ipo", "hh-rlhf", 8, 1, "--ranks 2"),
-        "commands": [f"commands.py {delidata}"],
+        "commands": [f"commands.py --data {paths['delidata']} --finqa {paths['finqa']}"],
         "live-agent": ["live_agent.py"],
         "kernels": ["micro.py --shapes smollm2-135m --operations head 'frozen head' faaf dpo attention"],
         "simpo-short": race("simpo", "hh-rlhf", 8, 1),
