@@ -56,8 +56,8 @@ class Experiment:
         output = self.output_dir / f"{name}.jsonl"
         return frictive.build("scripted", task=self.task, output=output, held_out=0, **settings)
 
-    def trained(self, method: str, start: str | Path, name: str = "", **settings: Any) -> Path:
-        settings |= {"seed": self.seed, "save_last": False, "output_dir": self.output_dir / (name or method)}
+    def trained(self, method: str, start: str | Path, **settings: Any) -> Path:
+        settings = {"seed": self.seed, "save_last": False, "output_dir": self.output_dir / method} | settings
         return frictive.train(method, model=start, **settings).model_dir
 
     def evaluated(self, kind: str, name: str, model: Path, **settings: Any) -> Results:
@@ -70,10 +70,11 @@ class Experiment:
         return self.rows(name, dialogues=dialogues, seed=seed, **settings)
 
     def supervised(self) -> Path:
-        model: Any = self.model
+        model: Any = self.model  # a name at first, and then a folder
         for name, dialogues, rate in zip(("sft", "sft-2"), self.sft_dialogues, (2e-4, 1e-4), strict=True):
             rows = self.training_rows(name, dialogues)
-            model = self.trained("sft", model, name, data=rows, learning_rate=rate, warmup_steps=10, **IN_ORDER)
+            schedule = {"learning_rate": rate, "warmup_steps": 10}
+            model = self.trained("sft", model, data=rows, output_dir=self.output_dir / name, **schedule, **IN_ORDER)
         return model
 
     def models(self) -> dict[str, Path]:
