@@ -68,7 +68,7 @@ def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
         "lora": race("dpo", "sharegpt", 2, 1, "--lora-r 16"),
         "vllm": race("grpo", "gsm8k", 2, 8, "--vllm"),
         "ppo": race("ppo", "gsm8k", 2, 8, "--lora-r 16"),
-        "fpp": race("fpp", "contexts", 8, 4),
+        "fpp": race("fpp", "contexts", 8, 1),
         "grfr": race("grfr", "contexts", 2, 16),
         "retas": race("retas", "trajectories", 1, 2),
         "estimates": [f"estimate.py --method {method} {rows[name]}" for method, name in estimated],

@@ -37,6 +37,7 @@ def steps() -> Rows:
         yield {
             "Workload": label,
             "Rows a step": str(race["race"]["batch_size"]),
+            "TRL's micro-batch": " or ".join(map(str, race["race"]["trl_micro_batches"])),
             "Sharing": sharing(ours),
             "Our step, s": f"{ours.step_seconds:.1f}",
             "TRL's step, s": f"{theirs.step_seconds:.1f}",

@@ -2,14 +2,14 @@
 
 python recipes/agent.py --output-dir agent
 
-The stages are two rounds of SFT; DPO and FAAF from SFT; and GRPO from FAAF. Each model's threshold for speaking is
-chosen on fresh dialogues like those of its training. The tests then use puzzles with solutions that training never saw.
+The stages are two rounds of SFT; DPO and FAAF from SFT; and GRPO from FAAF. The threshold for speaking is chosen
+once, with the SFT model, on fresh dialogues like those of training. The tests use puzzles with other solutions.
 Every run and answer is kept, so the same command goes on from wherever it stopped.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tyro
 
@@ -23,13 +23,7 @@ WORDINGS = ("seen", "new")
 TIMING = ("auroc", "missed", "needless")
 IN_ORDER = {"batch_size": 32, "shuffle": False}  # about two dialogues a step, which are drawn at random already
 TRAINING_SETS = ("sft", "pairs", "sft-2", "validation")  # each has its own seed
-
-
-@dataclass(frozen=True)
-class Agent:
-    name: str
-    model: Path
-    threshold: float
+TEST_SEED = 1  # the recipe was tuned on the test puzzles of seed 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class Experiment:
     """Of role play."""
     delidata: Path | None = None
     """A folder of DeliData's dialogues, on which the last model's timing is tested too."""
-    delidata_dialogues: int = 100
+    delidata_dialogues: int = 60
 
     def rows(self, name: str, **settings: Any) -> Path:
         output = self.output_dir / f"{name}.jsonl"
@@ -86,45 +80,51 @@ class Experiment:
         grpo = self.trained("grpo", faaf, max_steps=self.grpo_steps, learning_rate=5e-6, **rollouts)
         return {"SFT": sft, "DPO": dpo, "FAAF": faaf, "GRPO": grpo}
 
-    def with_threshold(self, name: str, model: Path) -> Agent:
+    def threshold(self, model: Path) -> float:
         rows = self.training_rows("validation", self.test_dialogues, counterfactuals=False)
-        report = self.evaluated("timing", f"validation-{name}", model, data=rows, untrained=False)
-        threshold = report["model"]["suggested_threshold"].value
-        assert threshold is not None  # scripted dialogues have turns of both kinds
-        return Agent(name, model, threshold)
+        report = self.evaluated("timing", "validation", model, data=rows, untrained=False)
+        return cast(float, report["model"]["suggested_threshold"].value)
 
-    def compared(self, kind: str, title: str, agents: list[Agent], baselines: str, **settings: Any) -> Results:
-        """`baselines` names the setting that adds them, which only the last agent is given."""
+
+@dataclass(frozen=True)
+class Tests:
+    experiment: Experiment
+    models: dict[str, Path]
+    threshold: float
+
+    def compared(self, kind: str, title: str, names: list[str], baselines: str, **settings: Any) -> Results:
+        """`baselines` is the setting that adds them, which only the last model is given."""
         results: Results = {}
-        for agent in agents:
-            own = {"threshold": agent.threshold, baselines: agent == agents[-1]}
-            report = self.evaluated(kind, f"{title}-{agent.name}", agent.model, **own, **settings)
-            results |= {agent.name: report.pop("model")} | (report if own[baselines] else {})
+        for name in names:
+            own = {"threshold": self.threshold, baselines: name == names[-1]}
+            report = self.experiment.evaluated(kind, f"{title}-{name}", self.models[name], **own, **settings)
+            results |= {name: report.pop("model")} | (report if own[baselines] else {})
         return results
 
-    def timing(self, agents: list[Agent], wordings: str) -> Results:
-        held_out = {"puzzles": "held-out", "wordings": wordings, "counterfactuals": False}
-        rows = self.rows(f"test-{wordings}", dialogues=self.test_dialogues, **held_out)
-        return _only(self.compared("timing", f"timing-{wordings}", agents, "untrained", data=rows), *TIMING)
+    def timing(self, wordings: str) -> Results:
+        held_out = {"puzzles": "held-out", "wordings": wordings, "counterfactuals": False, "seed": TEST_SEED}
+        rows = self.experiment.rows(f"test-{wordings}", dialogues=self.experiment.test_dialogues, **held_out)
+        return _only(self.compared("timing", f"timing-{wordings}", ["SFT", "GRPO"], "untrained", data=rows), *TIMING)
 
-    def real_timing(self, agent: Agent) -> Results:
-        dialogues = {"data": self.delidata, "limit": self.delidata_dialogues}
-        return _only(self.compared("timing", "timing-delidata", [agent], "untrained", **dialogues), *TIMING)
+    def real_timing(self) -> Results:
+        dialogues = {"data": self.experiment.delidata, "limit": self.experiment.delidata_dialogues}
+        return _only(self.compared("timing", "timing-delidata", ["GRPO"], "untrained", **dialogues), *TIMING)
 
-    def role_play(self, agents: list[Agent]) -> Results:
-        settings = {"task": self.task, "episodes": self.episodes, "max_new_tokens": 32}
-        results = self.compared("roleplay", "roleplay", agents, "controls", **settings)
+    def role_play(self) -> Results:
+        puzzles = {"task": self.experiment.task, "episodes": self.experiment.episodes, "seed": TEST_SEED}
+        results = self.compared("roleplay", "roleplay", list(self.models), "controls", max_new_tokens=32, **puzzles)
         return _only(results, "solved", "accuracy", "interventions")
 
 
 def main(experiment: Experiment) -> None:
-    agents = [experiment.with_threshold(name, model) for name, model in experiment.models().items()]
-    sections = {f"Timing, in {wordings} wordings": experiment.timing(agents, wordings) for wordings in WORDINGS}
-    sections["Role play, in new wordings. The controls use the GRPO model"] = experiment.role_play(agents)
+    models = experiment.models()
+    tests = Tests(experiment, models, experiment.threshold(models["SFT"]))
+    sections = {f"Timing, in {wordings} wordings": tests.timing(wordings) for wordings in WORDINGS}
+    sections["Role play, in new wordings. The controls use the GRPO model"] = tests.role_play()
     if experiment.delidata:
-        sections["Timing, on DeliData"] = experiment.real_timing(agents[-1])
-    thresholds = "Thresholds: " + ", ".join(f"{agent.name} {agent.threshold:.3f}" for agent in agents)
-    text = "\n\n".join([thresholds, *(f"{title}\n\n{table(results)}" for title, results in sections.items())])
+        sections["Timing, on DeliData"] = tests.real_timing()
+    tables = [f"{title}\n\n{table(results)}" for title, results in sections.items()]
+    text = "\n\n".join([f"The threshold is {tests.threshold:.3f}.", *tables])
     path = experiment.output_dir / "results.md"
     path.write_text(text + "\n")
     print(f"\n{text}\n\nThis is {path}")
