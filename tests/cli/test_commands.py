@@ -145,6 +145,15 @@ def test_inspect_shows_the_four_branches(llama, friction_file, capsys):
     assert f"⟦{plain['chosen']}⟧" in capsys.readouterr().out
 
 
+def test_inspect_counts_the_distinct_prefixes_of_the_largest_row(llama, friction_file, capsys):
+    sizes = []
+    for row in inspected(capsys, "faaf", model=llama, data=friction_file):
+        sequences = [sequence["tokens"] for sequence in row["sequences"].values()]
+        sizes.append(len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))}))
+    main(launch.words("inspect", "faaf", model=llama, data=friction_file))
+    assert f"The largest row has {max(sizes)} tokens" in capsys.readouterr().out
+
+
 def test_the_log_and_inspect_say_whether_the_chat_template_was_applied(llama, capsys):
     rows = [{"prompt": "One?", "completion": " Two."}] + [{"instruction": "One?", "output": "Two."}] * 2
     flags = {"model": llama, "data": tiny.write("rows.jsonl", rows)}

@@ -71,6 +71,7 @@ def main(arguments: list[str]) -> None:
         f"Sharing ratio {tokens / nodes:.2f}: {tokens:,} tokens make {nodes:,} tree nodes, "
         f"in batches of {options.batch_size} in the file's order"
     )
+    console.print(f"The largest row has {data.largest} tokens, counting a shared prefix once")
 
 
 def _as_json(example: Example) -> str:

@@ -15,7 +15,10 @@ from frictive.options import PositiveInt, check_bounds
 from frictive.parallel import deepspeed_config
 
 MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
-LINKS = {"NVLink or 8 × 400 Gbit/s a machine": 300e9, "1 × 400 Gbit/s": 50e9}  # assumed bytes/s into one GPU
+LINKS = {  # assumed bytes/s into one GPU
+    "over NVLink, or between machines that have eight links of 400 Gbit/s each": 300e9,
+    "between machines that have one such link": 50e9,
+}
 
 
 @dataclass(frozen=True)
@@ -128,5 +131,6 @@ def main(arguments: list[str]) -> None:
         f"\nA step of {settings.batch_size} rows of {row_tokens} tokens computes for about {compute:.2f} s on H100s."
     )
     if sent:
-        links = ", ".join(f"{sent / rate:.2f} s over {name}" for name, rate in LINKS.items())
-        console.print(f"Each GPU receives {sent / GIB:.2f} GiB in it: {links}.")
+        console.print(f"In that step, each GPU receives {sent / GIB:.2f} GiB from the others, which takes")
+        for link, rate in LINKS.items():
+            console.print(f"  {sent / rate:.2f} s {link}")
