@@ -16,7 +16,7 @@ from frictive.errors import UnusableRow, UserError
 from frictive.methods.online import Online, WeightedReward
 from frictive.options import InMemory
 from frictive.rollout.episodes.replies import tool_call_template
-from frictive.rollout.episodes.session import EnvironmentFailure, Session, tokenizable
+from frictive.rollout.episodes.session import HOOKS, EnvironmentFailure, Session, tokenizable
 from frictive.rollout.episodes.worker import run_here
 from frictive.user_code.plugins import function_at
 
@@ -142,7 +142,8 @@ def _schema(tool: Callable) -> dict[str, Any]:
     except (schemas.DocstringParsingException, schemas.TypeHintParsingException, NameError) as error:
         raise UserError(
             f"The tool {tool.__name__} needs type hints, and a docstring that describes each argument under "
-            f"'Args:'. If it is not meant as a tool, start its name with an underscore. ({error!s:.200})"
+            "'Args:'. If it is not meant as a tool, start its name with an underscore. To run an environment, "
+            f"Frictive calls only these of its methods: {', '.join(HOOKS)}. ({error!s:.200})"
         ) from None
 
 
