@@ -149,7 +149,7 @@ def test_inspect_counts_the_distinct_prefixes_of_the_largest_row(llama, friction
     sizes = []
     for row in inspected(capsys, "faaf", model=llama, data=friction_file):
         sequences = [sequence["tokens"] for sequence in row["sequences"].values()]
-        sizes.append(len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens))}))
+        sizes.append(len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens) + 1)}))
     main(launch.words("inspect", "faaf", model=llama, data=friction_file))
     assert f"The largest row has {max(sizes)} tokens" in capsys.readouterr().out
 
