@@ -9,6 +9,7 @@ import shutil
 from contextlib import chdir
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,6 +79,8 @@ def on_each_rank():
     train(root, "together", "sharded", precision="bf16")
     with chdir(machine):
         train(root, "apart", "sharded", one_step=True, precision="bf16")
+        with patch.object(state_files.StoredState, "_index", {}), pytest.raises(frictive.UserError, match="lacks part"):
+            train(root, "apart", "sharded", precision="bf16")
         train(root, "apart", "sharded", precision="bf16")
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -41,8 +41,7 @@ class Draft:
                 failure = error
         for _ in chain(*collectives):
             pass
-        if failure := distributed.on_rank_zero(lambda: failure):
-            raise failure
+        distributed.on_rank_zero(lambda: failure)  # which raises a UserError on every rank
 
     def _attempt(self, write: Callable[[Path], T]) -> T:
         try:

@@ -20,7 +20,6 @@ CPU_NORM_ELEMENTS = 2**16  # a CPU adds squares one after another, so a longer f
 OTHER_REDUCTIONS = (
     "communication_data_type",
     "gradient_predivide_factor",
-    "zero_optimization.mics_shard_size",
     "zero_optimization.zero_quantized_gradients",
     "zero_optimization.offload_optimizer.device",
 )

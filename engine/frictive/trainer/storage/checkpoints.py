@@ -43,8 +43,13 @@ class Checkpoint:
         return state_files.StoredState(files)
 
     def restore(self, engine: Engine) -> None:
-        with Relay.to(self.path).calling(self.state.read) as read:
-            engine.load_state(read)
+        relay = Relay.to(self.path)
+
+        def load_own_shards() -> None:
+            with relay.calling(self.state.read) as read:
+                engine.load_state(read)
+
+        distributed.on_every_rank(load_own_shards)
         engine.resume(self.counters)
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from frictive import distributed
+from frictive.errors import UserError
 
 T = TypeVar("T")
+FAILURES = (OSError, UserError)  # such as a full disk. They must leave no rank waiting
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Relay:
         """
         try:
             yield function if distributed.rank() in self.direct else self._call_proxy
-        except OSError:  # such as a full disk, which must leave no rank waiting
+        except FAILURES:
             self._finish(function)
             raise
         self._finish(function)
@@ -63,7 +65,7 @@ class Relay:
     def _call_proxy(self, *arguments: Any) -> Any:
         distributed.send(arguments, self._proxy)
         answer = distributed.receive(self._proxy)
-        if isinstance(answer, OSError):
+        if isinstance(answer, FAILURES):
             raise answer
         return answer
 
@@ -74,6 +76,6 @@ class Relay:
             while (arguments := distributed.receive(client)) is not None:
                 try:
                     answer = function(*arguments)
-                except OSError as error:
+                except FAILURES as error:
                     answer = error
                 distributed.send(answer, client)
