@@ -16,8 +16,7 @@ PARSES_FLAGS = re.compile(r"tyro\.cli\(|recipe\(")
 
 
 def shell(script, **environment):
-    """A pipe may be closed early, as by `head`, so only its last command must succeed."""
-    if status := subprocess.run(["bash", "-ec", script], env=os.environ | environment).returncode:
+    if status := subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=os.environ | environment).returncode:
         sys.exit(f"The block ended with status {status}.")
 
 
