@@ -161,7 +161,7 @@ def test_the_log_and_inspect_say_whether_the_chat_template_was_applied(llama, ca
         main(launch.words(command, "sft", **flags))
         printed = capsys.readouterr().out
         assert "chat template applied to 2 rows" in printed
-        assert "chat template not applied to 1 rows" in printed
+        assert "chat template not applied to 1 row," in printed
 
 
 def test_a_spreadsheets_file_gives_the_clean_files_tokens(llama, capsys):

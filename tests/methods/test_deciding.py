@@ -276,7 +276,7 @@ def test_a_reward_model_skips_silent_rows_and_an_online_method_samples_from_them
 def test_inspect_shows_only_the_decision_that_a_row_takes(llama, capsys):
     main(launch.words("inspect", "faaf", model=llama, data=tiny.write("rows.jsonl", mixed_rows()[1:3])))
     shown = capsys.readouterr().out
-    assert (shown.count("⟦Sp"), shown.count("⟦Wait"), shown.count("1 rows are silent")) == (1, 1, 1)
+    assert (shown.count("⟦Sp"), shown.count("⟦Wait"), shown.count("1 row is silent")) == (1, 1, 1)
 
 
 @pytest.mark.slow

@@ -190,7 +190,7 @@ def test_nearly_equal_rewards_give_small_advantages_and_equal_ones_none():
     [
         ("1 / 0", "raised ZeroDivisionError"),
         ("[float('nan')] * len(prompts)", "returned nan"),
-        ("[1.0]", "returned 1 values for 4 completions"),
+        ("[1.0]", "returned 1 value for 4 completions"),
         ("__import__('sys').exit(0)", "raised SystemExit"),
     ],
 )

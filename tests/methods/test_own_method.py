@@ -64,7 +64,7 @@ def test_sequences_that_would_be_mixed_up_are_refused():
         check_same_names(examples)
     with pytest.raises(UserError, match="'d' is not in"):
         encode(Varying(), {"d": sequence(1)})
-    with pytest.raises(UserError, match="2 values for 1 sequences"):
+    with pytest.raises(UserError, match="2 values for 1 sequence"):
         encode(Varying(), {"a": sequence(1)}, rating=[1, 2])
     with pytest.raises(UnusableRow):
         encode(Varying(), {})

@@ -97,7 +97,7 @@ def test_whole_texts_need_no_prompt_column():
 @pytest.mark.parametrize(
     ("fields", "error", "message"),
     [
-        ({"completions": ["a", "b"], "ratings": [1]}, UserError, "line 1: 'ratings' has 1 numbers for 2"),
+        ({"completions": ["a", "b"], "ratings": [1]}, UserError, "line 1: 'ratings' has 1 number for 2"),
         ({"completions": ["a", "b", "c"], "ratings": [1, 1, 1]}, UnusableRow, "no reply is ranked above"),
         ({"completions": ["a"]}, UnusableRow, "no reply is ranked above"),
         ({"completions": ["a", "a", "a"]}, UnusableRow, "all replies are identical"),

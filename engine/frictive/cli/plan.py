@@ -13,6 +13,7 @@ from frictive.errors import UserError
 from frictive.methods import Online
 from frictive.options import PositiveInt, check_bounds
 from frictive.parallel import deepspeed_config
+from frictive.plurals import counted
 
 MATMUL_RATE = 400e12  # FLOP/s: half an H100's measured peak in bf16
 LINKS = {  # assumed bytes/s into one GPU
@@ -128,7 +129,8 @@ def main(arguments: list[str]) -> None:
     console.print(
         f"\nIt fits with --max-tokens {plan.max_tokens} --checkpointed-layers {plan.checkpointed_layers}, and the "
         f"weights {'replicated on every GPU' if plan.replicated else 'sharded'}. The trainer chooses these by itself."
-        f"\nA step of {settings.batch_size} rows of {row_tokens} tokens computes for about {compute:.2f} s on H100s."
+        f"\nA step of {counted(settings.batch_size, 'row')} of {row_tokens} tokens computes for about "
+        f"{compute:.2f} s on H100s."
     )
     if sent:
         console.print(f"In that step, each GPU receives {sent / GIB:.2f} GiB from the others, which takes")

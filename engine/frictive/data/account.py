@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
+from frictive.plurals import counted
 
 T = TypeVar("T")
 
@@ -38,15 +39,16 @@ class Account:
             raise UserError(f"No row can be used: {self}")
 
     def __str__(self) -> str:
-        lines = [f"{self.read} rows read, {self.kept} kept, {self.shortened} of those shortened"]
+        lines = [f"{counted(self.read, 'row')} read, {self.kept} kept, {self.shortened} of those shortened"]
         if self.silent:
-            lines.append(f"{self.silent} rows are silent, so the model also learns when to speak")
+            verb = "is" if self.silent == 1 else "are"
+            lines.append(f"{counted(self.silent, 'row')} {verb} silent, so the model also learns when to speak")
         if self.templated:
-            lines.append(f"chat template applied to {self.templated} rows")
+            lines.append(f"chat template applied to {counted(self.templated, 'row')}")
         if self.plain:
             lines.append(
-                f"chat template not applied to {self.plain} rows, as plain text is taken to be formatted already "
-                "(give messages to have it applied, and a system or tools column used)"
+                f"chat template not applied to {counted(self.plain, 'row')}, as plain text is taken to be formatted "
+                "already (give messages to have it applied, and a system or tools column used)"
             )
         lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
         return "\n  ".join(lines)

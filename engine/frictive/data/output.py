@@ -13,6 +13,7 @@ import xxhash
 
 from frictive.console import console
 from frictive.errors import UserError
+from frictive.plurals import counted
 
 
 def is_held_out(content: str, share: float) -> bool:
@@ -46,7 +47,7 @@ def writing(path: Path) -> Iterator[Callable[[dict[str, Any], bool], None]]:
                 backup = next(path for path in backups if not path.exists())
                 console.print(f"The earlier {target} is now {target.rename(backup)}")
             if rows:
-                console.print(f"{rows} rows in {draft.replace(target)}")
+                console.print(f"{counted(rows, 'row')} in {draft.replace(target)}")
         if not counts[0]:
             console.print("Every row was held out. Build from more inputs, or pass --held-out 0.")
     except OSError as error:

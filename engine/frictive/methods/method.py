@@ -13,6 +13,7 @@ from frictive.data.encoder import Encoder
 from frictive.data.example import Example, TokenSequence
 from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
+from frictive.plurals import counted
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -160,6 +161,7 @@ def _aligned(example: Example, name: str, value: float | list[float]) -> float |
         return float(value)
     present = [bool(sequences) for sequences in example.branches.values()]
     if len(value) != sum(present):
-        raise UserError(f"{example.where}: {name!r} has {len(value)} values for {sum(present)} sequences.")
+        sequences = counted(sum(present), "sequence")
+        raise UserError(f"{example.where}: {name!r} has {counted(len(value), 'value')} for {sequences}.")
     values = iter(value)
     return [float(next(values)) if is_present else 0.0 for is_present in present]

@@ -9,6 +9,7 @@ from frictive.data.row import Row
 from frictive.errors import UnusableRow, UserError
 from frictive.methods import read
 from frictive.methods.method import Method
+from frictive.plurals import counted
 
 COLUMNS = frozenset({"completions", "ratings"})
 
@@ -32,7 +33,7 @@ def spread(row: Row) -> tuple[Row, dict[str, float]]:
     replies = read.listed(row, "completions")
     ratings = read.numbers(row, "ratings") if row.has("ratings") else [-place for place in range(len(replies))]
     if len(ratings) != len(replies):
-        raise UserError(f"{row.where}: 'ratings' has {len(ratings)} numbers for {len(replies)} completions.")
+        raise UserError(f"{row.where}: 'ratings' has {counted(len(ratings), 'number')} for {len(replies)} completions.")
     if len(set(ratings)) < 2:
         raise UnusableRow("no reply is ranked above another")
     if None in replies:

@@ -16,6 +16,7 @@ from frictive.parallel.engine import ScoringEngine
 from frictive.parallel.plan import Machine, Plan, choose, revise
 from frictive.parallel.rollout_memory import Rollouts
 from frictive.parallel.sharding import Root
+from frictive.plurals import counted
 from frictive.trainer.fusing import fuse_layers
 from frictive.trainer.job import Job
 from frictive.trainer.policy import Policy
@@ -68,7 +69,7 @@ def assemble_policy(job: Job, engine: ScoringEngine, plan: Plan) -> tuple[Policy
     )
     if (revised.max_tokens, revised.checkpointed_layers) != (plan.max_tokens, plan.checkpointed_layers):
         console.print(
-            f"So a micro-batch has {revised.max_tokens} tokens, and {revised.checkpointed_layers} layers are "
+            f"So a micro-batch has {revised.max_tokens} tokens, with {counted(revised.checkpointed_layers, 'layer')} "
             "checkpointed."
         )
     keeps_budget = scorer.head or job.settings.max_tokens or is_reward_model(language_model(engine.model))

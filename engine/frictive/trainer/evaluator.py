@@ -4,6 +4,7 @@ import math
 
 from frictive import distributed
 from frictive.console import console
+from frictive.plurals import counted
 from frictive.trainer.checkpointer import Checkpointer
 from frictive.trainer.logbook import Logbook, brief
 from frictive.trainer.loop import Loop
@@ -30,7 +31,7 @@ class Evaluator:
         if self.best:
             self.best.check()
             self._interval = self._interval or math.ceil(len(job.steps) / EVALUATIONS_FOR_BEST)
-            console.print(f"Keeping the step with {job.criterion}, evaluated every {self._interval} steps.")
+            console.print(f"Keeping the step with {job.criterion}, evaluated every {counted(self._interval, 'step')}.")
 
     @property
     def is_out_of_patience(self) -> bool:

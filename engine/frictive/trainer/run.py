@@ -12,6 +12,7 @@ from typing import Any
 from frictive import distributed
 from frictive.console import console, progress
 from frictive.errors import RolloutError, Stopped, UserError
+from frictive.plurals import counted
 from frictive.servers.addresses import concealed
 from frictive.trainer.callbacks import Callback, Callbacks
 from frictive.trainer.checkpointer import Checkpointer
@@ -148,7 +149,8 @@ def _train_steps(
                     evaluator.evaluate_if_due(done)
                 checkpointer.save_if_due(done, resumable=step.resumable)
                 if evaluator.is_out_of_patience:
-                    console.print(f"No gain in {job.settings.patience} evaluations, so the run ends at step {done}.")
+                    waited = counted(job.settings.patience or 0, "evaluation")
+                    console.print(f"No gain in {waited}, so the run ends at step {done}.")
                     return done
                 can_stop = done < last and step.resumable
                 interruption = watch.reason() if can_stop else None

@@ -13,6 +13,7 @@ from frictive.data.mixture import Mixture, source_weights
 from frictive.errors import UserError
 from frictive.methods.deciding import Deciding
 from frictive.options import InMemory, sources_label
+from frictive.plurals import counted
 from frictive.trainer.rows import Reader
 
 
@@ -63,7 +64,8 @@ def read_split(reader: Reader, settings: Settings, *, decides: bool) -> Split:
     if settings.held_out or weights != [1]:
         for rows in counts:
             aside = f" and {rows.held_out} held out" if settings.held_out else ""
-            console.print(f"  {rows.name}: {rows.training} rows to train on{aside}; an epoch draws {rows.per_epoch}")
+            training = counted(rows.training, "row")
+            console.print(f"  {rows.name}: {training} to train on{aside}; an epoch draws {rows.per_epoch}")
     return Split(data, eval_data, mixture, counts, deciding)
 
 

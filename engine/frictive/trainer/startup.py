@@ -16,6 +16,7 @@ from frictive.models.source import BASE_RECORD
 from frictive.parallel.engine import Engine
 from frictive.parallel.plan import GIB, Plan
 from frictive.parallel.sharding import Root
+from frictive.plurals import counted
 from frictive.trainer import balance
 from frictive.trainer.assembly import assemble_policy, complete_deepspeed_config, plan_memory
 from frictive.trainer.feeds.setup import FeedSetup, setup_for
@@ -101,15 +102,15 @@ def _record_prefetch_order(loop: Loop) -> None:
 
 def _announce(job: Job, plan: Plan) -> None:
     settings = job.settings
-    warmup_steps = settings.num_warmup_steps(len(job.steps))
+    warmup = counted(settings.num_warmup_steps(len(job.steps)), "warm-up step")
     console.print(
-        f"{job.method.name}: {len(job.steps)} steps of {settings.batch_size} rows on {distributed.world_size()} "
-        f"{distributed.device().type} rank(s), ZeRO-{plan.stage}, {settings.precision}, "
+        f"{job.method.name}: {counted(len(job.steps), 'step')} of {counted(settings.batch_size, 'row')} on "
+        f"{distributed.world_size()} {distributed.device().type} rank(s), ZeRO-{plan.stage}, {settings.precision}, "
         f"{plan.size.trained:,} of {plan.size.weights:,} weights\n"
-        f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {warmup_steps} warm-up "
-        f"steps), weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
+        f"AdamW: learning rate {settings.learning_rate:g} ({settings.lr_schedule}, {warmup}), "
+        f"weight decay {settings.weight_decay:g}, clipping at {settings.max_grad_norm:g}\n"
         f"Memory: up to {plan.peak / GIB:.1f} GiB a rank, with {plan.max_tokens} tokens a micro-batch, "
-        f"{plan.checkpointed_layers} layers checkpointed and the weights "
+        f"{counted(plan.checkpointed_layers, 'layer')} checkpointed and the weights "
         f"{'replicated' if plan.replicated else 'sharded'}"
     )
     if plan.size.is_quantized:

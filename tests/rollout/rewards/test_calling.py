@@ -62,7 +62,7 @@ async def exits_in_a_task(**_):
         (lambda **_: sys.exit(0), "raised SystemExit"),
         (exits_in_a_task, "raised SystemExit"),
         (lambda **_: {0: 0.5, 1: 0.5}, "must return a list"),
-        (lambda log_extra, **_: log_extra("why", ["x"]) or [0, 0], "gave log_extra 1 values"),
+        (lambda log_extra, **_: log_extra("why", ["x"]) or [0, 0], "gave log_extra 1 value of"),
     ],
 )
 def test_a_function_that_misbehaves_is_an_error(function, message):

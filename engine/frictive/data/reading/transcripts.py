@@ -17,6 +17,7 @@ from frictive.data.reading.tables import column_names
 from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.options import InMemory, Sources, each_source
+from frictive.plurals import counted
 
 SPEAKER = ("speaker", "origin", "participant", "name", "author", "from", "role")
 TEXT = ("text", "original_text", "utterance", "message", "content", "value")
@@ -95,7 +96,7 @@ def _kind(path: Path) -> str:
 def summary(transcripts: Sequence[Transcript]) -> str:
     """Who speaks, and what became of every line that is not a turn."""
     speakers = Counter(line.partition(": ")[0] for transcript in transcripts for line in transcript.lines)
-    lines = [f"{speakers.total()} turns, by {'; '.join(name for name, _ in speakers.most_common()):.300}"]
+    lines = [f"{counted(speakers.total(), 'turn')}, by {'; '.join(name for name, _ in speakers.most_common()):.300}"]
     locations: dict[str, list[str]] = {}
     for transcript in transcripts:
         for what, where in transcript.notes:

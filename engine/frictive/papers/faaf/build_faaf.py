@@ -30,6 +30,7 @@ from frictive.options import NonNegativeFloat, PositiveInt, Sources, each_source
 from frictive.papers.faaf.groups.played import PlayedMembers
 from frictive.papers.faaf.groups.room import Room, talk
 from frictive.papers.faaf.tasks import BRIEFS, agent_brief, puzzle
+from frictive.plurals import counted
 
 WINDOWS_AT_ONCE = 64
 SIMULATED_ROUNDS = 4
@@ -120,11 +121,13 @@ class BuildFAAF(Build, Prompted):
             Window(number, transcript, transcript.window(end, self.window), self.description)
             for number, (transcript, end) in enumerate(ends)
         )
-        console.print(f"{teacher.name} reads {tally['windows']} windows of {len(transcripts)} dialogues.")
+        console.print(
+            f"{teacher.name} reads {counted(len(ends), 'window')} of {counted(len(transcripts), 'dialogue')}."
+        )
         with progress("window", tally["windows"]) as advance:
             for chunk in chunks(windows, WINDOWS_AT_ONCE):
                 yield from self._rows_of(teacher, chunk, tally)
-                advance(len(chunk), f"{teacher.calls} calls")
+                advance(len(chunk), counted(teacher.calls, "call"))
         tally["teacher calls (not counting answers from the cache)"] = teacher.calls
 
     def _ends(self, transcript: Transcript) -> list[int]:

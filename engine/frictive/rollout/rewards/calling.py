@@ -15,6 +15,7 @@ import numpy as np
 from frictive.data.example import Example
 from frictive.errors import RolloutError
 from frictive.methods.online import WeightedReward
+from frictive.plurals import counted
 from frictive.rollout.event_loop import FAILURES, in_background
 from frictive.rollout.rewards.group import Group
 
@@ -112,6 +113,7 @@ async def _awaited(results: list[Any]) -> list[Any]:
 
 def _checked(reward: WeightedReward, result: Any, log: Log, groups: list[Group]) -> Rated | RewardFailure:
     rows = _rows(groups)
+    completions = counted(len(rows), "completion")
 
     def failure(what: str, examples: list[Example] = rows) -> RewardFailure:
         where = "; ".join(dict.fromkeys(example.where for example in examples))
@@ -127,13 +129,13 @@ def _checked(reward: WeightedReward, result: Any, log: Log, groups: list[Group])
     except FAILURES:
         return failure(f"must return a list of numbers or None, not {result!r:.60}")
     if len(values) != len(rows):
-        return failure(f"returned {len(values)} values for {len(rows)} completions")
+        return failure(f"returned {counted(len(values), 'value')} for {completions}")
     for value, row in zip(values, rows, strict=True):
         if value is not None and not math.isfinite(value):
             return failure(f"returned {value} (None means that it does not apply)", [row])
     for name, column in log.columns.items():
         if len(column) != len(rows):
-            return failure(f"gave log_extra {len(column)} values of {name!r} for {len(rows)} completions")
+            return failure(f"gave log_extra {counted(len(column), 'value')} of {name!r} for {completions}")
     return Rated(np.array(values, float).reshape(len(groups), -1), dict(log.metrics), dict(log.columns))
 
 

@@ -16,6 +16,7 @@ from frictive.data.reading.files import EXTENSION
 from frictive.markdown import escaped
 from frictive.models.source import HUB_ID
 from frictive.options import Sources, field_types
+from frictive.plurals import counted
 from frictive.trainer.job import INCIDENTAL, Job
 from frictive.trainer.storage.folder import is_evaluation
 
@@ -72,7 +73,7 @@ def _summary(job: Job, record: dict[str, Any]) -> str:
         sentences.append(f"Training started from the adapter {_public(job.source.adapter)}.")
     if job.reference:
         sentences.append(f"The reference was {_public(job.reference.adapter or job.reference.base)}.")
-    sentences.append(f"The run took {record['last_step']} steps.")
+    sentences.append(f"The run took {counted(record['last_step'], 'step')}.")
     if ends := record["earlier_ends"]:
         sentences.append(f"It was extended after step {' and step '.join(map(str, ends))}.")
     if job.criterion:

@@ -7,6 +7,7 @@ from frictive import distributed
 from frictive.console import console
 from frictive.errors import UserError
 from frictive.models import saving
+from frictive.plurals import counted
 from frictive.trainer.job import Job
 from frictive.trainer.storage import checkpoints
 from frictive.trainer.storage.best import BestModel
@@ -29,7 +30,8 @@ def _last_step(job: Job, folder: Folder, changed: str) -> int:
     """The step at which the run finished. Raises if the run cannot go on from there as the job asks."""
     last = distributed.on_rank_zero(lambda: max((line["step"] for line in folder.lines(METRICS)), default=0))
     if len(job.steps) <= last:
-        raise UserError(f"{folder.path} holds another run ({changed}), which has done {last} steps. {ADVICE}")
+        done = counted(last, "step")
+        raise UserError(f"{folder.path} holds another run ({changed}), which has done {done}. {ADVICE}")
     if not checkpoints.verified(checkpoints.path_of(folder.checkpoints, last)):
         raise UserError(
             f"{folder.path} holds another run ({changed}). It has no checkpoint of its last step to go on from, "
@@ -40,6 +42,6 @@ def _last_step(job: Job, folder: Folder, changed: str) -> int:
         waited = BestModel(job.criterion, folder, distributed.on_rank_zero(folder.evaluations)).evaluations_since
         if waited >= job.settings.patience:
             raise UserError(
-                f"{folder.path} ended after {waited} evaluations without a gain. To go on, raise --patience."
+                f"{folder.path} ended after {counted(waited, 'evaluation')} without a gain. To go on, raise --patience."
             )
     return last
