@@ -25,7 +25,7 @@ from frictive.methods import Method
 from frictive.models import loading, lora
 from frictive.models.layers import liger
 from frictive.models.size import Size
-from frictive.parallel import deepspeed_config, plan
+from frictive.parallel import deepspeed_config, plan, planner
 from frictive.parallel.deepspeed_import import deepspeed
 from frictive.parallel.engine import Engine
 from frictive.parallel.sharding import Root
@@ -84,7 +84,7 @@ class Frictive:
         ds, size = deepspeed_config.read(None), Size.of(setup.config, setup.settings)
         largest_row = max(tree_size(sequences_of([example])) for step in steps for example in step)
         blank = plan.Plan(size, plan.Machine(setup.gpus, memory.capacity), ds, itemsize=2)
-        self.plan = plan.choose(blank, largest_row, largest_row * len(steps[0]), None, None)
+        self.plan = planner.choose(blank, largest_row, largest_row * len(steps[0]), None, None)
         shape = {"ranks": setup.gpus, "hidden": size.hidden, "device": "cuda"}
         ds = deepspeed_config.complete(ds, setup.settings, replicated=self.plan.replicated, steps=len(steps), **shape)
         with dry_run.without_values():

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 
 import launch
-from frictive.rollout.builtin.drawing import Turn
+from frictive.rollout.builtin.drawing import DecodeState
 from frictive.rollout.sampling import Completion
 
 SCORER = f"{__file__}:scorer"
@@ -45,7 +45,7 @@ def same_completions_everywhere():
         draws = np.random.default_rng([turn.request.seed, turn.request.index])
         return Completion([*draws.integers(300, 900, 2).tolist(), 2])
 
-    with patch.object(Turn, "completion", property(from_seed)):
+    with patch.object(DecodeState, "completion", property(from_seed)):
         yield
 
 

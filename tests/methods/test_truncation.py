@@ -11,7 +11,7 @@ import launch
 import online
 import tiny
 from frictive.data.example import TokenSequence
-from frictive.rollout.builtin.drawing import Turn
+from frictive.rollout.builtin.drawing import DecodeState
 from frictive.rollout.sampling import Completion
 from frictive.tree.batch import collate
 from frictive.tree.scoring import Head, ModelScorer
@@ -67,7 +67,7 @@ def test_a_run_draws_only_kept_tokens_and_finds_no_gap_in_any_update(flags, meth
 def test_the_weight_is_the_ratio_among_the_kept_tokens(flags):
     def trained(folder, logprobs):
         completion = property(lambda turn: Completion(turn.tokens, logprobs(turn._logprobs)))
-        with patch.object(Turn, "completion", completion):
+        with patch.object(DecodeState, "completion", completion):
             run = launch.train("grpo", folder, **flags, top_k=3)
         return launch.curve(run, "grad_norm")[0], run
 

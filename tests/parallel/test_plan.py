@@ -13,7 +13,8 @@ from frictive.config import Settings
 from frictive.models import loading
 from frictive.models.size import Size
 from frictive.parallel import deepspeed_config
-from frictive.parallel.plan import GIB, Machine, Plan, choose
+from frictive.parallel.plan import GIB, Machine, Plan
+from frictive.parallel.planner import choose
 
 LLAMA, *_, QWEN = large.CONFIGS.values()
 PRESETS = sorted((launch.ROOT / "recipes" / "presets").glob("*.yaml"))

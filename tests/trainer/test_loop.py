@@ -13,7 +13,7 @@ import hybrids
 import launch
 import plain
 import tiny
-from frictive.parallel import plan
+from frictive.parallel import planner
 
 COMMON = {"max_steps": 4, "batch_size": 6, "learning_rate": 1e-3, "no_shuffle": True, "precision": "fp32"}
 TRAINER_FILE = {
@@ -179,7 +179,7 @@ def test_a_model_that_cannot_share_is_planned_for_its_padded_rows(flags, monkeyp
         changes = {"model": model, "max_steps": 1, "batch_size": 13}
         return launch.record(launch.train(output_dir=model.rsplit("/")[-1], **flags["defaults"] | changes))
 
-    monkeypatch.setitem(plan.MAX_MICRO_BATCH_TOKENS, "cpu", 1)  # so that a micro-batch is planned as the largest row
+    monkeypatch.setitem(planner.MAX_MICRO_BATCH_TOKENS, "cpu", 1)  # so that a micro-batch is planned as the largest row
     assert (
         record(flags["a model that cannot share"]["model"])["max_tokens"]
         > 2 * record(flags["defaults"]["model"])["max_tokens"]

@@ -22,7 +22,7 @@ from frictive.data.row import Row
 from frictive.errors import UserError
 from frictive.inference.requests import Write
 from frictive.options import PositiveInt, Probability, Sources, sources_label
-from frictive.papers.faaf.conversation import Context
+from frictive.papers.faaf.conversation import ContextWindow
 from frictive.papers.faaf.groups.room import AGENT
 from frictive.papers.faaf.intervene import Decision
 from frictive.papers.faaf.live_agent import FrictionAgent, open_responder
@@ -80,7 +80,7 @@ def _show_rows(source: Sources, options: Options) -> None:
     from frictive.inference.local import Local
 
     responder = open_responder(options.model, options.model_endpoint, options.max_length)
-    max_new_tokens = Context.of(responder.backend, options.max_length, options.max_new_tokens).max_new_tokens
+    max_new_tokens = ContextWindow.of(responder.backend, options.max_length, options.max_new_tokens).max_new_tokens
 
     def fitting(row: Row) -> Chat:
         dialogue = responder.as_trained(friction.dialogue(row))

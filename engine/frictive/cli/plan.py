@@ -72,7 +72,8 @@ def main(arguments: list[str]) -> None:
     from frictive.models import quantization
     from frictive.models.size import Size
     from frictive.models.source import Source
-    from frictive.parallel.plan import GIB, Machine, Plan, choose
+    from frictive.parallel.plan import GIB, Machine, Plan
+    from frictive.parallel.planner import choose
     from frictive.parallel.rollout_memory import Rollouts
     from frictive.rollout.choice import samplers
 

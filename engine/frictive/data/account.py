@@ -47,8 +47,8 @@ class Account:
             lines.append(f"chat template applied to {counted(self.templated, 'row')}")
         if self.plain:
             lines.append(
-                f"chat template not applied to {counted(self.plain, 'row')}, as plain text is taken to be formatted "
-                "already (give messages to have it applied, and a system or tools column used)"
+                f"chat template not applied to {counted(self.plain, 'row')}, because plain text is used as it is. "
+                "To apply it, and to use any system or tools column, give the rows as messages."
             )
         lines += [f"{n} skipped: {why} (first at {self.first_skipped[why]})" for why, n in self.skipped.items()]
         return "\n  ".join(lines)

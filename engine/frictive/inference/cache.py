@@ -14,10 +14,10 @@ from pathlib import Path
 import xxhash
 
 from frictive.errors import UserError
-from frictive.inference.requests import Answer, Request
+from frictive.inference.requests import Answer, ModelRequest
 
 
-def key(identity: str, request: Request) -> bytes:
+def key(identity: str, request: ModelRequest) -> bytes:
     return xxhash.xxh3_128_digest(json.dumps([identity, asdict(request)], sort_keys=True, default=str).encode())
 
 

@@ -21,7 +21,7 @@ from frictive.inference.requests import (
     Continue,
     Decide,
     Keep,
-    Request,
+    ModelRequest,
     Write,
     written,
 )
@@ -66,7 +66,7 @@ class Endpoint:
         self.model = model or self._only_model()
         self._identity = json.dumps([address.url, self.model, thinking_tokens, extra], sort_keys=True)
 
-    def identity(self, request: Request) -> str:
+    def identity(self, request: ModelRequest) -> str:
         return self._identity
 
     def is_lasting(self, answer: Answer) -> bool:
@@ -80,11 +80,11 @@ class Endpoint:
     def length(self, chat: Chat) -> int:
         return sum(len(turn["content"].encode()) for turn in chat.messages) // BYTES_PER_TOKEN
 
-    def answer(self, requests: list[Request], keep: Keep) -> None:
+    def answer(self, requests: list[ModelRequest], keep: Keep) -> None:
         """After a failure or an interrupt, calls under way are still finished and kept."""
         self._server.each(lambda index: keep({index: self._answer(requests[index])}), len(requests), self._concurrency)
 
-    def _answer(self, request: Request) -> Answer:
+    def _answer(self, request: ModelRequest) -> Answer:
         """If the model was to choose and names no option, it is asked once more."""
         answer = self._call(request)
         if not (isinstance(request, Choose) and answer.fault in (CUT_OFF, NO_OPTION) and answer.text):
@@ -97,7 +97,7 @@ class Endpoint:
         ]
         return self._call(Choose(Chat(turns), request.options))
 
-    def _call(self, request: Request) -> Answer:
+    def _call(self, request: ModelRequest) -> Answer:
         body = self._body(request)
         try:
             asked = {"model": self.model, "messages": request.chat.messages}
@@ -115,7 +115,7 @@ class Endpoint:
             raise self._failure(error) from None
         return self._read(reply.choices[0], request)
 
-    def _body(self, request: Request) -> dict[str, Any]:
+    def _body(self, request: ModelRequest) -> dict[str, Any]:
         body: dict[str, Any]
         if isinstance(request, Write):
             body = {self._limit: request.max_tokens, "temperature": request.temperature}
@@ -130,7 +130,7 @@ class Endpoint:
         body[self._limit] += self._thinking_tokens
         return {name: value for name, value in (body | self._extra).items() if value is not None}
 
-    def _read(self, choice: Choice, request: Request) -> Answer:
+    def _read(self, choice: Choice, request: ModelRequest) -> Answer:
         text = reopened(choice.message.text)
         reason = (choice.finish_reason or "").lower()
         if choice.message.is_refusal or reason == "content_filter":

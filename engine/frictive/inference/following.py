@@ -9,7 +9,7 @@ import numpy as np
 
 from frictive.data.example import TokenSequence
 from frictive.inference.local import Local
-from frictive.inference.requests import DIALOGUES_AT_ONCE, Request
+from frictive.inference.requests import DIALOGUES_AT_ONCE, ModelRequest
 from frictive.rollout import sampling
 
 if TYPE_CHECKING:  # as in `Local`, the model's code is imported only once the answer cache has missed
@@ -39,7 +39,7 @@ class Following(Local):
         sampler = builtin_sampler(*self._loaded, sampling.Sampling(0, frozenset()))
         return sampler if isinstance(sampler, BatchSampler) else None
 
-    def _episodes(self, requests: list[Request]) -> list[int]:
+    def _episodes(self, requests: list[ModelRequest]) -> list[int]:
         """A wrong match would only cost time, since the sampler reuses nothing but tokens that are equal."""
         texts = ["\n".join(message["content"] for message in request.chat.messages) for request in requests]
         episodes = [self._continued_episode(text) for text in texts]
@@ -71,7 +71,7 @@ class Following(Local):
         self._check_finite(logits)
         yield dict(enumerate(logits))
 
-    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
         from frictive.rollout.builtin.choice import complete
 
         if not self._sampler:

@@ -9,7 +9,7 @@ from frictive.data.chat.messages import Chat
 from frictive.data.chat.tokens import common_prefix
 from frictive.data.example import TokenSequence
 from frictive.inference.local import Local
-from frictive.inference.requests import Keep, Request
+from frictive.inference.requests import Keep, ModelRequest
 from frictive.rollout import sampling
 from frictive.rollout.builtin.choice import suits_our_cache
 from frictive.rollout.builtin.runner import Runner
@@ -30,7 +30,7 @@ class Live(Local):
     def load(self) -> None:
         self._cache  # noqa: B018
 
-    def answer(self, requests: list[Request], keep: Keep) -> None:
+    def answer(self, requests: list[ModelRequest], keep: Keep) -> None:
         if self._cache and self._cache.is_recurrent:
             self._cache.checkpoint = self._lasting_tokens(requests[-1].chat)
         super().answer(requests, keep)
@@ -51,7 +51,7 @@ class Live(Local):
             self._check_finite(scores)
             yield {index: scores}
 
-    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
         if not self._cache:
             return super()._complete(turns, drawing)
         return [self._cache.complete(turn, drawing) for turn in turns]

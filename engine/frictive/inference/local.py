@@ -31,8 +31,8 @@ from frictive.inference.requests import (
     Choose,
     Decide,
     Keep,
+    ModelRequest,
     Rate,
-    Request,
     Write,
     written,
 )
@@ -85,7 +85,7 @@ class Local:
         digest = xxhash.xxh3_64_hexdigest(text.encode())
         return f"{self.source.fingerprint()} {digest} {self._precision} {self.max_length}"
 
-    def identity(self, request: Request) -> str:
+    def identity(self, request: ModelRequest) -> str:
         generation = self._generation if isinstance(request, Write) else ""
         return self.fingerprint + self.source.cache_suffix + self._prompting + generation
 
@@ -141,7 +141,7 @@ class Local:
     def length(self, chat: Chat) -> int:
         return len(self.encoder.tokens.rendered(self.encoder.prompt_text(self._with_options(chat))))
 
-    def answer(self, requests: list[Request], keep: Keep) -> None:
+    def answer(self, requests: list[ModelRequest], keep: Keep) -> None:
         if self.source.is_reward_model and not isinstance(requests[0], Rate):
             raise UserError(f"{self.source.adapter or self.source.base} is a classifier, so it cannot generate.")
         writes: dict[Write, dict[int, np.ndarray]] = defaultdict(dict)  # by all that one batch must have in common
@@ -179,7 +179,7 @@ class Local:
         if decisions:
             keep_scores(decisions, self._decide(list(decisions.values()), [episodes[i] for i in decisions]))
 
-    def _episodes(self, requests: list[Request]) -> list[int]:
+    def _episodes(self, requests: list[ModelRequest]) -> list[int]:
         """The sampler's episode for each request."""
         return list(range(len(requests)))
 
@@ -239,7 +239,7 @@ class Local:
             raise UnusableRow(TOO_LONG)
         return [sequence]
 
-    def _write(self, turns: list[sampling.Request], manner: Write) -> list[Answer]:
+    def _write(self, turns: list[sampling.ModelRequest], manner: Write) -> list[Answer]:
         from frictive.rollout.ends import end_tokens
 
         model, _ = self._loaded
@@ -263,19 +263,19 @@ class Local:
         """A friction agent that decides has learnt the form, and its remark may be as short as "Why?"."""
         return 1 if self.source.profile().decides else AT_LEAST
 
-    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
         from frictive.rollout.builtin.choice import builtin_sampler, complete
 
         return complete(builtin_sampler(*self._loaded, drawing), turns)
 
 
-def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.Request:
+def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.ModelRequest:
     """What is drawn depends on the prompt and the request's seed alone."""
     seed = xxhash.xxh3_64_intdigest(prompt.tobytes(), request.seed % 2**64)
-    return sampling.Request(sampling.Key(episode), prompt, seed, 0, request.max_tokens)
+    return sampling.ModelRequest(sampling.Key(episode), prompt, seed, 0, request.max_tokens)
 
 
-def _scored(request: Request, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
+def _scored(request: ModelRequest, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
     """If one option is a prefix of another, as 1 is of 10, the longer one's probability is subtracted from it."""
     if not isinstance(request, Choose | Decide):
         return Answer(shares=(logprobs.item(),))

@@ -76,7 +76,7 @@ class Answer:
     fault: str = ""  # why the answer cannot be used; empty if it can
 
 
-Request = Write | Choose | Decide | Rate
+ModelRequest = Write | Choose | Decide | Rate
 Keep = Callable[[dict[int, Answer]], None]
 
 
@@ -86,7 +86,7 @@ class Backend(Protocol):
     def length(self, chat: Chat) -> int:
         """The tokens in this prompt. For a server it is an estimate."""
 
-    def identity(self, request: Request) -> str:
+    def identity(self, request: ModelRequest) -> str:
         """Everything that determines the answer, apart from the request. It is part of the cache key."""
 
     def is_lasting(self, answer: Answer) -> bool:
@@ -95,11 +95,11 @@ class Backend(Protocol):
     def load(self) -> None:
         """Loads the model now instead of at the first request."""
 
-    def answer(self, requests: list[Request], keep: Keep) -> None:
+    def answer(self, requests: list[ModelRequest], keep: Keep) -> None:
         """Hands the answers to `keep`, by index, as soon as it has each. It may do so from any thread."""
 
 
-def answers_of(backend: Backend, requests: Sequence[Request]) -> list[Answer]:
+def answers_of(backend: Backend, requests: Sequence[ModelRequest]) -> list[Answer]:
     """The answers in the order of the requests, without using the answer cache."""
     answers: dict[int, Answer] = {}
     if requests:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from frictive.console import progress
 from frictive.inference.cache import AnswerCache, key
-from frictive.inference.requests import Answer, Backend, Request
+from frictive.inference.requests import Answer, Backend, ModelRequest
 from frictive.models.agent_profile import AgentProfile
 
 
@@ -21,7 +21,7 @@ class Teacher:
     profile: AgentProfile = field(default_factory=AgentProfile)  # of a local model
     calls: int = 0  # requests that the cache could not answer
 
-    def ask(self, requests: Iterable[Request], title: str = "") -> list[Answer]:
+    def ask(self, requests: Iterable[ModelRequest], title: str = "") -> list[Answer]:
         """The answers, from the cache where possible. With a `title`, a progress bar is shown."""
         requests = list(requests)
         keys = [key(self.backend.identity(request), request) for request in requests]
@@ -41,7 +41,7 @@ class Teacher:
             self.calls += len(missing)
         return [known[name] for name in keys]
 
-    def ask_each(self, groups: Sequence[Sequence[Request]], title: str = "") -> list[list[Answer]]:
+    def ask_each(self, groups: Sequence[Sequence[ModelRequest]], title: str = "") -> list[list[Answer]]:
         """The answers for each group. All requests are sent together, so that the back end can batch them."""
         answers = iter(self.ask((request for group in groups for request in group), title))
         return [list(islice(answers, len(group))) for group in groups]

@@ -13,7 +13,8 @@ from frictive.models.size import Size
 from frictive.models.source import Source
 from frictive.parallel import deepspeed_config
 from frictive.parallel.engine import ScoringEngine
-from frictive.parallel.plan import Machine, Plan, choose, revise
+from frictive.parallel.plan import Machine, Plan
+from frictive.parallel.planner import choose, revise
 from frictive.parallel.rollout_memory import Rollouts
 from frictive.parallel.sharding import Root
 from frictive.plurals import counted

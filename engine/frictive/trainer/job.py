@@ -32,7 +32,7 @@ from frictive.rollout.rewards.parsing import parse as parse_rewards
 from frictive.trainer import order
 from frictive.trainer.criterion import Criterion
 from frictive.trainer.rows import Reader
-from frictive.trainer.split import Split, read_split
+from frictive.trainer.split import DataSplit, read_split
 from frictive.trainer.storage import trackers
 from frictive.trainer.storage.digests import (
     ENVIRONMENT,
@@ -81,7 +81,7 @@ class Job:
     reference: Source | None  # if it is not the model itself
     fingerprints: dict[str, str]  # of "model", "reference" and any reward models
     encoder: Encoder
-    split: Split
+    split: DataSplit
     steps: list[np.ndarray]  # the rows of each step
     rewards: list[WeightedReward]
     environments: Environments | None  # where episodes have tools or an environment
@@ -268,7 +268,7 @@ def _check_evaluation(job: Job) -> None:
         raise UserError("A reward model writes no text, so --eval-samples would do nothing.")
 
 
-def _steps(method: Method, settings: Settings, split: Split) -> list[np.ndarray]:
+def _steps(method: Method, settings: Settings, split: DataSplit) -> list[np.ndarray]:
     return order.steps(split.data.prompts, split.mixture, settings, method.steps_per_batch)
 
 

@@ -30,7 +30,7 @@ class SourceRows:
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     data: Dataset
     eval_data: Dataset | None
     mixture: Mixture  # of `data`
@@ -38,7 +38,7 @@ class Split:
     deciding: Deciding | None  # what trains any decision to speak
 
 
-def read_split(reader: Reader, settings: Settings, *, decides: bool) -> Split:
+def read_split(reader: Reader, settings: Settings, *, decides: bool) -> DataSplit:
     """`decides` says whether the starting model's replies begin with a decision to speak."""
     if settings.eval_data and set(source_weights(settings.eval_data)) != {1}:
         raise UserError("--eval-data takes no weights. Each of its sources is also evaluated alone.")
@@ -66,7 +66,7 @@ def read_split(reader: Reader, settings: Settings, *, decides: bool) -> Split:
             aside = f" and {rows.held_out} held out" if settings.held_out else ""
             training = counted(rows.training, "row")
             console.print(f"  {rows.name}: {training} to train on{aside}; an epoch draws {rows.per_epoch}")
-    return Split(data, eval_data, mixture, counts, deciding)
+    return DataSplit(data, eval_data, mixture, counts, deciding)
 
 
 def _divided(data: Dataset, is_held_out: np.ndarray) -> tuple[Dataset, Dataset]:

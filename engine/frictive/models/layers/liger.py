@@ -23,7 +23,7 @@ from frictive.overrides import replaced
 
 PARTS = ("RMSNorm", "RoPE", "gated MLP")
 SIZE = 16  # of the random inputs' last dimension
-Sampler = Callable[..., Tensor]  # a shape in, a random fp32 tensor out
+RandomTensor = Callable[..., Tensor]  # a shape in, a random fp32 tensor out
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def patches(decoder: nn.Module, device: torch.device) -> list[Patch]:
     return found
 
 
-def _matching_variants(module: nn.Module, sample: Sampler) -> Iterator[Patch]:
+def _matching_variants(module: nn.Module, sample: RandomTensor) -> Iterator[Patch]:
     name = type(module).__name__
     if name.endswith("RMSNorm"):
         return _norm_variants(module, sample)
@@ -88,7 +88,7 @@ def _agree(own: Callable, fused: Callable, *inputs: Tensor) -> bool:
     return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-4) for a, b in pairs)
 
 
-def _norm_variants(norm: Any, sample: Sampler) -> Iterator[Patch]:
+def _norm_variants(norm: Any, sample: RandomTensor) -> Iterator[Patch]:
     eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not isinstance(eps, float):
         return
@@ -108,7 +108,7 @@ def _rms_norm(norm: Any, hidden: Tensor, *, eps: float, offset: float) -> Tensor
     return ops.LigerRMSNormFunction.apply(hidden, getattr(norm, "weight", None), eps, offset, "gemma", False)
 
 
-def _rope_variants(attention: nn.Module, sample: Sampler) -> Iterator[Patch]:
+def _rope_variants(attention: nn.Module, sample: RandomTensor) -> Iterator[Patch]:
     """Attention calls a function of its file. It gets a copy of its `forward` in which that name means Liger's."""
     forward = inspect.unwrap(type(attention).forward)
     query = sample(1, 4, 3, SIZE)
@@ -146,7 +146,7 @@ def _complex_rope(query: Tensor, key: Tensor, rotations: Tensor) -> tuple[Tensor
     return outputs[0].view(query.shape), outputs[1].view(key.shape)
 
 
-def _mlp_variants(mlp: nn.Module, sample: Sampler) -> Iterator[Patch]:
+def _mlp_variants(mlp: nn.Module, sample: RandomTensor) -> Iterator[Patch]:
     gate_up = 10 * sample(1, 2, 2 * SIZE)  # large enough to show a clamp
     gate, up = gate_up.chunk(2, dim=-1)
     mocks = {
@@ -189,7 +189,7 @@ def _packed_swiglu(_: nn.Module, gate_up: Tensor) -> Tensor:
     return output.unflatten(0, gate_up.shape[:-1])
 
 
-def _expert_variants(experts: Any, sample: Sampler) -> Iterator[Patch]:
+def _expert_variants(experts: Any, sample: RandomTensor) -> Iterator[Patch]:
     """The experts' matmuls stay grouped ones. Only the gate between them is replaced."""
     gate = private_names.expert_gate_name()
     if _agree(getattr(experts, gate), partial(_packed_swiglu, experts), 10 * sample(2, 2 * SIZE)):

@@ -24,7 +24,7 @@ def system_prompt(profile: AgentProfile, task: str = "") -> str:
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextWindow:
     """How a model's context is split between the prompt and the reply."""
 
     length: Callable[[Chat], int]
@@ -32,7 +32,7 @@ class Context:
     max_new_tokens: int  # for the frictive state, and again for the intervention
 
     @classmethod
-    def of(cls, backend: Backend, max_length: int | None, max_new_tokens: int | None) -> "Context":
+    def of(cls, backend: Backend, max_length: int | None, max_new_tokens: int | None) -> "ContextWindow":
         max_length = min(max_length or DEFAULT_MAX_LENGTH, backend.max_length)
         max_new_tokens = max_new_tokens or max(1, min(MAX_NEW_TOKENS, max_length // 8))
         return cls(backend.length, max_length - 2 * max_new_tokens - FRAME_TOKENS, max_new_tokens)
@@ -46,7 +46,7 @@ class Conversation:
     at most doubles the tokens that it reads.
     """
 
-    context: Context
+    context: ContextWindow
     system: str
     heading: str = ""
     lines: list[str] = field(default_factory=list)

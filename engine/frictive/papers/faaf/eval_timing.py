@@ -24,7 +24,7 @@ from frictive.inference.access import Access
 from frictive.inference.requests import Decide, usable
 from frictive.inference.teacher import Teacher
 from frictive.options import PositiveInt, Probability, Sources
-from frictive.papers.faaf.conversation import Context, Conversation, system_prompt
+from frictive.papers.faaf.conversation import ContextWindow, Conversation, system_prompt
 from frictive.papers.faaf.intervene import Responder
 from frictive.papers.faaf.timing_baselines import baselines
 
@@ -159,7 +159,7 @@ class EvalTiming(OfAgents, OnRows):
         transcripts = self.drawn(list(read_transcripts(self.data, self.renames)))
         _check_labels(transcripts)
         print(summary(transcripts), file=sys.stderr)
-        context = Context.of(responder.backend, self.max_length, self.max_new_tokens)
+        context = ContextWindow.of(responder.backend, self.max_length, self.max_new_tokens)
         shortened = 0
         for transcript in transcripts:
             system = system_prompt(responder.profile, transcript.task) if self.system is None else self.system

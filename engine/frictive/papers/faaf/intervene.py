@@ -12,7 +12,7 @@ from frictive.data.decision import SPEAK, WAIT, heard, speaking
 from frictive.data.friction import RATIONALE, STATE, spoken
 from frictive.errors import UserError
 from frictive.inference.choices import decision_in
-from frictive.inference.requests import NO_OPTION, Answer, Backend, Continue, Decide, Request, Write, answers_of
+from frictive.inference.requests import NO_OPTION, Answer, Backend, Continue, Decide, ModelRequest, Write, answers_of
 from frictive.inference.teacher import Teacher
 from frictive.models.agent_profile import AgentProfile
 
@@ -38,7 +38,7 @@ class Responder:
     """A model as a friction agent, for any number of dialogues at once."""
 
     backend: Backend
-    ask: Callable[[Sequence[Request]], list[Answer]]
+    ask: Callable[[Sequence[ModelRequest]], list[Answer]]
     profile: AgentProfile
     is_local: bool
     is_plain: bool = False  # it just replies: we write no tags for it, and look for no decision in a server's reply

@@ -9,7 +9,7 @@ from frictive.errors import UnusableRow, UserError
 from frictive.inference.access import Access
 from frictive.inference.requests import TOO_LONG, Write
 from frictive.options import Checked, PositiveInt, Probability, with_home
-from frictive.papers.faaf.conversation import Context, Conversation, system_prompt
+from frictive.papers.faaf.conversation import ContextWindow, Conversation, system_prompt
 from frictive.papers.faaf.groups.room import AGENT
 from frictive.papers.faaf.intervene import Decision, Responder
 
@@ -53,7 +53,7 @@ class FrictionAgent:
         self._system = None if system is None else _checked_text("system", system)
         with process.borrowed():
             self._responder = open_responder(with_home(os.fspath(model)), endpoint, max_length, is_live=True)
-            self._context = Context.of(self._responder.backend, max_length, max_new_tokens)
+            self._context = ContextWindow.of(self._responder.backend, max_length, max_new_tokens)
             self.reset(heading)
             self._responder.backend.load()
 

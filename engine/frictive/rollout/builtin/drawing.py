@@ -12,7 +12,7 @@ from frictive.tree.batch import on_device
 from frictive_kernels.truncation import Truncation, lowest_kept
 
 
-class Turn:
+class DecodeState:
     """A request, and what has been drawn for it so far."""
 
     def __init__(self, request: Request, sampling: Sampling) -> None:
@@ -36,7 +36,7 @@ class Turn:
         return Completion(self.tokens, self._logprobs if _truncation(self._sampling).drops_tokens else None)
 
 
-def draw(turns: list[Turn], logits: Tensor, sampling: Sampling) -> None:
+def draw(turns: list[DecodeState], logits: Tensor, sampling: Sampling) -> None:
     """Extends each turn by a token. `logits` is [turns, V]. The host waits for the device once."""
     logits = logits.float()
     if too_short := [row for row, turn in enumerate(turns) if len(turn.tokens) < sampling.min_new_tokens]:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from frictive.data.chunks import chunks
 from frictive.overrides import replaced
-from frictive.rollout.builtin.drawing import Turn, draw
+from frictive.rollout.builtin.drawing import DecodeState, draw
 from frictive.rollout.sampling import Completion, Key, Request, Sampling
 from frictive.tree.scoring import language_model
 
@@ -25,11 +25,11 @@ class GenerateSampler:
         self._model = model
         self._inner = language_model(model)
         self._sampling = sampling
-        self._waiting: dict[bytes, list[Turn]] = {}  # by prompt
+        self._waiting: dict[bytes, list[DecodeState]] = {}  # by prompt
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self._waiting.setdefault(request.prompt.tobytes(), []).append(Turn(request, self._sampling))
+            self._waiting.setdefault(request.prompt.tobytes(), []).append(DecodeState(request, self._sampling))
 
     def step(self) -> dict[Key, Completion]:
         turns = self._waiting.pop(next(iter(self._waiting)))
@@ -40,7 +40,7 @@ class GenerateSampler:
     def release(self, episode: int) -> None:
         """Nothing is cached."""
 
-    def _generate(self, turns: list[Turn]) -> None:
+    def _generate(self, turns: list[DecodeState]) -> None:
         end = min(self._sampling.stop_token_ids)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from frictive.rollout.builtin.attention import Segment
 from frictive.rollout.builtin.cohorts import PromptGroup
-from frictive.rollout.builtin.drawing import Turn, draw
+from frictive.rollout.builtin.drawing import DecodeState, draw
 from frictive.rollout.builtin.prefixes import PrefixCache
 from frictive.rollout.builtin.recurrent import State, joined
 from frictive.rollout.builtin.runner import Runner
@@ -31,7 +31,7 @@ class _Prefill:
     prompt: np.ndarray
     segment: Segment
     state: State  # before the segment
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[DecodeState] = field(default_factory=list)
 
 
 class BatchSampler:
@@ -47,7 +47,7 @@ class BatchSampler:
         bytes_per_episode = BYTES_PER_LOGIT * runner.vocab_size + STATES_PER_EPISODE * state_bytes
         self._cache = PrefixCache(memory, runner.bytes_per_token, bytes_per_episode, runner.empty_state)
         self._waiting: deque[Request] = deque()
-        self._running: list[Turn] = []
+        self._running: list[DecodeState] = []
         self._state: State = []  # with a row for each running turn
         self._idle: dict[int, None] = {}  # the episodes that are cached between two turns, oldest first
 
@@ -102,7 +102,7 @@ class BatchSampler:
                 self._runner.cohorts.join(groups, [prefill.segment.path for prefill in prefills])
         return logits
 
-    def _last_token(self, turn: Turn) -> Segment:
+    def _last_token(self, turn: DecodeState) -> Segment:
         length = len(turn.request.prompt) + len(turn.tokens)
         return Segment(np.array(turn.tokens[-1:]), self._cache.path(turn.request.key.episode)[:length])
 
@@ -128,7 +128,7 @@ class BatchSampler:
             self._idle.pop(episode, None)
             path = self._cache.reserve(episode, shared, length, copies)
             prefill = prefill or _Prefill(prompt, Segment(prompt[len(shared) :], path[: len(prompt)]), known.state)
-            prefill.turns.append(Turn(request, self.sampling))
+            prefill.turns.append(DecodeState(request, self.sampling))
             prefills[spelling] = prefill
             groups[spelling] = group
             if not prefill.state:  # the keys and values will be there by the time a later prompt attends to them

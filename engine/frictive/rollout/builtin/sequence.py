@@ -6,7 +6,7 @@ from torch import Tensor
 
 from frictive.data.chat.tokens import common_prefix
 from frictive.rollout.builtin.attention import Segment
-from frictive.rollout.builtin.drawing import Turn, draw
+from frictive.rollout.builtin.drawing import DecodeState, draw
 from frictive.rollout.builtin.runner import Runner
 from frictive.rollout.sampling import Completion, Request, Sampling
 
@@ -37,7 +37,7 @@ class SequenceCache:
         return self._read(tokens)
 
     def complete(self, request: Request, sampling: Sampling) -> Completion:
-        turn = Turn(request, sampling)
+        turn = DecodeState(request, sampling)
         while not turn.is_finished:
             draw([turn], self.logits(np.append(request.prompt, np.array(turn.tokens, np.int32))), sampling)
         return turn.completion

@@ -29,7 +29,7 @@ from frictive.tree.patches import (
     replaced_forwards,
 )
 
-Weights = dict[tuple[nn.Module, str], Tensor]  # by their module and their name in it
+ModuleWeights = dict[tuple[nn.Module, str], Tensor]  # by their module and their name in it
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class _OnPaths:
         _, rebuild_output = by_group[0]
         return rebuild_output(outputs)
 
-    def _project(self, weights: Weights, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    def _project(self, weights: ModuleWeights, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
         """The input projections of the nodes. The mixer may scale what it is given, so it is run as far as them."""
         names = self.projections.inputs
         if not names:
@@ -126,7 +126,7 @@ class _OnPaths:
             [hidden] = reached.args
         return [self.mixer.get_submodule(name)(hidden) for name in names]
 
-    def _mix(self, group: PathGroup, weights: Weights, inputs: list[Any]) -> Any:
+    def _mix(self, group: PathGroup, weights: ModuleWeights, inputs: list[Any]) -> Any:
         """The mixer's output at the nodes that the group owns, before the output projection."""
         leaves, rebuild = flatten(inputs)
         projected, args, kwargs = rebuild(
@@ -154,9 +154,9 @@ class _OnPaths:
             module for name, child in self.mixer.named_children() if name not in on_nodes for module in child.modules()
         ]
 
-    def _gathered_weights(self) -> Weights:
+    def _gathered_weights(self) -> ModuleWeights:
         """Copies of the weights that run on paths, where a hook may gather them only while their module runs."""
-        weights: Weights = {}
+        weights: ModuleWeights = {}
         for module in filter(has_pre_hooks, [self.mixer, *self._submodules_on_paths()]):
             names = [name for name, _ in module.named_parameters(recurse=False)]
             copy = partial(_copies, module, names)
@@ -167,7 +167,7 @@ class _OnPaths:
         return weights
 
     @contextmanager
-    def _unhooked(self, weights: Weights, stand_ins: Mapping[str, Callable]) -> Iterator[None]:
+    def _unhooked(self, weights: ModuleWeights, stand_ins: Mapping[str, Callable]) -> Iterator[None]:
         with PATCH_LOCK, ExitStack() as stack:
             # As the probe saw it. In training mode, Mamba's kernels read a projection's weight and never call it.
             stack.enter_context(replaced(self.mixer, "training", False))

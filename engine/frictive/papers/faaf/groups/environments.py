@@ -14,7 +14,7 @@ from frictive.papers.faaf.groups.scripted import ScriptedMembers
 from frictive.papers.faaf.tasks import Task, puzzle
 
 
-class Group:
+class GroupEnvironment:
     """After each member's turn, the agent sees the dialogue so far, as it would in a live conversation.
 
     The reward is the group's final accuracy, less `cost` for each intervention. The members are scripted, unless
@@ -50,9 +50,9 @@ class Group:
         return self.room.agent_prompt.messages if self.members.take_turn() else None
 
 
-class Weights(Group):
+class Weights(GroupEnvironment):
     task = "weights"
 
 
-class Wason(Group):
+class Wason(GroupEnvironment):
     task = "wason"
