@@ -51,8 +51,8 @@ class Experiment:
         return frictive.build("scripted", task=self.task, output=output, held_out=0, **settings)
 
     def trained(self, method: str, start: str | Path, **settings: Any) -> Path:
-        settings = {"seed": self.seed, "save_last": False, "output_dir": self.output_dir / method} | settings
-        return frictive.train(method, model=start, **settings).model_dir
+        settings.setdefault("output_dir", self.output_dir / method)
+        return frictive.train(method, model=start, seed=self.seed, save_last=False, **settings).model_dir
 
     def evaluated(self, kind: str, name: str, model: Path, **settings: Any) -> Results:
         return results_in(
