@@ -71,7 +71,7 @@ class Following(Local):
         self._check_finite(logits)
         yield dict(enumerate(logits))
 
-    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
         from frictive.rollout.builtin.choice import complete
 
         if not self._sampler:

@@ -51,7 +51,7 @@ class Live(Local):
             self._check_finite(scores)
             yield {index: scores}
 
-    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
         if not self._cache:
             return super()._complete(turns, drawing)
         return [self._cache.complete(turn, drawing) for turn in turns]

@@ -239,7 +239,7 @@ class Local:
             raise UnusableRow(TOO_LONG)
         return [sequence]
 
-    def _write(self, turns: list[sampling.ModelRequest], manner: Write) -> list[Answer]:
+    def _write(self, turns: list[sampling.Request], manner: Write) -> list[Answer]:
         from frictive.rollout.ends import end_tokens
 
         model, _ = self._loaded
@@ -263,16 +263,16 @@ class Local:
         """A friction agent that decides has learnt the form, and its remark may be as short as "Why?"."""
         return 1 if self.source.profile().decides else AT_LEAST
 
-    def _complete(self, turns: list[sampling.ModelRequest], drawing: sampling.Sampling) -> list[sampling.Completion]:
+    def _complete(self, turns: list[sampling.Request], drawing: sampling.Sampling) -> list[sampling.Completion]:
         from frictive.rollout.builtin.choice import builtin_sampler, complete
 
         return complete(builtin_sampler(*self._loaded, drawing), turns)
 
 
-def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.ModelRequest:
+def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.Request:
     """What is drawn depends on the prompt and the request's seed alone."""
     seed = xxhash.xxh3_64_intdigest(prompt.tobytes(), request.seed % 2**64)
-    return sampling.ModelRequest(sampling.Key(episode), prompt, seed, 0, request.max_tokens)
+    return sampling.Request(sampling.Key(episode), prompt, seed, 0, request.max_tokens)
 
 
 def _scored(request: ModelRequest, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
