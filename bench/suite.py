@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
@@ -29,6 +30,14 @@ FILES = {
     "finqa": "finqa/dev.json",
 }
 SAMPLES = {"contexts": samples.CONTEXTS, "trajectories": samples.TRAJECTORIES}
+
+
+@dataclass(frozen=True)
+class Options:
+    data: tyro.conf.Positional[Path]
+    """A folder with the data sets that docs/benchmarks.md lists."""
+    only: tuple[str, ...] = ()
+    """Run only the benchmarks with these names."""
 
 
 def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
@@ -83,8 +92,8 @@ def succeeds(command: str) -> bool:
     return subprocess.run([python, ROOT / "bench" / script, *arguments]).returncode == 0
 
 
-def main(data: Path, /, only: tuple[str, ...] = ()) -> None:
-    """`data` is a folder with the data sets that docs/benchmarks.md lists. `only` names the benchmarks to run."""
+def main(options: Options) -> None:
+    data, only = options.data, options.only
     with tempfile.TemporaryDirectory() as scratch:
         known = benchmarks(data, Path(scratch))
         if unknown := [name for name in only if name not in known]:
@@ -104,4 +113,4 @@ def main(data: Path, /, only: tuple[str, ...] = ()) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    main(tyro.cli(Options, description=__doc__))

@@ -53,6 +53,11 @@ def write_programs(folder):
         (folder / name).chmod(0o755)
 
 
+def unlaunched():
+    """A test that trained in this process has left a launcher's variables behind."""
+    return {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+
+
 @pytest.fixture(scope="module")
 def environment(llama):
     """The variables under which the manual's programs are forks of one process, which has done the slow imports."""
@@ -72,7 +77,7 @@ def environment(llama):
         }
         command = [sys.executable, "-u", "-m", "manual.server"]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, env=os.environ | variables, start_new_session=True, **streams) as server:
+        with subprocess.Popen(command, env=unlaunched() | variables, start_new_session=True, **streams) as server:
             try:
                 assert b"ready\n" in server.stdout, "The server did not start."
                 yield variables
@@ -86,7 +91,7 @@ def test_every_block_runs(page, environment, llama):
     stand_ins.fill_folder(pages.read(page), llama)
     done = subprocess.run(
         ["python", "-m", "manual.run_page", page],
-        env=os.environ | environment,
+        env=unlaunched() | environment,
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
         timeout=900,
