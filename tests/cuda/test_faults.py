@@ -14,7 +14,7 @@ from packaging.version import Version
 from transformers import AutoModelForCausalLM
 from transformers.integrations import hub_kernels
 
-import frictive.trainer.stages  # noqa: F401  (imported later, it would keep a planted fault for good)
+import frictive.trainer.run  # noqa: F401  (imported later, it would keep a planted fault for good)
 import launch
 import tiny
 from frictive import distributed
