@@ -63,11 +63,12 @@ def sampling() -> Rows:
     for label, race in saved.races("cpu").items():
         ours, theirs = sides(race)["frictive"].parts, sides(race)["trl"].parts
         if ours:
-            yield {"Workload": label} | {
+            seconds = {
                 f"{side} {part}, s": f"{parts[part]:.1f}"
                 for part in ours
                 for side, parts in (("Our", ours), ("TRL's", theirs))
             }
+            yield {"Workload": label} | seconds | {"Speed-up": f"{race['speed_up']:.1f}×"}
 
 
 def memory() -> Rows:
@@ -109,7 +110,9 @@ def kernels(figure: str) -> Rows:
     columns |= {"trl": "TRL", "liger": "Liger"}
     for operation, by_side in result["results"].items():
         cells = {title: f"{by_side[side][figure]:,.0f}" if side in by_side else "" for side, title in columns.items()}
-        yield {"Operation": operation.split(",")[0]} | cells
+        name, _, shape = operation.partition(", ")
+        if shape == "smollm2-135m":
+            yield {"Operation": name} | cells
 
 
 TABLES = {
@@ -126,6 +129,8 @@ TABLES = {
 
 def rewritten(marked_table: re.Match) -> str:
     rows = list(TABLES[marked_table[1]])
+    if not rows:
+        return marked_table[0]
     lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return f"<!-- {marked_table[1]} -->\n" + "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
