@@ -12,12 +12,12 @@ if __name__ == "__main__":
     collect_rarely()
     use_expandable_segments()
 
-    from frictive.trainer import assembly
+    from frictive.trainer import probing
     from frictive.tree.probe import probe
     from frictive.tree.scoring import ModelScorer
 
     def probe_and_pad(*arguments: Any, **options: Any) -> ModelScorer:
         return replace(probe(*arguments, **options), layout="padded", why_unshared="the benchmark asks for that")
 
-    with patch.object(assembly, "probe", probe_and_pad):
+    with patch.object(probing, "probe", probe_and_pad):
         main(["train", *sys.argv[1:]])

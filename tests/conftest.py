@@ -37,6 +37,7 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr("frictive.allocator.keep_freed_memory", lambda: None)  # it would outlast the test
     monkeypatch.setattr("frictive.user_code.plugins._imported", {})  # or an edit would unload an earlier test's imports
     monkeypatch.setattr("frictive.data.recent._prepared", [])
+    monkeypatch.setattr("frictive.trainer.probing._scorers", {})
     monkeypatch.setenv("HF_HOME", tiny.HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
 

@@ -22,7 +22,7 @@ from frictive.config import Settings
 from frictive.data.example import Example, TokenSequence
 from frictive.methods import DPO
 from frictive.models import loading
-from frictive.trainer import assembly, balance
+from frictive.trainer import balance, probing
 from frictive.trainer.policy import Policy
 from frictive.tree.probe import probe
 from simulated_gpu import events
@@ -203,5 +203,5 @@ if __name__ == "__main__":
             scorer = probe(*args, **kwargs)
             return replace(scorer, layout=forced or scorer.layout)
 
-        assembly.probe = probe_and_force
+        probing.probe = probe_and_force
         launch.one_of_many(command)

@@ -1,9 +1,6 @@
 """Plans a model's memory and wraps it in a `Policy`, either to train it or only to score with it."""
 
 from dataclasses import replace
-from functools import partial
-
-import torch
 
 from frictive import allocator, distributed
 from frictive.console import console
@@ -21,7 +18,7 @@ from frictive.plurals import counted
 from frictive.trainer.fusing import fuse_layers
 from frictive.trainer.job import Job
 from frictive.trainer.policy import Policy
-from frictive.tree.probe import probe
+from frictive.trainer.probing import scorer_for
 from frictive.tree.scoring import is_reward_model, language_model
 
 
@@ -53,9 +50,7 @@ def load_frozen(job: Job, source: Source, reward_pad: int | None = None) -> Poli
 
 def assemble_policy(job: Job, engine: ScoringEngine, plan: Plan) -> tuple[Policy, Plan]:
     """Probes the model and fuses its layers. The plan is then revised for what the probe found."""
-    with torch.no_grad():
-        scorer = engine.run(partial(probe, longest=job.tokens.per_sequence, device=distributed.device()))
-    engine.release()
+    scorer = scorer_for(job, engine)
     if scorer.why_unshared:
         console.print(f"This model is scored without sharing tokens, because {scorer.why_unshared}.")
     if distributed.device().type == "cuda":
