@@ -54,8 +54,9 @@ def for_trl(name: str, model: str, data: str, max_length: int, settings: dict[st
     def borrowed(ours: Any) -> Callable:
         ours.load()
 
-        def reward(completions: list, index: list[int], **_: Any) -> list[float]:
-            return ours.source(completions, **{column: [rows[i].get(column) for i in index] for column in rows[0]})
+        def reward(prompts: list, completions: list, index: list[int], **_: Any) -> list[float]:
+            columns = {column: [rows[i].get(column) for i in index] for column in rows[0]}
+            return ours.source(prompts=prompts, completions=completions, **columns)
 
         return reward
 

@@ -74,7 +74,7 @@ def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
         "kto-short": race("kto", "hh-rlhf", 8, 2),
         "orpo-short": race("orpo", "hh-rlhf", 8, 1),
         "reward": race("reward", "hh-rlhf", 8, 1),
-        "lora": race("dpo", "sharegpt", 2, 1, "--lora-r 16"),
+        "lora": race("dpo", "sharegpt", 4, 1, "--lora-r 16"),
         "vllm": race("grpo", "gsm8k", 2, 8, "--vllm"),
         "ppo": race("ppo", "gsm8k", 2, 8, "--lora-r 16"),
         "fpp": race("fpp", "contexts", 8, 1),
