@@ -66,7 +66,7 @@ def says_the_secret(environments: list[Box], log_metric: Callable, **_: Any) -> 
 class Task:
     rows: list[dict[str, Any]]
     flags: dict[str, Any]
-    shares: tuple[str, ...]  # the metrics that should rise
+    metrics: tuple[str, ...]  # those that should rise
 
 
 BOX_PROMPT = [
@@ -101,11 +101,11 @@ def train(options: Options, folder: Path) -> list[dict]:
 def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         lines = train(options, Path(folder))
-    shares = TASKS[options.task].shares
-    kept = {name: [round(line[name], 3) for line in lines] for name in ("seconds", "completion_length", *shares)}
-    for share in shares:
-        values = kept[share]
-        print(f"{share}: {mean(values[:2]):.2f} in the first two steps, {mean(values[-5:]):.2f} in the last five")
+    metrics = TASKS[options.task].metrics
+    kept = {name: [round(line[name], 3) for line in lines] for name in ("seconds", "completion_length", *metrics)}
+    for metric in metrics:
+        values = kept[metric]
+        print(f"{metric}: {mean(values[:2]):.2f} in the first two steps, {mean(values[-5:]):.2f} in the last five")
     case = options.method if options.task == "word" else f"{options.method}-{options.task}"
     name = f"learn-{case}-{options.ranks}-ranks-{machine.DEVICE.type}.json"
     machine.save(machine.RESULTS / name, asdict(options) | {"frictive": kept})

@@ -37,8 +37,8 @@ class Result:
     @property
     def parts(self) -> dict[str, float]:
         """Seconds in a step of a method that samples. Training is all the rest, with the rewards."""
-        steps = [(whole, part) for whole, part in zip(self.seconds, self.sampling_seconds, strict=True) if part][1:]
-        parts = {"sampling": [part for _, part in steps], "training": [whole - part for whole, part in steps]}
+        steps = [(total, part) for total, part in zip(self.seconds, self.sampling_seconds, strict=True) if part][1:]
+        parts = {"sampling": [part for _, part in steps], "training": [total - part for total, part in steps]}
         return {name: mean(seconds) for name, seconds in parts.items() if seconds}
 
 
@@ -59,12 +59,12 @@ def commands(race: Race, program: list[str], rows: list[dict], betas: list[float
     def column(name: str) -> list:
         return [line.get(name) for line in lines]
 
-    shares = column("share_of_peak_flops")
+    utilisation = column("share_of_peak_flops")
     return Result(
         seconds=column("seconds"),
         losses=column("loss"),
         peak_bytes=lines[-1]["peak_memory_bytes"],
-        share_of_peak_flops=shares[0] and mean(shares[1:]),
+        share_of_peak_flops=utilisation[0] and mean(utilisation[1:]),
         completion_lengths=column("completion_length"),
         sampling_seconds=column("sampling_seconds"),
         tokens_flat=column("tokens_flat"),

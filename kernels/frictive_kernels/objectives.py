@@ -129,9 +129,9 @@ def kto(logratios: Tensor, present: Tensor, kl: Tensor | None, *, beta: float, w
     baseline = torch.zeros_like(logratios[:, 0]) if kl is None else kl.detach().clamp(min=0)
     desirable, undesirable = logratios.unbind(1)
     gains = beta * torch.stack([desirable - baseline, baseline - undesirable], 1)
-    shares = present / present.sum(1, keepdim=True)
-    terms = shares * sigmoid(-gains)
-    metrics = {"accuracy": (shares * (gains > 0)).sum(1)} | ({} if kl is None else {"kl": baseline})
+    fractions = present / present.sum(1, keepdim=True)
+    terms = fractions * sigmoid(-gains)
+    metrics = {"accuracy": (fractions * (gains > 0)).sum(1)} | ({} if kl is None else {"kl": baseline})
     return Loss(weights[0] * terms[:, 0] + weights[1] * terms[:, 1], metrics)
 
 

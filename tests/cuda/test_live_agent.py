@@ -21,4 +21,4 @@ def test_decisions_on_a_growing_dialogue_are_the_models_own(family):
         prompt = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, return_tensors="pt")
         with torch.no_grad():
             logits = model(input_ids=prompt["input_ids"], use_cache=False).logits[0, -1]
-        assert decision.shares == pytest.approx(logits[first_tokens].softmax(0).tolist(), abs=1e-3)
+        assert decision.scores == pytest.approx(logits[first_tokens].softmax(0).tolist(), abs=1e-3)

@@ -98,4 +98,4 @@ def test_a_reward_model_rates_a_conversation_as_the_template_writes_it(friction_
     )
     expected = AutoModelForSequenceClassification.from_pretrained(rater)(whole["input_ids"]).logits.item()
     [answer] = ACCESS.rater(str(rater)).ask([Rate(asking("Why?"), line["completion"])])
-    assert [line["rewards"]["model"], *answer.shares] == pytest.approx([expected] * 2, abs=1e-5)
+    assert [line["rewards"]["model"], *answer.scores] == pytest.approx([expected] * 2, abs=1e-5)

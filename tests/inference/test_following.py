@@ -45,7 +45,7 @@ def test_it_answers_as_a_model_that_reads_each_prompt_whole(family, free_bytes, 
     for turn, chats in enumerate(growing_dialogues(4, 3)):
         decisions = [Decide(chat) for chat in chats]
         for ours, theirs in zip(answers_of(cached, decisions), answers_of(plain, decisions), strict=True):
-            assert ours.shares == pytest.approx(theirs.shares, abs=2e-4)
+            assert ours.scores == pytest.approx(theirs.scores, abs=2e-4)
         writes = [Write(chat, 3, temperature=turn % 2, start="Speak\n") for chat in chats[1:]]
         assert answers_of(cached, writes) == answers_of(plain, writes)
 

@@ -24,7 +24,7 @@ def test_shares_are_the_options_probabilities_with_a_longer_option_taken_out_of_
     for question, answer in zip(questions, answers, strict=True):
         wanted = np.array([plain_probability(llama, question, option) for option in options])
         wanted[0] -= wanted[1]
-        np.testing.assert_allclose(answer.shares, wanted / wanted.sum(), rtol=1e-4)
+        np.testing.assert_allclose(answer.scores, wanted / wanted.sum(), rtol=1e-4)
         assert answer.text == options[wanted.argmax()]
 
 

@@ -88,8 +88,8 @@ class Encoder:
 
     def conversation(self, chat: Chat, name: str = "chosen") -> Sequences:
         """Each of the assistant's turns is scored, unless it is marked as context."""
-        whole = self._prepared(replace(chat, messages=through_last_reply(chat.messages)))
-        self.template.check(whole)
+        uncut = self._prepared(replace(chat, messages=through_last_reply(chat.messages)))
+        self.template.check(uncut)
 
         def encode(part: Chat) -> Sequences:
             return self._encoded({name: self.turns.branches(part, self._scored_turns(part, 0))})
@@ -99,13 +99,13 @@ class Encoder:
             return len(self.tokens.rendered(last.text + last.trailer)) - self.max_length
 
         # The last turn alone rules out most of a long conversation, or all of it, before every turn is rendered.
-        kept = _latest(whole, lambda part: excess_of_last_turn(part) <= 0)
-        if kept is not whole and (excess := excess_of_last_turn(kept)) > 0:
+        kept = _latest(uncut, lambda part: excess_of_last_turn(part) <= 0)
+        if kept is not uncut and (excess := excess_of_last_turn(kept)) > 0:
             self._span(excess, *self._oldest_turn(kept))
         sequences = self._fitted(kept, encode)
         return (
             sequences
-            if kept is whole
+            if kept is uncut
             else {key: replace(sequence, shortened=True) for key, sequence in sequences.items()}
         )
 
@@ -118,11 +118,11 @@ class Encoder:
             shared_prompt = None
             branches = {}
             for name, reply in replies.items():
-                whole = _joined(part, reply)
-                scored = self._scored_turns(whole, len(part.messages))
+                answered = _joined(part, reply)
+                scored = self._scored_turns(answered, len(part.messages))
                 if follows_prompt := scored[0] == len(part.messages):
                     shared_prompt = shared_prompt or self.template.render(part, open_turn=True)
-                branches[name] = self.turns.branches(whole, scored, shared_prompt if follows_prompt else None)
+                branches[name] = self.turns.branches(answered, scored, shared_prompt if follows_prompt else None)
             sequences = self._encoded(branches)
             for name, preamble in preambles.items():
                 sequences[name] = self._with_preamble(sequences[name], branches[name][0], preamble)
@@ -134,10 +134,10 @@ class Encoder:
         """A prompt to sample from, shortened so that `room` tokens are left for the completion."""
         if isinstance(prompt, Chat):
             return self._opening(prompt, "", room)
-        whole = self.tokens.plain(prompt)
-        start = int(whole[0] == self.tokenizer.bos_token_id)
-        tokens = np.delete(whole, self._span(len(whole) + room - self.max_length, start, len(whole)))
-        return TokenSequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(whole))
+        uncut = self.tokens.plain(prompt)
+        start = int(uncut[0] == self.tokenizer.bos_token_id)
+        tokens = np.delete(uncut, self._span(len(uncut) + room - self.max_length, start, len(uncut)))
+        return TokenSequence(tokens, np.zeros(len(tokens), bool), shortened=len(tokens) < len(uncut))
 
     def prompt_text(self, prompt: Chat) -> str:
         """The whole prompt as the template writes it, for `tokens.rendered`."""

@@ -81,9 +81,9 @@ def demonstration(row: Row) -> ChatReplies | TextReplies | Chat | str:
             raise UnusableRow("a reply is empty")
         if marker:
             return TextReplies(start + marker, {"chosen": last})
-    if not (whole := text(row, "text", "chosen")).strip():
+    if not (document := text(row, "text", "chosen")).strip():
         raise UnusableRow("the text is empty")
-    return whole
+    return document
 
 
 def prompt(row: Row, *, may_be_blank: bool = False) -> Chat | str:

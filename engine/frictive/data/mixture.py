@@ -81,8 +81,8 @@ class Mixture:
         parts: list[tuple[int, np.ndarray]] = []
         for rows, count in zip(self.rows, self.counts, strict=True):
             if count:
-                whole, rest = divmod(count, len(rows))
+                passes, rest = divmod(count, len(rows))
                 extra = rows[(epoch * rest + np.arange(rest)) % len(rows)]
-                parts += enumerate([*[np.sort(rows)] * whole, np.sort(extra)])
+                parts += enumerate([*[np.sort(rows)] * passes, np.sort(extra)])
         repeats = [np.full(len(part), repeat, np.uint64) for repeat, part in parts]
         return np.concatenate([part for _, part in parts]), np.concatenate(repeats)

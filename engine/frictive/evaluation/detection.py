@@ -112,9 +112,9 @@ def plot(systems: Mapping[str, Detection], threshold: float, title: str, path: P
         area = _area(missed, needless)
         style: dict[str, Any] = {"color": f"C{index}", "zorder": 10 - index}
         roc.plot(needless, 1 - missed, label=f"{name} ({area:.2f})" if np.isfinite(area) else name, **style)
-        probabilities, shares, counts = system.calibration()
-        calibration.plot(probabilities, shares, linewidth=0.8, **style)
-        calibration.scatter(probabilities, shares, 10 + 200 * counts / counts.sum(), alpha=0.7, **style)
+        probabilities, frequencies, counts = system.calibration()
+        calibration.plot(probabilities, frequencies, linewidth=0.8, **style)
+        calibration.scatter(probabilities, frequencies, 10 + 200 * counts / counts.sum(), alpha=0.7, **style)
     roc.legend(title="area under the curve", loc="lower right")
     for axes in (roc, calibration):
         axes.plot([0, 1], [0, 1], ":", color="grey")

@@ -1,6 +1,7 @@
 """A cache of models' answers on disk. Each is stored under a hash of the model's identity and the request.
 
-CACHE/answers-v1.sqlite has one table, `answers(key, answer)`. An answer is the JSON of its fields.
+CACHE/answers-v1.sqlite has one table, `answers(key, answer)`. An answer is a JSON object with the keys `text`,
+`shares` (its scores) and `fault`.
 """
 
 import json
@@ -39,11 +40,14 @@ class AnswerCache:
             for name in keys:
                 for [text] in self._database.execute("SELECT answer FROM answers WHERE key = ?", [name]):
                     fields = json.loads(text)
-                    found[name] = Answer(**fields | {"shares": tuple(fields["shares"])})
+                    found[name] = Answer(fields["text"], tuple(fields["shares"]), fields["fault"])
         return found
 
     def write(self, answers: dict[bytes, Answer]) -> None:
-        rows = [(name, json.dumps(asdict(answer))) for name, answer in answers.items()]
+        rows = [
+            (name, json.dumps({"text": answer.text, "shares": answer.scores, "fault": answer.fault}))
+            for name, answer in answers.items()
+        ]
         with self._guarded(), self._database:
             self._database.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", rows)
 

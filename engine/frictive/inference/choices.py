@@ -86,4 +86,4 @@ def weighed(answer: Answer, options: tuple[str, ...], tokens: list[Token]) -> An
         for option in options
     ]
     total = sum(weights)  # NaN if the server left an option's probability out
-    return replace(answer, shares=tuple(weight / total for weight in weights)) if total > 0 else answer
+    return replace(answer, scores=tuple(weight / total for weight in weights)) if total > 0 else answer

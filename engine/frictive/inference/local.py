@@ -278,7 +278,7 @@ def _turn(request: Write, prompt: np.ndarray, episode: int) -> sampling.Request:
 def _scored(request: ModelRequest, sequences: list[TokenSequence], logprobs: np.ndarray) -> Answer:
     """If one option is a prefix of another, as 1 is of 10, the longer one's probability is subtracted from it."""
     if not isinstance(request, Choose | Decide):
-        return Answer(shares=(logprobs.item(),))
+        return Answer(scores=(logprobs.item(),))
     weights = np.exp(logprobs - logprobs.max())
     spellings = [sequence.tokens.tobytes() for sequence in sequences]
     for short in sorted(range(len(weights)), key=lambda index: -len(spellings[index])):

@@ -63,7 +63,7 @@ class Decide:
 
 @dataclass(frozen=True)
 class Rate:
-    """Asks a reward model to score a reply. The reward is the only element of the answer's `shares`."""
+    """Asks a reward model to score a reply. The reward is the only element of the answer's `scores`."""
 
     chat: Chat
     reply: str
@@ -72,7 +72,7 @@ class Rate:
 @dataclass(frozen=True)
 class Answer:
     text: str = ""  # for a choice, the likeliest option
-    shares: tuple[float, ...] = ()  # the options' probabilities, which are 0 or 1 if a server gives none
+    scores: tuple[float, ...] = ()  # a reward, or the options' probabilities, which are 0 or 1 if a server gives none
     fault: str = ""  # why the answer cannot be used; empty if it can
 
 
@@ -145,7 +145,7 @@ def rating(question: str, top: int) -> Choose:
 
 
 def mean_rating(answer: Answer) -> float:
-    return round(sum(score * probability for score, probability in enumerate(answer.shares, 1)), 2)
+    return round(sum(points * probability for points, probability in enumerate(answer.scores, 1)), 2)
 
 
 def written(text: str, stop: str = "", *, ended: bool) -> Answer:

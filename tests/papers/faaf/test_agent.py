@@ -239,7 +239,7 @@ def test_all_turns_of_a_dialogue_are_scored_in_one_pass(llama_agent, monkeypatch
         lambda self, model, batch: nodes.append(batch.input_ids.numel()) or score(self, model, batch),
     )
     answers = agent.ask(Decide(asking(dialogue, SYSTEM)) for dialogue in dialogues)
-    assert [a.shares[0] for a in answers] == pytest.approx(
+    assert [a.scores[0] for a in answers] == pytest.approx(
         [plain_probability(model, tokenizer, d) for d in dialogues], abs=1e-4
     )
     closing = len(tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n"))

@@ -51,11 +51,11 @@ def mixture(parts: Sequence[MixturePart]) -> list[str]:
         return [name for names in sources for name in names]
     if len(fractions) < len(parts) or not any(fractions):
         raise UserError("datasets: give a fraction to every entry or to none, and at least one above 0.")
-    shares = [(names, fraction) for names, fraction in zip(sources, fractions, strict=True) if fraction]
-    weights = [fraction / sum(1 for _ in read_rows(tuple(names), ())) for names, fraction in shares]
+    drawn = [(names, fraction) for names, fraction in zip(sources, fractions, strict=True) if fraction]
+    weights = [fraction / sum(1 for _ in read_rows(tuple(names), ())) for names, fraction in drawn]
     return [
         f"{name}={weight / max(weights):.6g}"
-        for (names, _), weight in zip(shares, weights, strict=True)
+        for (names, _), weight in zip(drawn, weights, strict=True)
         for name in names
     ]
 

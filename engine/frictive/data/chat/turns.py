@@ -125,9 +125,9 @@ class Turns:
         in_content = with_reasoning(message, None, tags.before + reasoning + tags.after + answer)
         sign = reasoning or tags.closing
         for form in (message, in_content):
-            whole = self._after(history, prompt, form)
-            if whole.count(sign) > plain.count(sign) and answer.strip() in whole:
-                return whole
+            rendered = self._after(history, prompt, form)
+            if rendered.count(sign) > plain.count(sign) and answer.strip() in rendered:
+                return rendered
         if not reasoning:
             return plain
         before = "" if prompt.rstrip().endswith(tags.opening) else tags.before

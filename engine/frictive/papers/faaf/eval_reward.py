@@ -30,7 +30,7 @@ class EvalReward(Contest):
             if not pair or not usable(pair, "reward model", unusable):
                 rows.append(bout.record(bout.forfeit) | {"scores": {}})
                 continue
-            ours, theirs = (answer.shares[0] for answer in pair)
+            ours, theirs = (answer.scores[0] for answer in pair)
             rows.append(bout.record((ours > theirs) + (ours == theirs) / 2) | {"scores": {"reward": [ours, theirs]}})
         title = f"{self.model} against {self.against}, by {self.reward}"
         return Report(title, results_of(bouts, rows), unusable, rows, failures=failures_of(bouts), overlap=overlap)

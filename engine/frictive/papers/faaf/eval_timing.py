@@ -74,7 +74,7 @@ class EvalTiming(OfAgents, OnRows):
             moments = moments or self._moments(agent, notes)
             name = side if side == "model" or self.against else "untrained"
             answers = agent.ask((Decide(moment.chat) for moment in moments), name)
-            probabilities[name] = np.array([a.shares[0] if usable([a], name, unusable) else np.nan for a in answers])
+            probabilities[name] = np.array([a.scores[0] if usable([a], name, unusable) else np.nan for a in answers])
             if side == "model" and np.isnan(probabilities[name]).all():
                 raise UserError(f"{self.model} gave no decision that can be used: {answers[0].fault}.")
 

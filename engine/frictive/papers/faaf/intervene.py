@@ -81,7 +81,7 @@ class Responder:
                 self.profile = self.profile.model_copy(update={"decides": True})
         verdicts = self.ask([Decide(r.chat) for r in requests]) if self.profile.decides else [CERTAIN] * len(requests)
         verdicts = [CERTAIN if verdict.fault == NO_OPTION else verdict for verdict in verdicts]
-        decisions = [Decision(verdict.shares[0] if verdict.shares else 0, fault=verdict.fault) for verdict in verdicts]
+        decisions = [Decision(verdict.scores[0] if verdict.scores else 0, fault=verdict.fault) for verdict in verdicts]
         speakers = {i: requests[i] for i, decision in enumerate(decisions) if decision.probability >= threshold}
         for index, reply in (self._written(speakers) if self.is_local else self._served(speakers, replies)).items():
             said = heard(reply.text) if self.profile.decides else spoken(reply.text)

@@ -212,4 +212,4 @@ def _shown(context: Context) -> str:
 
 
 def _first_probability(answer: Answer) -> float:
-    return math.nan if answer.fault else answer.shares[0]
+    return math.nan if answer.fault else answer.scores[0]
