@@ -84,7 +84,7 @@ class Plan:
     def peak(self) -> int:
         """The most bytes that the run holds: in a pass, between steps, or while it samples."""
         between_steps = self._resident_bytes
-        if self._gathers_each_step:  # ZeRO-3 may gather all the trained weights into one buffer, and copy them out
+        if self._gathers_each_step:  # on resuming, ZeRO-3 gathers all the trained weights through one buffer
             between_steps += self.itemsize * self.size.trained
         rollout = self.rollout_parts
         sampling = self._resident_bytes + rollout.total if rollout else 0
