@@ -90,7 +90,10 @@ def stop_and_resume(options: Options, folder: Path) -> Seconds:
     began, ended = run(train, folder)
     stepped = metrics.stat().st_mtime
     step = json.loads(metrics.read_text().splitlines()[-1])["seconds"]
-    seconds |= {"resume to first step": stepped - step - began, "save the model and exit": ended - stepped}
+    seconds |= {
+        "resume to first step": stepped - step - began,
+        "save the model and a checkpoint, and exit": ended - stepped,
+    }
     return {name: [value] for name, value in seconds.items()}
 
 

@@ -61,7 +61,7 @@ def benchmarks(data: Path, scratch: Path) -> dict[str, list[str]]:
         "sft": race("sft", "ultrafeedback", 4, 1, "--equal-micro-batches"),
         "dpo-long": race("dpo", "ultrafeedback", 4, 1),
         "grpo": race("grpo", "gsm8k", 2, 8),
-        "episodes": race("grpo", "delidata", 1, 4, "--turns 6 --max-new-tokens 12 --steps 1"),
+        "episodes": race("grpo", "delidata", 1, 4, "--turns 6 --max-new-tokens 12 --steps 1 --trl-changes kept-cache"),
         "hybrid": [
             f"random_model.py {hybrid} --shape qwen3.5-narrow --layers 8 --tokenizer {DEMO_MODEL}",
             *race("faaf", "delidata", 2, 1, f"--model {hybrid} --name delidata-hybrid --steps 1"),

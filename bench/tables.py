@@ -14,6 +14,7 @@ VARIANTS = {
     "frictive, equal micro-batches": "Frictive, with micro-batches as small as TRL's",
     "frictive, padded": "Frictive, on padded batches",
     "trl, subclass": "TRL, as `TreeDPOTrainer`",
+    "trl, kept-cache": "TRL, with a loop that keeps its cache between turns",
     "trl, micro-batch 1": "TRL, with one pair in a micro-batch",
     "trl, micro-batch 2": "TRL, with two pairs in a micro-batch",
 }
@@ -74,11 +75,15 @@ def sampling() -> Rows:
 def memory() -> Rows:
     for label, race in saved.races("cpu").items():
         if equal := sides(race).get("frictive, equal micro-batches"):
+            plain_trl = [
+                result for name, result in sides(race).items() if re.fullmatch(r"trl(, micro-batch .*)?", name)
+            ]
             yield {
                 "Workload": label,
                 "Frictive by default, GiB": gib(sides(race)["frictive"].peak_bytes),
                 "Frictive at equal micro-batches, GiB": gib(equal.peak_bytes),
-                "TRL, GiB": gib(sides(race)["trl"].peak_bytes),
+                "TRL at its fastest, GiB": gib(sides(race)["trl"].peak_bytes),
+                "TRL at its smallest, GiB": gib(min(result.peak_bytes for result in plain_trl)),
             }
 
 

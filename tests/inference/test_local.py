@@ -18,7 +18,7 @@ def plain_probability(folder, question, reply):
     return logprobs[start - 1 :].sum().exp().item()
 
 
-def test_shares_are_the_options_probabilities_with_a_longer_option_taken_out_of_its_prefix(llama):
+def test_scores_are_the_options_probabilities_with_a_longer_option_taken_out_of_its_prefix(llama):
     options, questions = ("7", "7#", "8", "no way"), ["Which card?", "Which card, and why?", "Is it ten?"]
     answers = ACCESS.teacher(llama).ask(Choose(asking(question), options) for question in questions)
     for question, answer in zip(questions, answers, strict=True):
