@@ -68,15 +68,16 @@ def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
 
 
 def loading(folder: str) -> dict[str, Any]:
-    replicated = random_model.save(Path(folder, "model"), layers=4)
+    bf16_bytes = random_model.save(Path(folder, "model"), layers=4)
+    model_bytes = bf16_bytes * (2 if distributed.usual_precision() == "fp32" else 1)
     launcher = machine.python(2)
-    flags = f"--model model --data {samples.TRAIN} --lora-r 8 --precision bf16 --max-steps 2 --batch-size 2"
+    flags = f"--model model --data {samples.TRAIN} --lora-r 8 --max-steps 1 --batch-size 2"
     recipe = [Path(__file__).resolve().parents[1] / "recipes/faaf.py", "--output-dir=run", "--cache-dir=cache"]
     subprocess.run([*launcher, *recipe, *flags.split()], cwd=folder, check=True)
     record = json.loads(Path(folder, "run/run.json").read_text())
     lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
     return {
-        "model_gib": round(replicated / GIB, 2),
+        "model_gib": round(model_bytes / GIB, 2),
         "weights_whole": record["weights_whole"],
         "peak_while_loading_gib": [round(peak / GIB, 2) for peak in record["load_peak_bytes"]],
         "losses": [line["loss"] for line in lines],
