@@ -1,7 +1,7 @@
 """Checks memory against real runs.
 
 python bench/memory.py plan      # what `frictive plan` calculates, beside what a run takes
-python bench/memory.py loading   # each of two ranks' peak while it loads a model of about a billion weights
+python bench/memory.py loading   # each of two ranks' peak while it loads a model of half a billion weights
 """
 
 import ctypes
@@ -68,7 +68,7 @@ def planned_and_taken(model: str, lora_r: int, folder: str) -> dict[str, Any]:
 
 
 def loading(folder: str) -> dict[str, Any]:
-    bf16_bytes = random_model.save(Path(folder, "model"), shape="odd", layers=6)
+    bf16_bytes = random_model.save(Path(folder, "model"), shape="odd", layers=2)
     model_bytes = bf16_bytes * (2 if distributed.usual_precision() == "fp32" else 1)
     launcher = machine.python(2)
     flags = f"--model model --data {samples.TRAIN} --lora-r 8 --max-steps 1 --batch-size 2"
@@ -86,7 +86,7 @@ def loading(folder: str) -> dict[str, Any]:
 
 def main(check: Literal["plan", "loading"], /) -> None:
     results = {}
-    for name, lora_r in RUNS.items() if check == "plan" else [("6 layers of width 2880", 8)]:
+    for name, lora_r in RUNS.items() if check == "plan" else [("2 layers of width 2880", 8)]:
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as process:
             work = (planned_and_taken, name, lora_r) if check == "plan" else (loading,)
             results[name] = process.submit(*work, folder).result()
